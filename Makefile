@@ -1,0 +1,51 @@
+PYTHON ?= python3
+BIN := .venv/bin
+RUNS ?= runs
+DEVICE ?= cpu
+POLICIES ?= d3qn bilevel
+STUBS ?= client
+
+.PHONY: help demo test lint train export bundles proto
+
+help: ## List these targets
+	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "  make %-12s %s\n", $$1, $$2}' $(MAKEFILE_LIST)
+
+.venv/base: pyproject.toml constraints.txt
+	test -x $(BIN)/python || $(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --quiet -c constraints.txt -e .
+	touch $@
+
+.venv/full: .venv/base
+	$(BIN)/python -m pip install --quiet -c constraints.txt -e '.[train,dev]'
+	touch $@
+
+demo: .venv/base ## Serve the shipped policies, replay terminals against them, write a report
+	$(BIN)/offramp demo
+
+test: .venv/full ## Run the tests
+	$(BIN)/python -m pytest -n 2 --dist loadfile
+
+lint: .venv/full ## Run ruff, mypy and the import rules
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+train: .venv/full ## Train each of POLICIES into RUNS, side by side; a stopped run resumes
+	$(MAKE) --no-print-directory -j 2 $(POLICIES:%=train-%)
+
+train-%:
+	$(BIN)/offramp train --policy $* --out $(RUNS)/$* --device $(DEVICE) --resume
+
+export: .venv/full ## Turn the trained runs into bundles, and print how to serve them
+	@for policy in $(POLICIES); do \
+		PATH="$(CURDIR)/$(BIN):$$PATH" offramp export $(RUNS)/$$policy --out $(RUNS)/$$policy.onnx || exit; \
+	done
+
+bundles: export ## Replace the shipped bundles with the exported ones
+	cp $(POLICIES:%=$(RUNS)/%.onnx) controller/offramp_controller/policies/bundles/
+
+proto: .venv/full ## Generate the Python stubs from proto/
+	PATH="$(CURDIR)/$(BIN):$$PATH" python -m grpc_tools.protoc -I proto \
+		--python_out=$(STUBS) --grpc_python_out=$(STUBS) \
+		--mypy_out=quiet:$(STUBS) --mypy_grpc_out=quiet:$(STUBS) proto/offramp/v1/*.proto

@@ -1,0 +1,157 @@
+"""The commands that talk to a live daemon."""
+
+import secrets
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+from google.protobuf.descriptor import FieldDescriptor
+from google.protobuf.message import Message
+
+from offramp import words
+from offramp.channel import DEFAULT_TARGET, Target, connect
+from offramp.output import JsonFlag, print_json, print_table, printable
+from offramp.v1 import operator_pb2, terminal_pb2
+from offramp.v1.operator_pb2_grpc import OperatorServiceStub
+from offramp.v1.terminal_pb2_grpc import TerminalServiceStub
+
+_TIMEOUT_S = 10.0
+_RELOAD_TIMEOUT_S = 300.0  # a new kind of policy may have kernels to compile
+
+
+def _plain(field: Any, value: Any) -> Any:
+    if field.type == FieldDescriptor.TYPE_MESSAGE:
+        return as_dict(value)
+    if field.type == FieldDescriptor.TYPE_ENUM:
+        return words.BY_ENUM[field.enum_type.name].get(value)
+    return value
+
+
+def as_dict(message: Message) -> dict[str, Any]:
+    """Every field, with numbers as numbers, enums as words, and None for what is unset."""
+    fields: dict[str, Any] = {}
+    for field in message.DESCRIPTOR.fields:
+        value = getattr(message, field.name)
+        if field.is_repeated:
+            fields[field.name] = [_plain(field, item) for item in value]
+        elif field.has_presence and not message.HasField(field.name):
+            fields[field.name] = None
+        else:
+            fields[field.name] = _plain(field, value)
+    return fields
+
+
+def _print_status(reply: operator_pb2.StatusResponse) -> None:
+    drop_rate = f"{reply.drop_rate:.3f}" if reply.HasField("drop_rate") else "none yet"
+    counts = ", ".join(f"{n:,} {word}" for word, n in as_dict(reply.outcomes).items())
+    print(printable(f"Policy {reply.policy}, revision {reply.policy_revision}"))
+    print(f"Drop rate {drop_rate}, unreported share {reply.unreported_share:.3f}", end=", ")
+    print(f"load CV {reply.load_cv:.2f}")
+    print(f"{reply.decisions:,} decisions, {reply.fallbacks:,} fallbacks; {counts}")
+    if not reply.nodes:
+        print("No nodes: start one, or list some with `offramp serve --config` or `--scenario`.")
+        return
+    print_table(
+        ["node", "state", "load", "tasks", "services"],
+        (
+            [
+                status.node.name,
+                words.MASK_REASONS.get(status.masked, "ready"),
+                f"{status.load_ratio:.2f}",
+                str(status.tasks),
+                " ".join(offer.service for offer in status.node.services),
+            ]
+            for status in reply.nodes
+        ),
+    )
+
+
+def status(target: Target = DEFAULT_TARGET, json: JsonFlag = False) -> None:
+    """Show a daemon's policy, outcomes and nodes."""
+    with connect(target) as channel:
+        stub = OperatorServiceStub(channel)
+        reply = stub.Status(operator_pb2.StatusRequest(), timeout=_TIMEOUT_S)
+    if json:
+        print_json(as_dict(reply))
+    else:
+        _print_status(reply)
+
+
+def _print_decision(reply: terminal_pb2.DecideResponse) -> None:
+    where = f"{words.PLACEMENTS[reply.placement]} {reply.node} {reply.address}".strip()
+    risk = "; the deadline is at risk" if reply.at_risk else ""
+    if reply.cpu_share:
+        where += f": share {reply.cpu_share:.3g}, predicted delay {reply.predicted_delay_s:.3g} s"
+    print(printable(where + risk))
+    if reply.explanations:
+        print_table(
+            ["place", "score", "masked"],
+            (
+                [
+                    entry.node or "(local)",
+                    f"{entry.score:.4g}" if entry.HasField("score") else "",
+                    words.MASK_REASONS.get(entry.masked, ""),
+                ]
+                for entry in reply.explanations
+            ),
+        )
+
+
+def decide(
+    service: Annotated[str, typer.Option(help="The service that the task needs.")],
+    deadline: Annotated[float, typer.Option(metavar="SECONDS", help="The time left.")],
+    work: Annotated[float | None, typer.Option(metavar="CYCLES", help="Its work.")] = None,
+    size: Annotated[float, typer.Option(metavar="BYTES", help="Its input.")] = 0.0,
+    priority: Annotated[float | None, typer.Option(help="From 0 to 1.")] = None,
+    terminal: Annotated[str, typer.Option(help="Who asks.")] = "command-line",
+    local: Annotated[bool, typer.Option(help="Whether it may run locally.")] = True,
+    explain: Annotated[bool, typer.Option("--explain", help="Show each node's score.")] = False,
+    target: Target = DEFAULT_TARGET,
+    json: JsonFlag = False,
+) -> None:
+    """Ask where one task would run. It is booked like any other, and ends as unreported."""
+    request = terminal_pb2.DecideRequest(
+        terminal=printable(terminal),
+        task_id=secrets.token_hex(8),
+        service=printable(service),
+        size_bytes=size,
+        work_cycles=work,
+        deadline_s=deadline,
+        priority=priority,
+        can_run_locally=local,
+        explain=explain,
+    )
+    with connect(target) as channel:
+        reply = TerminalServiceStub(channel).Decide(request, timeout=_TIMEOUT_S)
+    if json:
+        print_json(as_dict(reply))
+    else:
+        _print_decision(reply)
+
+
+def reload(
+    policy: Annotated[
+        str, typer.Option(help="A rule, a shipped bundle or a bundle's path. [the current one]")
+    ] = "",
+    target: Target = DEFAULT_TARGET,
+) -> None:
+    """Replace a daemon's policy. If the new one is bad, the old one serves on."""
+    if policy.endswith(".onnx") and Path(policy).is_file():
+        policy = str(Path(policy).resolve())  # the daemon has a folder of its own
+    with connect(target) as channel:
+        reply = OperatorServiceStub(channel).ReloadPolicy(
+            operator_pb2.ReloadPolicyRequest(policy=policy), timeout=_RELOAD_TIMEOUT_S
+        )
+    print(printable(f"Serving {reply.policy}, revision {reply.policy_revision}"))
+
+
+def drain(
+    node: Annotated[str, typer.Argument(help="The node's name.")],
+    resume: Annotated[bool, typer.Option("--resume", help="End the drain instead.")] = False,
+    target: Target = DEFAULT_TARGET,
+) -> None:
+    """Stop sending new tasks to a node."""
+    with connect(target) as channel:
+        request = operator_pb2.DrainNodeRequest(node=node, resume=resume)
+        OperatorServiceStub(channel).DrainNode(request, timeout=_TIMEOUT_S)
+    print(printable(f"{node} {'takes tasks again' if resume else 'is draining'}"))

@@ -1,0 +1,1 @@
+"""Generated stubs of the `offramp.v1` protocol."""
