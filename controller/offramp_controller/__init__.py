@@ -1,0 +1,1 @@
+"""The controller: its core, its policies and its daemon."""

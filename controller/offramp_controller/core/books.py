@@ -1,0 +1,122 @@
+"""Keeps the bookings true to what nodes and terminals report.
+
+The rules that it keeps:
+
+- A heartbeat that omits a task frees it only if that node listed it before, or says that
+  it ended. Otherwise it may still be uploading.
+- An attempt that has ended is never booked again.
+- A task that turns up on a node is booked there, and nowhere else.
+- The terminal's report decides the outcome. A node's does so only for a terminal that
+  said it would not report.
+"""
+
+from offramp.v1 import node_pb2, task_pb2, terminal_pb2
+from offramp.words import OUTCOMES
+from offramp_controller.core import limits
+from offramp_controller.core.kernels import decision, reconcile
+from offramp_controller.core.nodes import Node, Nodes
+from offramp_controller.core.refusals import LimitReached
+from offramp_controller.core.settings import Settings
+from offramp_controller.core.tasks import Key, Task, Tasks, key_of
+from offramp_controller.core.totals import OTHER_SERVICE, Totals
+
+_ATTEMPTS = 16  # the ended attempts remembered for one task
+
+
+class Books:
+    def __init__(self, settings: Settings) -> None:
+        self.totals = Totals()
+        self.nodes = Nodes(settings)
+        self.tasks = Tasks(self.totals, settings.grace_s)
+
+    def check_room(self, keys: int) -> None:
+        if len(self.tasks.by_key) + keys > limits.REMEMBERED_TASKS:
+            raise LimitReached(f"the controller remembers {limits.REMEMBERED_TASKS} tasks already")
+
+    def remember(self, key: Key, service: str, deadline_s: float, now_s: float) -> Task:
+        label = service if service in self.nodes.services else OTHER_SERVICE
+        return self.tasks.remember(key, label, deadline_s, now_s)
+
+    def _heard_of(self, key: task_pb2.TaskKey, service: str, now_s: float) -> Task:
+        return self.remember(key_of(key), service, 0.0, now_s)
+
+    def _leave(self, task: Task, node: Node, outcome: int, now_s: float) -> bool:
+        """End a task's attempt on a node. False: it had ended already."""
+        if node in task.left:
+            return False
+        task.left = (*task.left[-_ATTEMPTS:], node)
+        if task.node is node:
+            task.node = None
+        if outcome in (task_pb2.OUTCOME_ON_TIME, task_pb2.OUTCOME_FAILED):
+            self.nodes.attempted(node, outcome == task_pb2.OUTCOME_FAILED, now_s)
+        return True
+
+    def release(self, task: Task, node: Node, now_s: float) -> None:
+        if self.nodes.by_handle.get(node.handle) is node:
+            reconcile.release(self.nodes.belief, node.handle, task.handle, now_s)
+
+    def apply_reports(self, reports: terminal_pb2.Reports, now_s: float) -> list[int]:
+        """Apply those that are new, and return the sequence numbers to acknowledge."""
+        sender, incarnation = reports.sender, reports.sender_incarnation
+        for report in reports.reports:
+            if self.tasks.is_new_report(sender, incarnation, report.sequence):
+                self._apply_report(report, now_s)
+        return [report.sequence for report in reports.reports]
+
+    def _apply_report(self, report: terminal_pb2.Report, now_s: float) -> None:
+        task = self._heard_of(report.key, report.service, now_s)
+        for given_up in report.given_up:
+            node = self.nodes.by_name.get(given_up.node)
+            if node and self._leave(task, node, given_up.outcome, now_s):
+                self.release(task, node, now_s)
+        if not report.outcome:
+            return
+        if self.tasks.count(task, OUTCOMES[report.outcome]):
+            self.totals.delays_s.observe(report.delay_s)
+            self.totals.energy_j += report.energy_j
+        if report.outcome == task_pb2.OUTCOME_MISSED and now_s >= task.due_s:
+            return  # its node has cancelled it by now, or cannot, and is still busy with it
+        for node in (task.node, self.nodes.by_name.get(report.node)):
+            if node is not None:
+                outcome = report.outcome if node.spec.name == report.node else 0
+                if self._leave(task, node, outcome, now_s):
+                    self.release(task, node, now_s)
+
+    def apply_heartbeat(self, node: Node, beat: node_pb2.HeartbeatRequest, now_s: float) -> None:
+        reconcile.begin(self.nodes.belief, node.handle, now_s)
+        if beat.node != node.spec:
+            self.nodes.describe(node, beat.node)
+        for attempt in beat.ended:
+            self._apply_ended(node, attempt, now_s)
+        for held in beat.held:
+            self._apply_held(node, held, now_s)
+        reconcile.finish(self.nodes.belief, node.handle)
+
+    def _apply_ended(self, node: Node, attempt: node_pb2.EndedAttempt, now_s: float) -> None:
+        task, belief = self._heard_of(attempt.key, attempt.service, now_s), self.nodes.belief
+        self._leave(task, node, attempt.outcome, now_s)
+        reconcile.ended(belief, node.handle, task.handle)
+        if attempt.outcome == task_pb2.OUTCOME_ON_TIME and not task.measured:
+            task.measured = True
+            work_cycles = self.nodes.cycles_on(node, attempt.service, attempt.work_cycles)
+            reconcile.measured(belief, node.handle, work_cycles, attempt.served_s)
+        if task.node_decides:
+            self.tasks.count(task, OUTCOMES[attempt.outcome])
+
+    def _apply_held(self, node: Node, held: node_pb2.HeldTask, now_s: float) -> None:
+        task = self._heard_of(held.key, held.service, now_s)
+        if node in task.left:
+            return
+        if task.asked is None and not task.deadline_s:
+            task.deadline_s = max(held.deadline_s + held.served_s, abs(held.deadline_s), 1e-6)
+            task.due_s = now_s + max(held.deadline_s, 0.0)
+        if task.node is not None and task.node is not node:
+            self.release(task, task.node, now_s)
+        task.node = node
+        if decision.cramped(self.nodes.belief):
+            self.nodes.make_room()
+        stated = self.nodes.belief.task[0]
+        stated["handle"], stated["deadline_s"] = task.handle, task.deadline_s
+        stated["work_cycles"] = self.nodes.cycles_on(node, held.service, held.work_cycles)
+        stated["priority"], stated["share"] = held.priority, held.cpu_share or 1.0
+        reconcile.listed(self.nodes.belief, node.handle, held.deadline_s, held.served_s)

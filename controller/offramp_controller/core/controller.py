@@ -1,0 +1,218 @@
+"""The controller's state machine: messages come in with their time, and replies go out.
+
+The rules that it keeps:
+
+- Every message is checked in full before anything changes.
+- Tasks are decided one at a time, each seeing the bookings before it.
+- A retry gets the same answer and no second booking.
+- Heartbeats from an old incarnation, or older than one already applied, change nothing.
+- A window that falls due closes before any later event.
+
+Times never run backwards. The caller keeps calls from overlapping.
+"""
+
+from collections.abc import Iterable, Sequence
+
+from offramp.v1 import node_pb2, operator_pb2, terminal_pb2
+from offramp.v1.terminal_pb2 import DecideRequest, DecideResponse
+from offramp_controller.core import checks, limits
+from offramp_controller.core.belief import set_weights
+from offramp_controller.core.books import Books
+from offramp_controller.core.decider import Decider
+from offramp_controller.core.nodes import Node, load_cv
+from offramp_controller.core.policy import NamedPolicy
+from offramp_controller.core.refusals import BadRequest, UnknownNode, WrongState
+from offramp_controller.core.settings import Settings, Weights
+from offramp_controller.core.tasks import Key
+from offramp_controller.core.totals import UNREPORTED
+
+
+def _key(request: DecideRequest) -> Key:
+    return request.terminal, request.terminal_incarnation, request.task_id
+
+
+def _asked(request: DecideRequest) -> tuple[str, float, float]:
+    return request.service, request.size_bytes, request.work_cycles
+
+
+class Controller:
+    """`epoch` is a random number that differs each time the controller starts."""
+
+    def __init__(
+        self,
+        settings: Settings,
+        policy: NamedPolicy,
+        configured: Iterable[node_pb2.NodeSpec] = (),
+        epoch: int = 0,
+    ) -> None:
+        self.settings = settings
+        self.epoch = f"{epoch:08x}"
+        self.books = Books(settings)
+        self.decider = Decider(self.books, settings, policy, self.epoch)
+        self.use_policy(policy)
+        # Incarnations start from the epoch, so that none from before a restart is taken for new.
+        self._incarnation = (epoch % 2**31) << 32
+        self._configured = {spec.name: spec for spec in configured}
+        for spec in self._configured.values():
+            checks.nested(f"node {spec.name!r}", spec, checks.node_spec)
+            self.books.nodes.check_room(spec)
+            self.books.nodes.enrol(spec, 0, 0.0)
+
+    def use_policy(self, policy: NamedPolicy) -> None:
+        self.decider.policy = policy
+        set_weights(self.books.nodes.belief, self.settings.weights or policy.weights or Weights())
+
+    def advance(self, now_s: float) -> None:
+        """Let time pass. Every other event does this first."""
+        if self.decider.closes_s <= now_s:
+            self.decider.close_window(self.decider.closes_s)
+        self.books.tasks.forget_old(now_s)
+
+    def tick(self, now_s: float) -> None:
+        """Once a heartbeat interval: sample the load CV, and forget long-silent nodes."""
+        self.advance(now_s)
+        self.books.totals.load_cv_sum += load_cv(self.books.nodes.look(now_s))
+        self.books.totals.load_cv_samples += 1
+        for node in self.books.nodes.long_silent(now_s):
+            self._remove(node, now_s)
+
+    # Terminals
+
+    def _check(self, request: DecideRequest, earlier: dict[Key, tuple[str, float, float]]) -> None:
+        checks.decide(request)
+        key, asked = _key(request), _asked(request)
+        task = self.books.tasks.by_key.get(key)
+        before = task.asked if task and task.asked else earlier.setdefault(key, asked)
+        if before != asked:
+            problem = "was used for a task with another service, size or work"
+            raise BadRequest("task_id", f"{request.task_id!r} {problem}")
+
+    def decide(self, request: DecideRequest, now_s: float) -> DecideResponse:
+        """The reply is PLACEMENT_DEFERRED until `decider.on_release` is called with the task."""
+        self._check(request, {})
+        self.books.check_room(1 + len(request.reports.reports))
+        return self._decide(request, now_s)
+
+    def decide_batch(
+        self, requests: Sequence[DecideRequest], times_s: Sequence[float]
+    ) -> list[DecideResponse]:
+        earlier: dict[Key, tuple[str, float, float]] = {}
+        checks.each("requests", requests, limits.TASKS_PER_BATCH, lambda r: self._check(r, earlier))
+        self.books.check_room(sum(1 + len(request.reports.reports) for request in requests))
+        return [self._decide(*pair) for pair in zip(requests, times_s, strict=True)]
+
+    def _decide(self, request: DecideRequest, now_s: float) -> DecideResponse:
+        self.advance(now_s)
+        books = self.books
+        acknowledged = None
+        if request.HasField("reports"):
+            acknowledged = books.apply_reports(request.reports, now_s)
+        task = books.remember(_key(request), request.service, request.deadline_s, now_s)
+        if task.asked is not None:
+            response = task.response()
+        else:
+            task.asked, task.node_decides = _asked(request), request.will_not_report
+            task.deadline_s, task.due_s = request.deadline_s, now_s + request.deadline_s
+            books.totals.open_tasks += not task.counted
+            if task.counted or task.node is not None:
+                response = self.decider.acknowledge(task, request)
+            else:
+                response = self.decider.decide(task, request, now_s)
+        if acknowledged:
+            response.acknowledged.extend(acknowledged)
+        return response
+
+    def report(self, reports: terminal_pb2.Reports, now_s: float) -> list[int]:
+        checks.nested("reports", reports, checks.reports)
+        known = self.books.tasks.by_key
+        keys = (
+            (r.key.terminal, r.key.terminal_incarnation, r.key.task_id) for r in reports.reports
+        )
+        self.books.check_room(sum(key not in known for key in keys))
+        self.advance(now_s)
+        return self.books.apply_reports(reports, now_s)
+
+    # Nodes
+
+    def register(self, spec: node_pb2.NodeSpec, now_s: float) -> int:
+        """Returns the node's new incarnation."""
+        checks.nested("node", spec, checks.node_spec)
+        self.books.nodes.check_room(spec)
+        self.advance(now_s)
+        self._incarnation += 1
+        return self.books.nodes.enrol(spec, self._incarnation, now_s).incarnation
+
+    def _current(self, name: str, incarnation: int) -> Node:
+        node = self.books.nodes.named(name)
+        if not node.incarnation or incarnation >> 32 != self._incarnation >> 32:
+            raise UnknownNode(f"{name!r} has not registered since the controller started")
+        if node.incarnation != incarnation:
+            raise WrongState(f"another incarnation of {name!r} has registered")
+        return node
+
+    def heartbeat(self, request: node_pb2.HeartbeatRequest, now_s: float) -> int:
+        """Returns the highest sequence number applied."""
+        checks.heartbeat(request)
+        node = self._current(request.node.name, request.incarnation)
+        if request.sequence > node.sequence:
+            self.books.nodes.check_room(request.node)
+            self.advance(now_s)
+            node.sequence = request.sequence
+            self.books.apply_heartbeat(node, request, now_s)
+        return node.sequence
+
+    def leave(self, name: str, incarnation: int, now_s: float) -> None:
+        checks.name("node", name)
+        node = self._current(name, incarnation)
+        self.advance(now_s)
+        self._remove(node, now_s)
+
+    def _remove(self, node: Node, now_s: float) -> None:
+        if node.spec.name in self._configured:
+            self.books.nodes.enrol(self._configured[node.spec.name], 0, now_s)
+        else:
+            self.books.nodes.remove(node)
+
+    def probed(self, name: str, healthy: bool) -> None:
+        """A configured node's health probe has answered."""
+        node = self.books.nodes.named(name)
+        if not node.incarnation:
+            self.books.nodes.probed(node, healthy)
+
+    # Operators
+
+    def drain(self, name: str, draining: bool) -> None:
+        checks.name("node", name)
+        self.books.nodes.drain(name, draining)
+
+    def status(self, now_s: float) -> operator_pb2.StatusResponse:
+        self.advance(now_s)
+        totals, looks = self.books.totals, self.books.nodes.look(now_s)
+        counts = totals.by_outcome()
+        reported = sum(counts.values()) - counts[UNREPORTED]
+        status = operator_pb2.StatusResponse(
+            epoch=self.epoch,
+            policy=self.decider.policy.name,
+            policy_revision=self.decider.policy.revision,
+            outcomes=operator_pb2.OutcomeCounts(**counts),
+            load_cv=load_cv(looks),
+            decisions=totals.decisions.total(),
+            fallbacks=totals.fallbacks,
+            open_tasks=totals.open_tasks,
+            window_s=self.settings.window_s,
+        )
+        if reported:
+            status.drop_rate = (reported - counts["on_time"]) / reported
+        if any(counts.values()):
+            status.unreported_share = counts[UNREPORTED] / sum(counts.values())
+        rows = looks[["load", "tasks", "masked"]].tolist()
+        for node in self.books.nodes.by_name.values():
+            load, tasks, masked = rows[node.handle]
+            status.nodes.add(
+                node=node.spec,
+                masked=masked,
+                load_ratio=load,
+                tasks=tasks,
+                configured=not node.incarnation,
+            )
+        return status

@@ -1,0 +1,270 @@
+"""What the learned policies see. No feature has a unit, and a live controller has them all.
+
+The names are a bundle's feature schema: a bundle loads only where they match.
+"""
+
+import math
+
+from offramp_controller.core.kernels import cost, demand, kernel, ledger, rules
+from offramp_controller.core.kernels.reconcile import work_error
+from offramp_controller.core.kernels.records import (
+    DEADLINE,
+    DONE,
+    FIFO,
+    PREEMPTIVE,
+    PRIORITY,
+    SHARES,
+    Array,
+    Belief,
+    Record,
+)
+
+QUEUE_FEATURES = (
+    "load_ratio",
+    "tasks",
+    "backlog",
+    "backlog_by_priority",
+    "backlog_by_time_left",
+    "busy_within_0.1",
+    "busy_within_0.25",
+    "busy_within_0.5",
+    "busy",
+    "busy_by_rank",
+    "time_to_empty",
+    "fragility_0.03",
+    "fragility_0.075",
+    "fragility_0.2",
+    "fragility_0.5",
+    "fragility",
+    "near_misses",
+    "doomed",
+)
+CONTEXT_FEATURES = (
+    "task_time",
+    "full_load_time",
+    "limited",
+    "cores",
+    "cancels",
+    "preemptive",
+    "priority",
+    "deadline",
+    "shares",
+    "offered_load",
+    "offered_burst",
+    "requests",
+    "scarcity",
+    "peer_backlog",
+    "upload_time",
+    "local_cost",
+    "energy_cost",
+    "delay_weight",
+    "load_price",
+    "work_error",
+)
+NODE_FEATURES = QUEUE_FEATURES + CONTEXT_FEATURES
+TERMINAL_FEATURES = (
+    "channel_gain",
+    "queued_time",
+    "waiting_tasks",
+    "free_share",
+    "battery_level",
+    "has_queue",
+    "priority",
+    "deadline",
+    "local_run_time",
+    "local_delay",
+    "upload_time",
+    "remote_run_time",
+    "least_backlog",
+    "mean_backlog",
+    "least_tasks",
+    "remote_delay",
+    "window_backlog",
+    "remote_energy",
+)
+_QUEUE_WIDTH = len(QUEUE_FEATURES)
+
+
+@kernel.inner
+def _squash(value: float) -> float:
+    """Close to the value up to 1, then slowly rising, and bounded."""
+    return min(math.asinh(value), 5.0)
+
+
+@kernel
+def cost_scale(site: Record) -> float:
+    """The cost of a dropped task, in which a learned policy counts all costs."""
+    return float(max(site.delay_weight + site.drop_weight, 1e-9))
+
+
+@kernel.inner
+def _exposure(node: Record, entry: Record, now_s: float, unit_s: float) -> float:
+    """Roughly the chance that a later task is served before this one."""
+    if node.discipline in (PREEMPTIVE, PRIORITY):
+        return float(1.0 - entry.priority)
+    if node.discipline == DEADLINE:
+        return float(min(max(0.5 * (entry.due_s - now_s) / unit_s, 0.0), 1.0))
+    if node.discipline == FIFO:
+        return float(min(max(2.0 * (entry.ready_s - now_s) / unit_s, 0.0), 1.0))
+    return 0.5
+
+
+@kernel.inner
+def _run_out(node: Record, held: Array, unit_s: float, out: Array) -> None:
+    """Run a scratch queue to its end, and write its QUEUE_FEATURES."""
+    now_s, unit_cycles = node.clock_s, node.speed_hz * node.cores * unit_s
+    by_priority = by_time_left = by_rank = 0.0
+    for i in range(node.count):
+        entry = held[i]
+        by_priority += entry.left_cycles * entry.priority
+        by_time_left += entry.left_cycles * max(entry.due_s - now_s, 0.0) / unit_s
+        entry.done_cycles = 0.0
+    node.busy_s = 0.0
+    ledger.run(node, held, now_s + 0.1 * unit_s)
+    soon = node.busy_s / (0.1 * unit_s)
+    ledger.run(node, held, now_s + 0.25 * unit_s)
+    later = node.busy_s / (0.25 * unit_s)
+    ledger.run(node, held, now_s + 0.5 * unit_s)
+    latest = node.busy_s / (0.5 * unit_s)
+    ledger.run(node, held, math.inf)
+
+    last = sharpest = sharp = mild = mildest = flat = near = doomed = 0.0
+    for i in range(node.count):
+        entry = held[i]
+        exposure = _exposure(node, entry, now_s, unit_s)
+        stay, slack = (entry.end_s - now_s) / unit_s, cost.slack_s(node, entry) / unit_s
+        last = max(last, stay)
+        by_rank += entry.done_cycles * (1.0 - exposure) ** 2
+        if entry.state != DONE or slack < 0.0:
+            doomed += entry.done_cycles
+            continue
+        weight = exposure * stay / node.cores
+        sharpest += weight * math.exp(-slack / 0.03)
+        sharp += weight * math.exp(-slack / 0.075)
+        mild += weight * math.exp(-slack / 0.2)
+        mildest += weight * math.exp(-slack / 0.5)
+        flat += weight
+        near += math.exp(-slack / (0.02 + 0.5 * exposure * stay)) / node.cores
+    values = (
+        ledger.load_ratio(node),
+        0.2 * node.count / node.cores,
+        node.backlog_cycles / unit_cycles,
+        2.0 * by_priority / unit_cycles,
+        by_time_left / unit_cycles,
+        soon,
+        later,
+        latest,
+        node.busy_s / unit_s,
+        3.0 * by_rank / unit_cycles,
+        last,
+        3.0 * sharpest,
+        2.0 * sharp,
+        1.5 * mild,
+        mildest,
+        0.7 * flat,
+        0.5 * near,
+        3.0 * doomed / unit_cycles,
+    )
+    for i, value in enumerate(values):
+        out[i] = _squash(value)
+
+
+@kernel.inner
+def _context(site: Record, node: Record, asked: Record, out: Array) -> None:
+    """Write a node's CONTEXT_FEATURES into both of its rows, `out` (2, NODE_FEATURES)."""
+    unit_s, scale = site.mean_deadline_s, cost_scale(site)
+    tasks_per_node = demand.per_deadline(site.requests, site.age) / site.nodes
+    values = (
+        0.5 * math.log(8.0 * asked.task_s / unit_s),
+        math.log(node.full_cycles / (node.speed_hz * node.cores * unit_s)),
+        1.0 * (node.limit_cycles < math.inf),
+        0.5 * math.log(node.cores),
+        1.0 * node.cancels,
+        1.0 * (node.discipline == PREEMPTIVE),
+        1.0 * (node.discipline == PRIORITY),
+        1.0 * (node.discipline == DEADLINE),
+        1.0 * (node.discipline == SHARES),
+        demand.per_deadline(asked.load, asked.age),
+        asked.burst / demand.QUICK_MEMORY,
+        0.4 * math.log(0.02 * demand.per_deadline(asked.requests, asked.age)),
+        2.0 * asked.scarcity,
+        2.0 * asked.peer_load,
+        3.0 * asked.upload_s / unit_s,
+        asked.local_cost / scale,
+        5.0 * site.energy_weight * asked.energy_ratio / scale,
+        2.0 * site.delay_weight / scale,
+        0.3 * site.load_weight * tasks_per_node / scale,
+        3.0 * work_error(site),
+    )
+    for i, value in enumerate(values):
+        out[0, _QUEUE_WIDTH + i] = out[1, _QUEUE_WIDTH + i] = max(_squash(value), -5.0)
+
+
+@kernel
+def node_features(belief: Belief, features: Array, costs: Array) -> None:
+    """Describe each option without and with the task, for `d3qn`.
+
+    Writes `features` (options, 2, NODE_FEATURES) and `costs` (1 + options,), local first:
+    the expected marginal cost and the rise in the load penalty, over `cost_scale`.
+    """
+    site, task, held = belief.site[0], belief.task[0], belief.trial_held
+    error, scale = work_error(site), cost_scale(site)
+    costs[0] = cost.local_cost(site, task, error) / scale
+    for k in range(task.options):
+        option = belief.options[k]
+        asked = belief.demand[option.node]
+        _context(site, belief.nodes[option.node], asked, features[k])
+        for added in range(2):
+            node = cost.copy_queue(belief, option.node)
+            if added:
+                ledger.book(node, held, task, option.work_cycles, task.arrival_s + option.upload_s)
+            _run_out(node, held, site.mean_deadline_s, features[k, added])
+            projected = cost.queue_cost(site, node, held, error, asked.task_s)
+            if added:
+                option.marginal_cost = projected - option.queue_cost
+            else:
+                option.queue_cost = projected
+        option.marginal_cost += site.energy_weight * option.energy_ratio
+        costs[1 + k] = (option.marginal_cost + cost.load_cost(site, option)) / scale
+
+
+@kernel
+def terminal_features(belief: Belief, out: Array) -> None:
+    """Describe the terminal, the task and its eligible nodes, for `bilevel`.
+
+    Writes `out` (TERMINAL_FEATURES,). Times are counted in the task's own deadline.
+    """
+    site, task = belief.site[0], belief.task[0]
+    unit_s = task.deadline_s
+    upload_s = run_s = least_s = mean_s = remote_s = 3.0 * unit_s  # with no node in sight
+    least_tasks = window_s = energy_ratio = 0.0
+    if task.options > 0:
+        option = rules.least_backlog(belief)
+        upload_s, run_s, least_s = option.upload_s, option.run_s, option.backlog_s
+        least_tasks, energy_ratio = float(belief.nodes[option.node].count), option.energy_ratio
+        remote_s, mean_s = rules.remote_delay_s(belief), 0.0
+        for k in range(task.options):
+            mean_s += belief.options[k].backlog_s / task.options
+        window_s = site.waiting * belief.demand[option.node].task_s / task.options
+    values = (
+        math.log(max(task.channel_gain, 0.01)),
+        task.queue_cycles / task.speed_hz / unit_s,
+        0.5 * task.waiting_tasks,
+        task.free_share if task.free_share >= 0.0 else 1.0,
+        task.battery_level,
+        1.0 * (task.free_share >= 0.0),
+        task.priority,
+        max(math.log(unit_s / site.mean_deadline_s), -5.0),
+        2.0 * task.work_cycles / task.speed_hz / unit_s,
+        2.0 * task.local_delay_s / unit_s,
+        2.0 * upload_s / unit_s,
+        2.0 * run_s / unit_s,
+        2.0 * least_s / unit_s,
+        2.0 * mean_s / unit_s,
+        0.5 * least_tasks,
+        2.0 * remote_s / unit_s,
+        2.0 * window_s / unit_s,
+        energy_ratio,
+    )
+    for i, value in enumerate(values):
+        out[i] = _squash(value)

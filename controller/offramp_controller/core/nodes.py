@@ -1,0 +1,170 @@
+"""The site's nodes by name, and their handles in the belief."""
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import numpy as np
+
+from offramp.v1.node_pb2 import NodeSpec
+from offramp_controller.core import limits
+from offramp_controller.core.belief import grown, new_belief
+from offramp_controller.core.kernels import readings, reconcile
+from offramp_controller.core.kernels.records import FIFO, LOOK, SILENT, Array, Record
+from offramp_controller.core.refusals import LimitReached, UnknownNode
+from offramp_controller.core.settings import Settings
+
+_FAILURES_TO_SET_ASIDE = 3  # in a row
+_FIRST_SET_ASIDE_S = 1.0  # it doubles each time
+_LONGEST_SET_ASIDE_S = 60.0
+_FORGET_SILENT_S = 600.0
+
+
+def write_spec(row: Record, spec: NodeSpec, speed_hz: float) -> None:
+    """Write what a node says of itself into a NODE record."""
+    cores = spec.cores or 1
+    row["speed_hz"], row["cores"] = speed_hz, cores
+    row["limit_cycles"] = spec.queue_limit_cycles or math.inf
+    row["full_cycles"] = spec.full_load_cycles or spec.queue_limit_cycles or speed_hz * cores
+    limit_tasks = spec.queue_limit_tasks if spec.HasField("queue_limit_tasks") else math.inf
+    row["limit_tasks"] = min(limit_tasks, limits.TASKS_PER_NODE)
+    row["discipline"] = spec.discipline or FIFO
+    row["cancels"] = spec.cancels_running or not spec.HasField("cancels_running")
+    row["energy_j_per_cycle"] = spec.energy_j_per_cycle
+    row["draining"] = spec.draining
+
+
+def load_cv(looks: Array) -> float:
+    """The standard deviation over the mean of the live nodes' load ratios; 0 when all are idle."""
+    loads = looks["load"][(looks["registered"] == 1) & (looks["masked"] != SILENT)]
+    return float(loads.std() / loads.mean()) if loads.any() else 0.0
+
+
+@dataclass(slots=True, eq=False)
+class Node:
+    handle: int
+    spec: NodeSpec
+    incarnation: int  # 0 for a configured node, which sends no heartbeats
+    sequence: int = 0
+    failures: int = 0
+    times_set_aside: int = 0
+    set_aside_until_s: float = 0.0
+    probe_fails: bool = False
+
+
+class Nodes:
+    """Owns the belief, which it replaces whenever the arrays must grow."""
+
+    def __init__(self, settings: Settings) -> None:
+        self.belief = new_belief(settings)
+        self.by_name: dict[str, Node] = {}
+        self.by_handle: dict[int, Node] = {}
+        self.handles = np.zeros(0, np.int64)
+        self.services: dict[str, int] = {}  # handle 0 is every service that nobody offers
+        self._default_speed_hz = settings.default_speed_hz
+        self._drained: set[str] = set()
+        self._free: list[int] = []
+
+    def named(self, name: str) -> Node:
+        if name not in self.by_name:
+            raise UnknownNode(f"no node is registered as {name!r}")
+        return self.by_name[name]
+
+    def check_room(self, spec: NodeSpec) -> None:
+        if spec.name not in self.by_name and len(self.by_name) >= limits.NODES:
+            raise LimitReached(f"the site already has {limits.NODES} nodes")
+        new = sum(offer.service not in self.services for offer in spec.services)
+        if len(self.services) + new > limits.SERVICES:
+            raise LimitReached(f"the site would have over {limits.SERVICES} services")
+
+    def make_room(self) -> None:
+        self.belief = grown(self.belief)
+
+    def enrol(self, spec: NodeSpec, incarnation: int, now_s: float) -> Node:
+        """Add a node, or start a new incarnation of one, with an empty queue."""
+        if spec.name in self.by_name:
+            handle = self.by_name[spec.name].handle
+        elif self._free and not self.belief.site["waiting"][0]:  # waiting tasks hold handles
+            handle = self._free.pop()
+        else:
+            handle = len(self.by_name) + len(self._free)
+            if handle >= len(self.belief.nodes):
+                self.belief = grown(self.belief, nodes=handle + 1)
+        node = self.by_name[spec.name] = self.by_handle[handle] = Node(handle, spec, incarnation)
+        self.handles = np.fromiter(self.by_handle, np.int64)
+        self.describe(node, spec)
+        reconcile.enrol(self.belief, handle, now_s)
+        self._write_health(node)
+        if not incarnation:
+            self.belief.nodes["silent_after_s"][handle] = math.inf
+        return node
+
+    def describe(self, node: Node, spec: NodeSpec) -> None:
+        """Take a node's word for its speed, limits and services."""
+        node.spec = NodeSpec()
+        node.spec.CopyFrom(spec)  # a part of a message would keep the whole of it alive
+        for offer in spec.services:
+            self.services.setdefault(offer.service, len(self.services) + 1)
+        if len(self.services) >= self.belief.offers.shape[1]:
+            self.belief = grown(self.belief, services=len(self.services) + 1)
+        row, offers = self.belief.nodes[node.handle], self.belief.offers[node.handle]
+        speed_hz = spec.speed_hz or self._default_speed_hz
+        write_spec(row, spec, speed_hz)
+        row["draining"] |= spec.name in self._drained
+        offers[:] = 0.0
+        for offer in spec.services:
+            offers[self.services[offer.service]] = speed_hz / (offer.speed_hz or speed_hz)
+
+    def cycles_on(self, node: Node, service: str, work_cycles: float) -> float:
+        """Declared work, as cycles at the node's own speed."""
+        factor = self.belief.offers[node.handle, self.services.get(service, 0)]
+        return work_cycles * (float(factor) or 1.0)
+
+    def remove(self, node: Node) -> None:
+        del self.by_name[node.spec.name], self.by_handle[node.handle]
+        self.handles = np.fromiter(self.by_handle, np.int64)
+        self._free.append(node.handle)
+        self.belief.site["nodes"] -= 1
+        self.belief.offers[node.handle] = 0.0
+        self.belief.nodes[node.handle] = self.belief.demand[node.handle] = 0
+
+    def long_silent(self, now_s: float) -> Iterable[Node]:
+        rows = self.belief.nodes
+        silent = (rows["registered"] == 1) & (rows["silent_after_s"] < now_s - _FORGET_SILENT_S)
+        return [self.by_handle[int(handle)] for handle in np.flatnonzero(silent)]
+
+    def drain(self, name: str, draining: bool) -> None:
+        node = self.named(name)
+        (self._drained.add if draining else self._drained.discard)(name)
+        self.describe(node, node.spec)
+
+    def probed(self, node: Node, healthy: bool) -> None:
+        node.probe_fails = not healthy
+        self._write_health(node)
+
+    def attempted(self, node: Node, failed: bool, now_s: float) -> None:
+        """Set aside a node that keeps failing, for a growing time, but never most nodes."""
+        if now_s < node.set_aside_until_s:
+            return
+        if not failed:
+            node.failures = node.times_set_aside = 0
+            return
+        node.failures += 1
+        if node.failures < _FAILURES_TO_SET_ASIDE:
+            return
+        aside = sum(now_s < other.set_aside_until_s for other in self.by_name.values())
+        if 2 * (aside + 1) <= len(self.by_name):
+            span_s = _FIRST_SET_ASIDE_S * 2 ** min(node.times_set_aside, 16)
+            node.set_aside_until_s = now_s + min(span_s, _LONGEST_SET_ASIDE_S)
+            node.times_set_aside += 1
+            self._write_health(node)
+
+    def _write_health(self, node: Node) -> None:
+        until_s = math.inf if node.probe_fails else node.set_aside_until_s
+        self.belief.nodes["unhealthy_until_s"][node.handle] = until_s
+
+    def look(self, now_s: float) -> Array:
+        """A LOOK for each handle."""
+        looks = np.zeros(len(self.belief.nodes), LOOK)
+        readings.look(self.belief, now_s, looks)
+        return looks

@@ -1,0 +1,46 @@
+"""Policies: the built-in rules, bundles, and users' own."""
+
+from pathlib import Path
+
+from offramp.errors import OfframpError, UsageError, suggest
+from offramp.imports import import_object, names_object
+from offramp_controller.core.policy import Choice, NamedPolicy, Policy, View, revision_of
+from offramp_controller.policies.bundle import SHIPPED, SHIPPED_FOLDER, Bundle, Provider
+from offramp_controller.policies.learned import runner
+from offramp_controller.policies.rules import RULES, Rule
+
+__all__ = ["Choice", "NamedPolicy", "Policy", "View", "load_policy"]
+
+
+def named_rule(rule: Rule) -> NamedPolicy:
+    return NamedPolicy(rule, rule.spec, revision_of(rule.spec.encode()))
+
+
+def named_bundle(bundle: Bundle, name: str) -> NamedPolicy:
+    return NamedPolicy(runner(bundle, name), name, bundle.revision, bundle.metadata.weights)
+
+
+def _users_policy(spec: str) -> Policy:
+    found = import_object(spec)
+    try:
+        policy = found() if isinstance(found, type) else found
+    except Exception as error:
+        raise OfframpError(f"cannot make a {spec} with no arguments: {error!r}") from None
+    if not isinstance(policy, Policy):
+        raise UsageError(f"{spec} is not a policy: it needs a method choose(view)")
+    return policy
+
+
+def load_policy(spec: str, *, provider: Provider = "cpu", allow_code: bool = True) -> NamedPolicy:
+    """From a rule's name, a shipped bundle's name, a bundle's path, or `module:object`."""
+    if spec.partition(",")[0] in RULES:
+        return named_rule(Rule.parse(spec))
+    if spec in SHIPPED:
+        return named_bundle(Bundle.read(SHIPPED_FOLDER / f"{spec}.onnx", provider), spec)
+    if names_object(spec):
+        if not allow_code:
+            raise UsageError(f"{spec} names code, which is loaded only when the daemon starts")
+        return NamedPolicy(_users_policy(spec), spec, revision_of(spec.encode()))
+    if "\0" not in spec and (spec.endswith(".onnx") or "/" in spec or Path(spec).is_file()):
+        return named_bundle(Bundle.read(Path(spec), provider), spec)
+    raise UsageError(f"unknown policy {spec!r}; {suggest(spec, [*SHIPPED, *RULES])}")

@@ -1,0 +1,86 @@
+"""A bundle: one ONNX file, with what is known about it in its metadata."""
+
+import json
+import os
+from pathlib import Path
+from typing import Any, Literal
+
+from offramp.errors import OfframpError
+from offramp.files import read_bytes
+from offramp_controller import toml_files
+from offramp_controller.core.kernels.features import NODE_FEATURES, TERMINAL_FEATURES
+from offramp_controller.core.policy import revision_of
+from offramp_controller.core.settings import Model, Weights
+
+FORMAT_VERSION = 1
+METADATA_KEY = "offramp"
+SHIPPED_FOLDER = Path(__file__).with_name("bundles")
+SHIPPED = ("d3qn", "bilevel")
+FEATURES = {"d3qn": NODE_FEATURES, "bilevel": TERMINAL_FEATURES}
+_MAX_BYTES = 256 * 2**20
+
+Provider = Literal["cpu", "cuda"]
+
+
+class Metadata(Model):
+    version: int = FORMAT_VERSION
+    kind: Literal["d3qn", "bilevel"]
+    features: tuple[str, ...]
+    weights: Weights
+    scenario: str
+    seed: int
+    evaluation: dict[str, float] = {}
+    terminals: tuple[str, ...] = ()  # those with an agent of their own, in the model's order
+
+
+def open_session(model: bytes, provider: Provider = "cpu") -> Any:
+    """An ONNX Runtime session on one thread that sleeps when idle."""
+    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+    import onnxruntime
+
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = options.inter_op_num_threads = 1
+    options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+    # A model given as bytes looks for external weights here, where there can be none.
+    options.add_session_config_entry(
+        "session.model_external_initializers_file_folder_path", os.devnull
+    )
+    options.log_severity_level = 4
+    if provider == "cpu":
+        return onnxruntime.InferenceSession(model, options, ["CPUExecutionProvider"])
+    cuda = "CUDAExecutionProvider"
+    if cuda in onnxruntime.get_available_providers():
+        onnxruntime.preload_dlls()
+        session = onnxruntime.InferenceSession(model, options, [(cuda, {"use_tf32": "0"})])
+        if cuda in session.get_providers():
+            return session
+    raise OfframpError("CUDA is not usable here: install the `cuda` extra, or use --provider cpu")
+
+
+class Bundle:
+    def __init__(self, model: bytes, source: str, provider: Provider = "cpu") -> None:
+        self.revision = revision_of(model)
+        try:
+            self.session = open_session(model, provider)
+        except OfframpError:
+            raise
+        except Exception as error:  # ONNX Runtime's errors share no base class
+            raise OfframpError(f"{source} is not a whole ONNX model: {error}") from None
+        try:
+            found = json.loads(self.session.get_modelmeta().custom_metadata_map[METADATA_KEY])
+            newer = found["version"] > FORMAT_VERSION
+        except (KeyError, TypeError, ValueError):
+            raise OfframpError(f"{source} is not a bundle made by `offramp export`") from None
+        if newer:
+            raise OfframpError(
+                f"{source} has format version {found['version']}, which needs a newer Offramp"
+            )
+        self.metadata = toml_files.validate(Metadata, found, f"the metadata of {source}")
+        if self.metadata.features != FEATURES[self.metadata.kind]:
+            raise OfframpError(f"{source} was trained on other features than this Offramp computes")
+
+    @classmethod
+    def read(cls, path: Path, provider: Provider = "cpu") -> "Bundle":
+        if path.exists() and (not path.is_file() or path.stat().st_size > _MAX_BYTES):
+            raise OfframpError(f"{path} is not a bundle: expected a file of at most 256 MiB")
+        return cls(read_bytes(path), str(path), provider)

@@ -1,0 +1,128 @@
+"""Runs bundles as policies, with ONNX Runtime reading and writing buffers bound once."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from offramp.errors import OfframpError
+from offramp_controller.core.kernels import features
+from offramp_controller.core.kernels.records import Array
+from offramp_controller.core.policy import Choice, View
+from offramp_controller.policies.bundle import Bundle
+
+
+def _bind(session: Any, inputs: dict[str, Array], outputs: dict[str, Array]) -> Callable[[], None]:
+    """A call that runs the model from `inputs` into `outputs`, which must outlive it."""
+    if session.get_providers()[0] != "CPUExecutionProvider":
+        # A binding would copy the inputs to the device only once.
+        def run_on_device() -> None:
+            results = session.run(list(outputs), inputs)
+            for array, result in zip(outputs.values(), results, strict=True):
+                array[...] = result
+
+        return run_on_device
+    binding = session.io_binding()
+    for bind, arrays in ((binding.bind_input, inputs), (binding.bind_output, outputs)):
+        for name, array in arrays.items():
+            bind(name, "cpu", 0, array.dtype.type, array.shape, array.ctypes.data)
+    return lambda: session.run_with_iobinding(binding)
+
+
+class D3qn:
+    """Scores local execution and each eligible node, and takes the best."""
+
+    def __init__(self, bundle: Bundle) -> None:
+        self.bundle = bundle
+        self._action = np.zeros(1, np.int64)
+        self._allocate(16)
+
+    def _allocate(self, room: int) -> None:
+        self._nodes = np.zeros((room, 2, len(features.NODE_FEATURES)), np.float32)
+        self._costs = np.zeros(room + 1, np.float32)
+        self._mask = np.ones(room + 1, np.bool_)
+        self._advantages = np.zeros(room + 1, np.float32)
+        self._runs: dict[int, Callable[[], None]] = {}  # by the number of options
+
+    def _run(self, count: int) -> int:
+        if count not in self._runs:
+            width = count + 1
+            self._runs[count] = _bind(
+                self.bundle.session,
+                {
+                    "nodes": self._nodes[None, :count],
+                    "costs": self._costs[None, :width],
+                    "mask": self._mask[None, :width],
+                },
+                {"action": self._action, "advantages": self._advantages[None, :width]},
+            )
+        self._runs[count]()
+        if math.isnan(sum(self._advantages[: count + 1].tolist())):
+            raise OfframpError("the model's scores are not numbers")
+        action = self._action.item()
+        if not math.isfinite(self._advantages[action]):
+            raise OfframpError("the model's best score is not finite")
+        return int(action)
+
+    def warm(self) -> None:
+        for count in (1, 4, 16):
+            self._run(count)
+
+    def choose(self, view: View) -> Choice:
+        task, options = view.task, view.belief.options
+        count = int(task["options"])
+        if count > len(self._nodes):
+            self._allocate(2 * count)
+        features.node_features(view.belief, self._nodes, self._costs)
+        self._mask[0] = task["local_allowed"]
+        action = self._run(count)
+        options["score"][:count] = self._advantages[1 : count + 1]
+        task["local_score"] = self._advantages[0]
+        return Choice.on(options["node"][action - 1]) if action else Choice.local()
+
+
+class Bilevel:
+    """The DDPG actor: an action above 0 is a local share, and any other offloads."""
+
+    def __init__(self, bundle: Bundle) -> None:
+        self.bundle = bundle
+        # Agent 0 serves every terminal that has none of its own.
+        self._agents = {name: i for i, name in enumerate(bundle.metadata.terminals, start=1)}
+        self._state = np.zeros((1, len(features.TERMINAL_FEATURES)), np.float32)
+        self._agent = np.zeros(1, np.int64)
+        self._mask = np.ones((1, 2), np.bool_)
+        self._action = np.zeros(1, np.float32)
+        self._bound = _bind(
+            bundle.session,
+            {"state": self._state, "agent": self._agent, "mask": self._mask},
+            {"action": self._action},
+        )
+
+    def _run(self) -> float:
+        self._bound()
+        action = self._action.item()
+        if not -1.0 <= action <= 1.0:
+            raise OfframpError(f"the model's action is {action}, outside [-1, 1]")
+        return float(action)
+
+    def warm(self) -> None:
+        self._run()
+
+    def choose(self, view: View) -> Choice:
+        features.terminal_features(view.belief, self._state[0])
+        self._mask[0, 0] = view.local_allowed
+        if self._agents:
+            self._agent[0] = self._agents.get(view.terminal, 0)
+        action = self._run()
+        return Choice.local(action) if action > 0.0 else Choice.offload()
+
+
+def runner(bundle: Bundle, source: str) -> D3qn | Bilevel:
+    """The policy that a bundle holds, once it has answered trial questions."""
+    try:
+        policy = D3qn(bundle) if bundle.metadata.kind == "d3qn" else Bilevel(bundle)
+        policy.warm()
+    except Exception as error:  # ONNX Runtime's errors share no base class
+        raise OfframpError(f"{source} does not run as {bundle.metadata.kind}: {error}") from None
+    return policy

@@ -1,0 +1,76 @@
+"""The built-in rules, by name."""
+
+import math
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import numpy as np
+
+from offramp.errors import UsageError, suggest
+from offramp_controller.core.kernels import rules
+from offramp_controller.core.kernels.records import RULE
+from offramp_controller.core.policy import Choice, View
+
+
+class Parameter(NamedTuple):
+    default: float
+    low: float  # the range that tuning searches
+    high: float
+
+
+_PRICE = {"a": Parameter(0, -20, 20), "b": Parameter(0, -5, 5), "c": Parameter(0, -2, 2)}
+_THRESHOLD = {"multiple": Parameter(1, 0.05, 4), "share": Parameter(1, 0.05, 1)}
+
+RULES: dict[str, tuple[int, dict[str, Parameter]]] = {
+    "local": (rules.ALL_LOCAL, {}),
+    "random": (rules.RANDOM, {}),
+    "round-robin": (rules.ROUND_ROBIN, {}),
+    "least-loaded": (rules.LEAST_LOADED, {}),
+    "two-choices": (rules.TWO_CHOICES, {}),
+    "greedy": (rules.PRICED, {}),
+    "priced": (rules.PRICED, _PRICE),
+    "lookahead": (rules.LOOKAHEAD, _PRICE),
+    "softmax": (rules.SOFTMAX, {}),
+    "threshold": (rules.THRESHOLD, _THRESHOLD),
+}
+
+
+class Rule:
+    """A built-in rule. `parameters` holds only those that were given."""
+
+    def __init__(self, name: str, parameters: Mapping[str, float] | None = None) -> None:
+        self.name = name
+        self.parameters = {key: float(value) for key, value in sorted((parameters or {}).items())}
+        kind, self.tunable = RULES[name]
+        self.record = np.zeros(1, RULE)[0]
+        self.record["kind"] = kind
+        for key, parameter in self.tunable.items():
+            self.record[key] = parameter.default
+        for key, value in self.parameters.items():
+            if key not in self.tunable:
+                hint = suggest(key, self.tunable) if self.tunable else "it takes none"
+                raise UsageError(f"the rule {name} has no parameter {key!r}; {hint}")
+            if not math.isfinite(value) or (key == "share" and not 0 < value <= 1):
+                wanted = "above 0 and at most 1" if key == "share" else "finite"
+                raise UsageError(f"the parameter {key} of {name} must be {wanted}, found {value}")
+            self.record[key] = value
+
+    @classmethod
+    def parse(cls, spec: str) -> "Rule":
+        """From a name with any parameters after it, as in `lookahead,a=2,b=0.5`."""
+        name, *pairs = spec.split(",")
+        parameters = {}
+        for pair in pairs:
+            key, _, value = pair.partition("=")
+            try:
+                parameters[key.strip()] = float(value)
+            except ValueError:
+                raise UsageError(f"in {spec!r}, expected NAME=NUMBER, found {pair!r}") from None
+        return cls(name, parameters)
+
+    @property
+    def spec(self) -> str:
+        return ",".join([self.name, *(f"{k}={v!r}" for k, v in self.parameters.items())])
+
+    def choose(self, view: View) -> Choice:
+        return Choice(*rules.choose(view.belief, self.record))

@@ -1,0 +1,1 @@
+"""The daemon: gRPC, metrics and configuration around the core."""

@@ -1,0 +1,92 @@
+"""`offramp serve`."""
+
+import logging
+import signal
+from importlib.metadata import entry_points
+from pathlib import Path
+from queue import SimpleQueue
+from typing import Annotated, Any, Literal
+
+import typer
+
+from offramp.errors import OfframpError, UsageError
+from offramp_controller import toml_files
+from offramp_controller.core.settings import PlacementName
+from offramp_controller.policies.bundle import Provider
+from offramp_controller.service.config import Config, load_config
+from offramp_controller.service.server import Server
+
+log = logging.getLogger("offramp")
+
+
+def _layered(scenario: str | None, path: Path | None, flags: dict[str, Any]) -> Config:
+    """Flags override the file, which overrides the scenario."""
+    values: dict[str, Any] = {}
+    if scenario:
+        read_site = entry_points(group="offramp.sites")["scenario"].load()
+        values |= read_site(scenario).model_dump(exclude_unset=True)
+    if path:
+        values |= load_config(path).model_dump(exclude_unset=True)
+    values |= {key: value for key, value in flags.items() if value is not None}
+    try:
+        return toml_files.validate(Config, values, "serve")
+    except OfframpError as error:
+        raise UsageError(str(error)) from None
+
+
+def serve(
+    policy: Annotated[
+        str | None,
+        typer.Option(help="A rule, a shipped bundle, a bundle's path or MODULE:OBJECT. [d3qn]"),
+    ] = None,
+    listen: Annotated[
+        str | None, typer.Option(metavar="HOST:PORT", help="For gRPC. [127.0.0.1:50051]")
+    ] = None,
+    metrics: Annotated[
+        str | None, typer.Option(metavar="HOST:PORT", help="Or `off`. [127.0.0.1:9464]")
+    ] = None,
+    config: Annotated[Path | None, typer.Option(help="A TOML file of settings and nodes.")] = None,
+    scenario: Annotated[
+        str | None, typer.Option(help="Take the nodes, weights and priorities of this scenario.")
+    ] = None,
+    placement: Annotated[
+        PlacementName | None,
+        typer.Option(help="`softmax` leaves every edge choice to the scheduler. [policy]"),
+    ] = None,
+    window: Annotated[
+        float | None, typer.Option(metavar="SECONDS", help="The scheduling window. [0.002]")
+    ] = None,
+    clock: Annotated[
+        Literal["wall", "replay"] | None,
+        typer.Option(help="`replay` takes the time from requests, for replay --lockstep. [wall]"),
+    ] = None,
+    provider: Annotated[Provider | None, typer.Option(help="Where bundles run. [cpu]")] = None,
+) -> None:
+    """Run the daemon. SIGHUP reloads the policy; SIGTERM finishes the calls in flight."""
+    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
+    log.setLevel(logging.INFO)
+    flags = {
+        "policy": policy,
+        "listen": listen,
+        "metrics": metrics,
+        "placement": placement,
+        "window_s": window,
+        "clock": clock,
+        "provider": provider,
+    }
+    settings = _layered(scenario, config, flags)
+    log.info("loading; the first start on a host compiles the kernels, which takes a while")
+    signals: SimpleQueue[int] = SimpleQueue()
+    with Server(settings) as server:
+        for name in ("SIGINT", "SIGTERM", "SIGHUP"):
+            if hasattr(signal, name):
+                signal.signal(getattr(signal, name), lambda number, _: signals.put(number))
+        if server.metrics_address:
+            log.info("metrics on http://%s/metrics", server.metrics_address)
+        log.info("serving policy %r on %s", settings.policy, server.address)
+        while signals.get() not in (signal.SIGINT, signal.SIGTERM):
+            try:
+                server.daemon.reload()
+            except OfframpError as error:
+                log.error("the reload failed, so the old policy serves on: %s", error)
+        log.info("stopping")

@@ -1,0 +1,105 @@
+"""The daemon's configuration file."""
+
+from pathlib import Path
+from typing import Annotated, Literal, Self
+from urllib.parse import urlsplit
+
+from pydantic import AfterValidator, Field, model_validator
+
+from offramp import words
+from offramp.channel import DEFAULT_TARGET
+from offramp.v1.node_pb2 import NodeSpec, Offer
+from offramp_controller import toml_files
+from offramp_controller.core import limits
+from offramp_controller.core.settings import (
+    DisciplineName,
+    Model,
+    Name,
+    NonNegative,
+    Positive,
+    Settings,
+)
+from offramp_controller.policies.bundle import Provider
+
+FORMAT_VERSION = 1
+
+
+def split_address(address: str) -> tuple[str, int]:
+    host, _, port = address.rpartition(":")
+    if not host or not port.isdecimal() or int(port) > 65535:
+        raise ValueError("expected HOST:PORT")
+    return host.strip("[]"), int(port)
+
+
+def _address(value: str) -> str:
+    split_address(value)
+    return value
+
+
+def _address_or_off(value: str) -> str:
+    return value if value == "off" else _address(value)
+
+
+def _probe_url(value: str) -> str:
+    url = urlsplit(value)
+    if url.scheme not in ("http", "https", "grpc") or not url.hostname or url.port == 0:
+        raise ValueError("expected http://HOST:PORT/PATH or grpc://HOST:PORT/SERVICE")
+    return value
+
+
+class ConfiguredNode(Model):
+    """A server with no agent. Its fields are those of the protocol's NodeSpec."""
+
+    name: Name
+    address: str = ""
+    services: tuple[Name, ...]
+    speed_hz: Positive | None = None
+    service_speeds_hz: dict[str, Positive] = {}
+    cores: Annotated[int, Field(ge=1, le=limits.CORES)] = 1
+    queue_limit_cycles: Positive | None = None
+    queue_limit_tasks: Annotated[int, Field(ge=1, lt=2**32)] | None = None
+    full_load_cycles: Positive | None = None
+    discipline: DisciplineName = "fifo"
+    cancels_running: bool = False
+    energy_j_per_cycle: NonNegative = 0.0
+    probe: Annotated[str, AfterValidator(_probe_url)] | None = None
+    probe_interval_s: Annotated[float, Field(ge=0.01, le=3600)] = 1.0
+
+    @model_validator(mode="after")
+    def _speeds_are_for_its_services(self) -> Self:
+        if extra := sorted(set(self.service_speeds_hz) - set(self.services)):
+            raise ValueError(f"service_speeds_hz names {extra[0]!r}, which is not in services")
+        return self
+
+    def spec(self) -> NodeSpec:
+        not_on_the_wire = {"service_speeds_hz", "probe", "probe_interval_s"}
+        return NodeSpec(
+            **self.model_dump(exclude=not_on_the_wire | {"services", "discipline"}),
+            services=[
+                Offer(service=name, speed_hz=self.service_speeds_hz.get(name))
+                for name in self.services
+            ],
+            discipline=words.discipline(self.discipline),
+        )
+
+
+class Config(Settings):
+    version: Literal[1] = 1
+    policy: str = "d3qn"
+    provider: Provider = "cpu"
+    listen: Annotated[str, AfterValidator(_address)] = DEFAULT_TARGET
+    metrics: Annotated[str, AfterValidator(_address_or_off)] = "127.0.0.1:9464"
+    clock: Literal["wall", "replay"] = "wall"
+    nodes: tuple[ConfiguredNode, ...] = ()
+
+    @model_validator(mode="after")
+    def _distinct_nodes(self) -> Self:
+        names = [node.name for node in self.nodes]
+        if len(set(names)) < len(names):
+            twice = next(name for name in names if names.count(name) > 1)
+            raise ValueError(f"nodes: the name {twice!r} is used twice")
+        return self
+
+
+def load_config(path: Path) -> Config:
+    return toml_files.load(Config, path, FORMAT_VERSION)

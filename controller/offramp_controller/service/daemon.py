@@ -1,0 +1,209 @@
+"""Gives the core a clock and a lock, and wakes the callers that wait on a window."""
+
+import logging
+import secrets
+import threading
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+
+from offramp.errors import OfframpError
+from offramp.v1 import replay_pb2, task_pb2
+from offramp.v1.terminal_pb2 import DecideRequest, DecideResponse
+from offramp_controller import toml_files
+from offramp_controller.core import checks
+from offramp_controller.core.controller import Controller
+from offramp_controller.core.policy import NamedPolicy
+from offramp_controller.core.refusals import BadRequest, WrongState
+from offramp_controller.core.tasks import Key, Task, key_of
+from offramp_controller.core.totals import Histogram
+from offramp_controller.policies import load_policy, named_rule
+from offramp_controller.policies.rules import Rule
+from offramp_controller.service.config import Config
+from offramp_controller.service.warm_up import warm_up
+
+log = logging.getLogger("offramp")
+
+LATENCY_BOUNDS_S = tuple(float(f"{step}e{power}") for power in range(-5, 0) for step in (1, 2, 5))
+_LEAST_TICK_S = 0.05
+_ERROR_LOG_INTERVAL_S = 10.0
+_NOT_REPLAY = "this needs a daemon started with --clock replay"
+
+# Takes a deferred reply once it has been filled in. It runs under the lock, so it must not block.
+Deliver = Callable[[DecideResponse], None]
+
+
+def _fill_in(response: DecideResponse, task: Task) -> None:
+    """Bring a reply up to date, keeping what it acknowledges."""
+    acknowledged = list(response.acknowledged)
+    response.ParseFromString(task.reply)
+    response.acknowledged.extend(acknowledged)
+
+
+class Daemon:
+    def __init__(self, config: Config, clock: Callable[[], float] = time.monotonic) -> None:
+        self.config = config
+        self.replaying = config.clock == "replay"
+        self.latency_s = Histogram(LATENCY_BOUNDS_S)
+        self._policy = load_policy(config.policy, provider=config.provider)
+        warm_up(self._policy)
+        self._clock = clock
+        self._started_s = clock()
+        self._lock = threading.Lock()
+        self._timer_changed = threading.Condition(self._lock)
+        self._reloading = threading.Lock()
+        self._stopping = False
+        self._waiters: dict[Key, list[tuple[DecideResponse, Deliver]]] = defaultdict(list)
+        self._logged_s = -_ERROR_LOG_INTERVAL_S
+        self._restart(config, self._policy)
+        self._timer = threading.Thread(target=self._keep_time, name="offramp-timer", daemon=True)
+        if not self.replaying:
+            self._timer.start()
+
+    def _restart(self, config: Config, policy: NamedPolicy) -> None:
+        nodes = [node.spec() for node in config.nodes]
+        self.controller = Controller(config, policy, nodes, epoch=secrets.randbits(32))
+        self.controller.decider.on_release = self._release
+        self.controller.decider.on_policy_error = self._log_policy_error
+        self._replay_s = 0.0
+        self._released: list[replay_pb2.Released] = []
+
+    def _now_s(self) -> float:
+        return self._replay_s if self.replaying else self._clock() - self._started_s
+
+    @contextmanager
+    def locked(self) -> Iterator[tuple[Controller, float]]:
+        """The controller, and the time to give it."""
+        with self._lock:
+            yield self.controller, self._now_s()
+
+    def _log_policy_error(self, error: Exception) -> None:
+        if self._now_s() >= self._logged_s + _ERROR_LOG_INTERVAL_S:
+            self._logged_s = self._now_s()
+            log.warning("the policy failed, and a rule answered: %r", error)
+
+    def _release(self, task: Task, now_s: float) -> None:
+        if self.replaying:
+            self._released.append(replay_pb2.Released(clock_s=now_s, response=task.response()))
+        for response, deliver in self._waiters.pop(task.key, ()):
+            _fill_in(response, task)
+            deliver(response)
+
+    def _time_of(self, request: DecideRequest, now_s: float) -> float:
+        if not request.HasField("clock_s"):
+            return now_s
+        if not self.replaying:
+            raise WrongState(f"clock_s: {_NOT_REPLAY}")
+        checks.number("clock_s", request.clock_s, now_s)
+        return request.clock_s
+
+    def _defer(self, response: DecideResponse, deliver: Deliver) -> bool:
+        """Arrange for a reply that waits on the window to be delivered. False: it is ready."""
+        if response.placement != task_pb2.PLACEMENT_DEFERRED or self.replaying:
+            return False
+        task = self.controller.books.tasks.by_key[key_of(response.key)]
+        _fill_in(response, task)  # a later task of its batch may have closed the window
+        if response.placement != task_pb2.PLACEMENT_DEFERRED:
+            return False
+        self._waiters[task.key].append((response, deliver))
+        self._timer_changed.notify()
+        return True
+
+    def decide(self, request: DecideRequest, deliver: Deliver) -> DecideResponse | None:
+        """The reply; or None, and `deliver` gets it when the task's window closes."""
+        began_s = time.perf_counter()
+        with self._lock:
+            now_s = self._time_of(request, self._now_s())
+            response = self.controller.decide(request, now_s)
+            self._replay_s = now_s
+            self.latency_s.observe(time.perf_counter() - began_s)
+            return None if self._defer(response, deliver) else response
+
+    def decide_batch(
+        self, requests: Sequence[DecideRequest], deliver: Deliver
+    ) -> tuple[list[DecideResponse], int]:
+        """The replies, and how many of them are yet to be filled in and given to `deliver`."""
+        began_s = time.perf_counter()
+        with self._lock:
+            now_s, times_s = self._now_s(), []
+            for index, request in enumerate(requests):
+                try:
+                    now_s = self._time_of(request, now_s)
+                except BadRequest as error:
+                    raise error.within(f"requests[{index}]") from None
+                times_s.append(now_s)
+            responses = self.controller.decide_batch(requests, times_s)
+            self._replay_s = now_s
+            if responses:
+                each_s = (time.perf_counter() - began_s) / len(responses)
+                self.latency_s.observe(each_s, len(responses))
+            return responses, sum(self._defer(response, deliver) for response in responses)
+
+    def _keep_time(self) -> None:
+        tick_s = 0.0
+        with self._lock:
+            while not self._stopping:
+                now_s = self._now_s()
+                if now_s >= tick_s:
+                    self.controller.tick(now_s)
+                    tick_s = now_s + min(max(self.config.heartbeat_interval_s, _LEAST_TICK_S), 1.0)
+                self.controller.advance(now_s)
+                self._timer_changed.wait(min(tick_s, self.controller.decider.closes_s) - now_s)
+
+    def stop(self) -> None:
+        """Call it once no call is left in flight."""
+        with self._lock:
+            self._stopping = True
+            self._timer_changed.notify()
+        if self._timer.is_alive():
+            self._timer.join()
+
+    def reload(self, spec: str = "") -> NamedPolicy:
+        """Swap in a policy that has loaded and answered. If it does not, the old one serves on."""
+        with self._reloading:
+            policy = load_policy(
+                spec or self._policy.name, provider=self.config.provider, allow_code=not spec
+            )
+            warm_up(policy)
+            with self._lock:
+                self._policy = policy
+                self.controller.use_policy(policy)
+        log.info("serving policy %r, revision %s", policy.name, policy.revision)
+        return policy
+
+    def reset(self, request: replay_pb2.ResetRequest) -> str:
+        """Start a replay from nothing. Returns the new epoch."""
+        if not self.replaying:
+            raise WrongState(_NOT_REPLAY)
+        changes: dict[str, object] = {"seed": request.seed, "nodes": ()}
+        for field in ("window_s", "heartbeat_interval_s"):
+            if request.HasField(field):
+                changes[field] = getattr(request, field)
+        if request.HasField("temperature_bytes"):
+            changes["temperature_bytes"] = request.temperature_bytes or None
+        if request.HasField("weights"):
+            names = request.weights.DESCRIPTOR.fields_by_name
+            changes["weights"] = {name: getattr(request.weights, name) for name in names}
+        config = toml_files.validate(Config, self.config.model_dump() | changes, "reset")
+        policy = self._policy
+        if request.rule_parameters:
+            if not isinstance(policy.policy, Rule):
+                raise OfframpError(f"rule_parameters: the policy {policy.name!r} is not a rule")
+            policy = named_rule(Rule(policy.policy.name, request.rule_parameters))
+        with self._lock:
+            self._restart(config, policy)
+            return self.controller.epoch
+
+    def advance_clock(self, clock_s: float) -> list[replay_pb2.Released]:
+        if not self.replaying:
+            raise WrongState(_NOT_REPLAY)
+        with self._lock:
+            checks.number("clock_s", clock_s, self._replay_s)
+            interval_s = self.controller.settings.heartbeat_interval_s
+            if clock_s >= (self.controller.books.totals.load_cv_samples + 1) * interval_s:
+                self.controller.tick(clock_s)
+            self.controller.advance(clock_s)
+            self._replay_s = clock_s
+            released, self._released = self._released, []
+            return released

@@ -1,0 +1,128 @@
+"""The daemon's Prometheus metrics. No label holds a task's or a terminal's name."""
+
+import copy
+from collections.abc import Iterable, Iterator, Mapping
+from itertools import accumulate
+from wsgiref.simple_server import WSGIServer
+
+from prometheus_client import CollectorRegistry, Metric, start_http_server
+from prometheus_client.core import (
+    CounterMetricFamily,
+    GaugeMetricFamily,
+    HistogramMetricFamily,
+    SummaryMetricFamily,
+)
+from prometheus_client.registry import Collector
+
+from offramp.errors import OfframpError
+from offramp.v1 import task_pb2
+from offramp.words import MASK_REASONS, PLACEMENTS
+from offramp_controller.core.totals import OTHER_SERVICE, OUTCOME_WORDS, Histogram
+from offramp_controller.service.config import split_address
+from offramp_controller.service.daemon import Daemon
+
+
+def labelled(
+    family: CounterMetricFamily | GaugeMetricFamily, values: Mapping[tuple[str, ...], float]
+) -> Metric:
+    for labels, value in values.items():
+        family.add_metric(labels, value)
+    return family
+
+
+def histogram(name: str, documentation: str, values: Histogram) -> Metric:
+    bounds = [*map(str, values.bounds), "+Inf"]
+    buckets = list(zip(bounds, accumulate(values.counts), strict=True))
+    return HistogramMetricFamily(name, documentation, buckets, values.total)
+
+
+def serve_metrics(registry: CollectorRegistry, address: str) -> WSGIServer:
+    host, port = split_address(address)
+    try:
+        server, _ = start_http_server(port, host, registry)
+    except OSError as error:
+        raise OfframpError(f"cannot serve metrics on {address}: {error.strerror}") from None
+    return server
+
+
+class DaemonMetrics(Collector):
+    def __init__(self, daemon: Daemon) -> None:
+        self._daemon = daemon
+
+    def collect(self) -> Iterable[Metric]:
+        return list(self._families())
+
+    def _families(self) -> Iterator[Metric]:
+        with self._daemon.locked() as (controller, now_s):
+            status = controller.status(now_s)
+            totals = copy.deepcopy(controller.books.totals)
+            latency_s = copy.deepcopy(self._daemon.latency_s)
+            services = [*controller.books.nodes.services, OTHER_SERVICE]
+
+        yield labelled(
+            CounterMetricFamily(
+                "offramp_tasks", "Tasks by how they ended.", labels=["outcome", "service"]
+            ),
+            {(o, s): totals.outcomes[o, s] for o in OUTCOME_WORDS for s in services},
+        )
+        yield GaugeMetricFamily(
+            "offramp_open_tasks", "Decided tasks with no outcome yet.", totals.open_tasks
+        )
+        yield labelled(
+            CounterMetricFamily(
+                "offramp_decisions", "Decisions by where the task was sent.", labels=["placement"]
+            ),
+            {
+                (word,): totals.decisions[placement]
+                for placement, word in PLACEMENTS.items()
+                if placement != task_pb2.PLACEMENT_DEFERRED
+            },
+        )
+        yield GaugeMetricFamily(
+            "offramp_load_cv",
+            "Standard deviation over mean of the live nodes' load ratios, now.",
+            status.load_cv,
+        )
+        yield SummaryMetricFamily(
+            "offramp_load_cv_sampled",
+            "The load CV, sampled once a heartbeat interval.",
+            totals.load_cv_samples,
+            totals.load_cv_sum,
+        )
+        for name, documentation, values in (
+            ("load_ratio", "Queued work over its full load.", [n.load_ratio for n in status.nodes]),
+            ("tasks", "Tasks booked on it.", [n.tasks for n in status.nodes]),
+            ("available", "1 if it takes tasks.", [float(not n.masked) for n in status.nodes]),
+        ):
+            yield labelled(
+                GaugeMetricFamily(f"offramp_node_{name}", documentation, labels=["node"]),
+                {(n.node.name,): value for n, value in zip(status.nodes, values, strict=True)},
+            )
+        yield histogram(
+            "offramp_task_delay_seconds", "Task delay, as terminals report it.", totals.delays_s
+        )
+        yield CounterMetricFamily(
+            "offramp_energy_joules", "Task energy, as terminals report it.", totals.energy_j
+        )
+        yield histogram(
+            "offramp_decision_latency_seconds",
+            "Time in the daemon per decision, without any wait for a window.",
+            latency_s,
+        )
+        yield labelled(
+            CounterMetricFamily(
+                "offramp_masks", "Nodes kept from a task, by reason.", labels=["reason"]
+            ),
+            {(word,): int(totals.masks[reason]) for reason, word in MASK_REASONS.items()},
+        )
+        yield CounterMetricFamily(
+            "offramp_fallbacks",
+            "Decisions that a rule made because the policy failed or chose against the mask.",
+            totals.fallbacks,
+        )
+        yield labelled(
+            GaugeMetricFamily(
+                "offramp_policy_info", "The policy that serves.", labels=["policy", "revision"]
+            ),
+            {(status.policy, status.policy_revision): 1},
+        )

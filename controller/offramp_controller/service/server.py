@@ -1,0 +1,99 @@
+"""A running daemon: its gRPC server, its metrics port and its probes."""
+
+import socket
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from typing import Self
+
+import grpc
+from grpc_health.v1 import health, health_pb2, health_pb2_grpc
+from grpc_reflection.v1alpha import reflection
+from prometheus_client import CollectorRegistry, ProcessCollector
+
+from offramp.channel import MAX_MESSAGE_BYTES
+from offramp.errors import OfframpError
+from offramp.v1 import node_pb2_grpc, operator_pb2_grpc, replay_pb2_grpc, terminal_pb2_grpc
+from offramp_controller.service import servicers
+from offramp_controller.service.config import Config, split_address
+from offramp_controller.service.daemon import Daemon
+from offramp_controller.service.metrics import DaemonMetrics, serve_metrics
+from offramp_controller.service.probes import start_probes
+
+_SERVICES = [f"offramp.v1.{name}Service" for name in ("Terminal", "Node", "Operator", "Replay")]
+_SPARE_THREADS = 32
+_STOP_GRACE_S = 5.0
+
+
+def _with_port(address: str, port: int) -> str:
+    return f"{address.rpartition(':')[0]}:{port}"
+
+
+def _listen(server: grpc.Server, address: str) -> str:
+    """Bind, and return the address with the port that was given."""
+    host, port = split_address(address)
+    try:
+        # gRPC does not say why a bind failed, so ask the system first.
+        family = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0][0]
+        socket.create_server((host, port), family=family).close()
+        return _with_port(address, server.add_insecure_port(address))
+    except (OSError, RuntimeError, UnicodeError) as error:
+        cause = str(getattr(error, "strerror", None) or error).partition(" (while")[0]
+        raise OfframpError(f"cannot listen on {address}: {cause}") from None
+
+
+class Server:
+    """Serves from when it is made until `close`. Port 0 picks a free one."""
+
+    def __init__(self, config: Config, registry: CollectorRegistry | None = None) -> None:
+        with ExitStack() as stack:
+            self.daemon = Daemon(config)
+            stack.callback(self.daemon.stop)
+            self.registry = registry or CollectorRegistry()
+            self.registry.register(DaemonMetrics(self.daemon))
+            self.metrics_address = None
+            self._start_grpc(stack)
+            if config.metrics != "off":
+                ProcessCollector(namespace="offramp", registry=self.registry)
+                metrics = serve_metrics(self.registry, config.metrics)
+                stack.callback(metrics.server_close)
+                stack.callback(metrics.shutdown)
+                self.metrics_address = _with_port(config.metrics, metrics.server_port)
+            stop_probes = threading.Event()
+            stack.callback(stop_probes.set)
+            start_probes(self.daemon, stop_probes)
+            self._stack = stack.pop_all()
+
+    def _start_grpc(self, stack: ExitStack) -> None:
+        threads = servicers.CALLS_IN_FLIGHT + servicers.OPEN_STREAMS + _SPARE_THREADS
+        pool = ThreadPoolExecutor(threads, "offramp-call")
+        stack.callback(pool.shutdown, wait=False)
+        options = [
+            ("grpc.so_reuseport", 0),  # or a second daemon would silently share the port
+            ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES),
+        ]
+        server, daemon = grpc.server(pool, options=options), self.daemon
+        terminal_pb2_grpc.add_TerminalServiceServicer_to_server(servicers.Terminals(daemon), server)
+        node_pb2_grpc.add_NodeServiceServicer_to_server(servicers.Nodes(daemon), server)
+        operator_pb2_grpc.add_OperatorServiceServicer_to_server(servicers.Operators(daemon), server)
+        replay_pb2_grpc.add_ReplayServiceServicer_to_server(servicers.Replays(daemon), server)
+        checker = health.HealthServicer()
+        health_pb2_grpc.add_HealthServicer_to_server(checker, server)
+        for name in _SERVICES:
+            checker.set(name, health_pb2.HealthCheckResponse.SERVING)
+        names = [*_SERVICES, health.SERVICE_NAME, reflection.SERVICE_NAME]
+        reflection.enable_server_reflection(names, server)
+        self.address = _listen(server, daemon.config.listen)
+        server.start()
+        stack.callback(lambda: server.stop(_STOP_GRACE_S).wait())
+        stack.callback(checker.enter_graceful_shutdown)
+
+    def close(self) -> None:
+        """Finish the calls in flight, and stop."""
+        self._stack.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()

@@ -1,0 +1,246 @@
+"""The gRPC services. Each call is handed to the daemon, and each refusal becomes a status."""
+
+import functools
+import threading
+from collections.abc import Callable, Iterator
+from queue import SimpleQueue
+from typing import Any, NoReturn, TypeVar, cast
+
+import grpc
+from google.rpc import error_details_pb2, status_pb2
+from grpc_status import rpc_status
+
+from offramp.errors import OfframpError
+from offramp.v1 import (
+    node_pb2,
+    node_pb2_grpc,
+    operator_pb2,
+    operator_pb2_grpc,
+    replay_pb2,
+    replay_pb2_grpc,
+    terminal_pb2,
+    terminal_pb2_grpc,
+)
+from offramp.v1.terminal_pb2 import DecideResponse
+from offramp_controller.core.refusals import BadRequest, LimitReached, UnknownNode, WrongState
+from offramp_controller.service.daemon import Daemon
+
+F = TypeVar("F", bound=Callable[..., Any])
+Context = grpc.ServicerContext
+
+# Terminals may take this many of the server's threads. The rest stay free for heartbeats.
+CALLS_IN_FLIGHT = 256
+OPEN_STREAMS = 128
+_UNREAD_REPLIES = 1024  # a stream is not read further until its caller takes some
+
+_CODES = {
+    UnknownNode: grpc.StatusCode.NOT_FOUND,
+    WrongState: grpc.StatusCode.FAILED_PRECONDITION,
+    LimitReached: grpc.StatusCode.RESOURCE_EXHAUSTED,
+}
+
+
+def _abort(context: Context, error: OfframpError) -> NoReturn:
+    code = _CODES.get(type(error), grpc.StatusCode.INVALID_ARGUMENT)
+    status = status_pb2.Status(code=code.value[0], message=str(error)[:500])
+    if isinstance(error, BadRequest):
+        details = error_details_pb2.BadRequest()
+        details.field_violations.add(field=error.field, description=error.problem[:500])
+        status.details.add().Pack(details)
+    context.abort_with_status(rpc_status.to_status(status))
+
+
+def _refusing(method: F) -> F:
+    @functools.wraps(method)
+    def call(self: object, request: object, context: Context) -> object:
+        try:
+            return method(self, request, context)
+        except OfframpError as error:
+            _abort(context, error)
+
+    return cast(F, call)
+
+
+class _Admission:
+    """Lets so many callers in at once, and refuses the rest without making them wait."""
+
+    def __init__(self, places: int, what: str) -> None:
+        self._message = f"the daemon already has {places} {what}"
+        self._places: list[None] = [None] * places  # popping and appending are atomic
+
+    def __enter__(self) -> None:
+        try:
+            self._places.pop()
+        except IndexError:
+            raise LimitReached(self._message) from None
+
+    def __exit__(self, *_: object) -> None:
+        self._places.append(None)
+
+
+class _Stream:
+    """Reads a stream's requests on a thread of its own, so that they can share a window."""
+
+    def __init__(self, daemon: Daemon, context: Context) -> None:
+        self._daemon = daemon
+        self._replies: SimpleQueue[DecideResponse | int] = SimpleQueue()  # at last, their number
+        self._room = threading.Semaphore(_UNREAD_REPLIES)
+        self._error: OfframpError | None = None
+        self._context = context
+        context.add_callback(self._room.release)
+
+    def _read(self, requests: Iterator[terminal_pb2.DecideStreamRequest]) -> None:
+        count = 0
+        try:
+            for message in requests:
+                self._room.acquire()
+                if not self._context.is_active():
+                    break
+                if response := self._daemon.decide(message.request, self._replies.put):
+                    self._replies.put(response)
+                count += 1
+        except OfframpError as error:
+            self._error = error.within("request") if isinstance(error, BadRequest) else error
+        except grpc.RpcError:
+            pass  # the caller cancelled
+        finally:
+            self._replies.put(count)
+
+    def replies(
+        self, requests: Iterator[terminal_pb2.DecideStreamRequest]
+    ) -> Iterator[terminal_pb2.DecideStreamResponse]:
+        threading.Thread(target=self._read, args=(requests,), daemon=True).start()
+        sent, due = 0, None
+        while sent != due:
+            reply = self._replies.get()
+            if isinstance(reply, int):
+                due = reply
+                continue
+            yield terminal_pb2.DecideStreamResponse(response=reply)
+            sent += 1
+            self._room.release()
+        if self._error:
+            raise self._error
+
+
+class Terminals(terminal_pb2_grpc.TerminalServiceServicer):
+    def __init__(self, daemon: Daemon) -> None:
+        self._daemon = daemon
+        self._calls = _Admission(CALLS_IN_FLIGHT, "calls from terminals in flight")
+        self._streams = _Admission(OPEN_STREAMS, "open streams")
+
+    @_refusing
+    def Decide(self, request: terminal_pb2.DecideRequest, context: Context) -> DecideResponse:
+        with self._calls:
+            later: SimpleQueue[DecideResponse] = SimpleQueue()
+            return self._daemon.decide(request, later.put) or later.get()
+
+    @_refusing
+    def DecideBatch(
+        self, request: terminal_pb2.DecideBatchRequest, context: Context
+    ) -> terminal_pb2.DecideBatchResponse:
+        with self._calls:
+            later: SimpleQueue[DecideResponse] = SimpleQueue()
+            responses, waiting = self._daemon.decide_batch(list(request.requests), later.put)
+            for _ in range(waiting):
+                later.get()
+            return terminal_pb2.DecideBatchResponse(responses=responses)
+
+    def DecideStream(
+        self, request_iterator: Iterator[terminal_pb2.DecideStreamRequest], context: Context
+    ) -> Iterator[terminal_pb2.DecideStreamResponse]:
+        try:
+            with self._streams:
+                yield from _Stream(self._daemon, context).replies(request_iterator)
+        except OfframpError as error:
+            _abort(context, error)
+
+    @_refusing
+    def ReportOutcomes(
+        self, request: terminal_pb2.ReportOutcomesRequest, context: Context
+    ) -> terminal_pb2.ReportOutcomesResponse:
+        with self._calls, self._daemon.locked() as (controller, now_s):
+            return terminal_pb2.ReportOutcomesResponse(
+                acknowledged=controller.report(request.reports, now_s), epoch=controller.epoch
+            )
+
+
+class Nodes(node_pb2_grpc.NodeServiceServicer):
+    def __init__(self, daemon: Daemon) -> None:
+        self._daemon = daemon
+
+    @_refusing
+    def Register(
+        self, request: node_pb2.RegisterRequest, context: Context
+    ) -> node_pb2.RegisterResponse:
+        with self._daemon.locked() as (controller, now_s):
+            return node_pb2.RegisterResponse(
+                incarnation=controller.register(request.node, now_s),
+                heartbeat_interval_s=controller.settings.heartbeat_interval_s,
+                epoch=controller.epoch,
+            )
+
+    @_refusing
+    def Heartbeat(
+        self, request: node_pb2.HeartbeatRequest, context: Context
+    ) -> node_pb2.HeartbeatResponse:
+        with self._daemon.locked() as (controller, now_s):
+            return node_pb2.HeartbeatResponse(
+                acknowledged=controller.heartbeat(request, now_s),
+                heartbeat_interval_s=controller.settings.heartbeat_interval_s,
+                epoch=controller.epoch,
+            )
+
+    @_refusing
+    def Leave(self, request: node_pb2.LeaveRequest, context: Context) -> node_pb2.LeaveResponse:
+        with self._daemon.locked() as (controller, now_s):
+            controller.leave(request.node, request.incarnation, now_s)
+        return node_pb2.LeaveResponse()
+
+
+class Operators(operator_pb2_grpc.OperatorServiceServicer):
+    def __init__(self, daemon: Daemon) -> None:
+        self._daemon = daemon
+
+    def Status(
+        self, request: operator_pb2.StatusRequest, context: Context
+    ) -> operator_pb2.StatusResponse:
+        with self._daemon.locked() as (controller, now_s):
+            status = controller.status(now_s)
+        status.replay_clock = self._daemon.replaying
+        return status
+
+    @_refusing
+    def ReloadPolicy(
+        self, request: operator_pb2.ReloadPolicyRequest, context: Context
+    ) -> operator_pb2.ReloadPolicyResponse:
+        try:
+            policy = self._daemon.reload(request.policy)
+        except OfframpError as error:
+            raise BadRequest("policy", str(error)) from None
+        return operator_pb2.ReloadPolicyResponse(
+            policy=policy.name, policy_revision=policy.revision
+        )
+
+    @_refusing
+    def DrainNode(
+        self, request: operator_pb2.DrainNodeRequest, context: Context
+    ) -> operator_pb2.DrainNodeResponse:
+        with self._daemon.locked() as (controller, _):
+            controller.drain(request.node, not request.resume)
+        return operator_pb2.DrainNodeResponse()
+
+
+class Replays(replay_pb2_grpc.ReplayServiceServicer):
+    def __init__(self, daemon: Daemon) -> None:
+        self._daemon = daemon
+
+    @_refusing
+    def Reset(self, request: replay_pb2.ResetRequest, context: Context) -> replay_pb2.ResetResponse:
+        return replay_pb2.ResetResponse(epoch=self._daemon.reset(request))
+
+    @_refusing
+    def AdvanceClock(
+        self, request: replay_pb2.AdvanceClockRequest, context: Context
+    ) -> replay_pb2.AdvanceClockResponse:
+        return replay_pb2.AdvanceClockResponse(released=self._daemon.advance_clock(request.clock_s))

@@ -1,0 +1,57 @@
+"""Fixtures for every test. Servers bind to loopback, on ports that the system picks."""
+
+import os
+import shutil
+from contextlib import ExitStack
+from pathlib import Path
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from offramp_controller.service.config import Config
+from offramp_controller.service.server import Server
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    max_examples=60,
+    suppress_health_check=[HealthCheck.too_slow],
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture
+def serve():
+    """Starts daemons in this process: `serve(policy="greedy")` takes any Config field."""
+    with ExitStack() as stack:
+
+        def start(**fields):
+            fields = {"policy": "lookahead", "listen": "127.0.0.1:0", "metrics": "off"} | fields
+            return stack.enter_context(Server(Config(**fields)))
+
+        yield start
+
+
+@pytest.fixture(scope="session")
+def program():
+    """Finds a system program. Without it a test skips, but in CI it fails."""
+
+    def find(name):
+        path = shutil.which(name)
+        if path is None:
+            (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{name} is not installed")
+        return path
+
+    return find
+
+
+@pytest.fixture(scope="session")
+def public_data():
+    """The folder of public traces, which is not part of the project."""
+    beside = Path(__file__).parents[2] / "shared" / "data"
+    folder = Path(os.environ.get("OFFRAMP_DATA_DIR", beside))
+    if not folder.is_dir():
+        pytest.skip("the public traces are absent; point OFFRAMP_DATA_DIR at them")
+    return folder
