@@ -1,0 +1,1 @@
+"""Scenarios, the simulator, and the harness that replays them against a daemon."""

@@ -1,0 +1,1 @@
+"""Runs a simulated site against a live daemon, over gRPC."""

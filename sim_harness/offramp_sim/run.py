@@ -1,0 +1,37 @@
+"""Everything that decides the result of a run, but for the policy."""
+
+from dataclasses import dataclass, replace
+
+from offramp_controller.core.settings import PlacementName
+from offramp_sim.scenario import Scenario
+from offramp_sim.trace import Trace
+
+
+@dataclass(frozen=True)
+class Run:
+    scenario: Scenario
+    seed: int = 0
+    trace: Trace | None = None  # replaces the scenario's arrivals, and runs to its own end
+    placement: PlacementName = "policy"
+
+    @property
+    def duration_s(self) -> float:
+        return self.trace.duration_s if self.trace else self.scenario.duration_s
+
+    @property
+    def expected_tasks(self) -> float:
+        if self.trace:
+            return len(self.trace)
+        return self.scenario.arrivals.rate_per_s * self.scenario.duration_s
+
+    def with_seed(self, seed: int) -> "Run":
+        return replace(self, seed=seed)
+
+    def shortened(self, tasks: int) -> "Run":
+        """The start of this run, with about so many tasks at most."""
+        if self.expected_tasks <= tasks:
+            return self
+        if self.trace:
+            return replace(self, trace=self.trace.head(tasks))
+        duration_s = tasks / self.scenario.arrivals.rate_per_s
+        return replace(self, scenario=self.scenario.model_copy(update={"duration_s": duration_s}))

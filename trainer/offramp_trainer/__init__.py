@@ -1,0 +1,1 @@
+"""Learners, export and experiments. Needs the `train` extra."""
