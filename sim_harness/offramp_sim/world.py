@@ -33,7 +33,7 @@ def terminal_name(index: int) -> str:
 
 def _world_record(run: Run, nodes: int) -> Array:
     scenario = run.scenario
-    control, links, weights = scenario.control, scenario.links, scenario.weights
+    control, links = scenario.control, scenario.links
     if run.duration_s / min(scenario.slot_s, scenario.report_interval_s) > _MOST_SLOTS:
         raise OfframpError(
             f"a run of {run.duration_s:g} s has over a billion slots; "
@@ -60,9 +60,6 @@ def _world_record(run: Run, nodes: int) -> Array:
         "gain_low": gain_low,
         "gain_span": step * links.gain.steps or gain_high - gain_low,
         "gain_step": step,
-        "delay_weight": weights.delay,
-        "load_weight": weights.load,
-        "drop_weight": weights.drop,
     }
     world = np.zeros(1, records.WORLD)
     for name, value in values.items():
@@ -133,7 +130,7 @@ class World:
         )
         self.tally = Tally(scenario, queues["energy_j_per_cycle"].copy())
         self._on_retire = on_retire
-        self._chunks = workload.chunks(scenario, run.seed, run.trace)
+        self.chunks = workload.chunks(scenario, run.seed, run.trace)
 
     def _retire(self, tasks: Array) -> None:
         if len(tasks):
@@ -144,7 +141,7 @@ class World:
     def feed(self) -> None:
         """Slide the tasks in memory on by one chunk."""
         world, tasks = self.truth.world[0], self.truth.tasks
-        chunk = next(self._chunks, None)
+        chunk = next(self.chunks, None)
         if chunk is None:
             world["last_chunk"] = 1
             return

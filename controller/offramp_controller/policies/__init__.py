@@ -1,11 +1,9 @@
 """Policies: the built-in rules, bundles, and users' own."""
 
-from pathlib import Path
-
 from offramp.errors import OfframpError, UsageError, suggest
 from offramp.imports import import_object, names_object
 from offramp_controller.core.policy import Choice, NamedPolicy, Policy, View, revision_of
-from offramp_controller.policies.bundle import SHIPPED, SHIPPED_FOLDER, Bundle, Provider
+from offramp_controller.policies.bundle import SHIPPED, Bundle, Provider, bundle_path
 from offramp_controller.policies.learned import runner
 from offramp_controller.policies.rules import RULES, Rule
 
@@ -35,12 +33,10 @@ def load_policy(spec: str, *, provider: Provider = "cpu", allow_code: bool = Tru
     """From a rule's name, a shipped bundle's name, a bundle's path, or `module:object`."""
     if spec.partition(",")[0] in RULES:
         return named_rule(Rule.parse(spec))
-    if spec in SHIPPED:
-        return named_bundle(Bundle.read(SHIPPED_FOLDER / f"{spec}.onnx", provider), spec)
     if names_object(spec):
         if not allow_code:
             raise UsageError(f"{spec} names code, which is loaded only when the daemon starts")
         return NamedPolicy(_users_policy(spec), spec, revision_of(spec.encode()))
-    if "\0" not in spec and (spec.endswith(".onnx") or "/" in spec or Path(spec).is_file()):
-        return named_bundle(Bundle.read(Path(spec), provider), spec)
+    if spec in SHIPPED or spec.endswith(".onnx") or "/" in spec:
+        return named_bundle(Bundle.read(bundle_path(spec), provider), spec)
     raise UsageError(f"unknown policy {spec!r}; {suggest(spec, [*SHIPPED, *RULES])}")

@@ -2,6 +2,7 @@
 
 import json
 import os
+import stat
 from pathlib import Path
 from typing import Any, Literal
 
@@ -29,8 +30,16 @@ class Metadata(Model):
     weights: Weights
     scenario: str
     seed: int
+    updates: int
+    evaluated_on: str = ""
     evaluation: dict[str, float] = {}
     terminals: tuple[str, ...] = ()  # those with an agent of their own, in the model's order
+
+
+def bundle_path(name_or_path: str) -> Path:
+    return (
+        SHIPPED_FOLDER / f"{name_or_path}.onnx" if name_or_path in SHIPPED else Path(name_or_path)
+    )
 
 
 def open_session(model: bytes, provider: Provider = "cpu") -> Any:
@@ -81,6 +90,10 @@ class Bundle:
 
     @classmethod
     def read(cls, path: Path, provider: Provider = "cpu") -> "Bundle":
-        if path.exists() and (not path.is_file() or path.stat().st_size > _MAX_BYTES):
+        try:
+            found = path.stat()
+        except (OSError, ValueError) as error:
+            raise OfframpError(f"cannot read {path}: {getattr(error, 'strerror', error)}") from None
+        if not stat.S_ISREG(found.st_mode) or found.st_size > _MAX_BYTES:
             raise OfframpError(f"{path} is not a bundle: expected a file of at most 256 MiB")
         return cls(read_bytes(path), str(path), provider)

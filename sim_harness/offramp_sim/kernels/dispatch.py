@@ -98,6 +98,4 @@ def dispatch(truth: Truth, decision: Record, now_s: float) -> None:
         live += truth.hosts[node].up
     for node in range(world.nodes):
         if truth.hosts[node].up:
-            part = ledger.load_ratio(truth.queues[node]) ** 2 / live  # R20
-            task.penalty += part
-            truth.hosts[node].spent += world.load_weight * part
+            task.penalty += ledger.load_ratio(truth.queues[node]) ** 2 / live  # R20

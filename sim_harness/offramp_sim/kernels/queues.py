@@ -31,8 +31,6 @@ def end(truth: Truth, index: int, task: Record, end_s: float, left_cycles: float
     else:
         task.device_j += energy_j
         host.battery_j -= energy_j
-    host.spent += world.delay_weight * (min(end_s, due_s) - task.arrival_s) / task.deadline_s
-    host.spent += world.drop_weight * (task.outcome == MISSED)
 
 
 @kernel.inner

@@ -37,7 +37,6 @@ SIM_TASK = record(
 HOST = record(
     "own_speed_hz down_since_s"
     " told_speed_hz"  # as in its last report
-    " spent"  # the realised cost of its queue and its load so far, which learners are paid from
     " transmit_power_w battery_j full_battery_j",
     "key up cpu incarnation"
     " told_incarnation"  # 0 if no report of it is on its way
@@ -49,7 +48,6 @@ CHANGE = record("at_s factor", "node action")
 WORLD = record(
     "slot_s report_interval_s report_lag_s decision_lag_s deadline_cut_s"
     " duration_s bandwidth_hz noise gain_low gain_span gain_step"
-    " delay_weight load_weight drop_weight"
     " gathered_s"  # when the report on its way was made; negative if none is
     " cv_sum",
     "seed nodes link_model"

@@ -68,11 +68,11 @@ def local_cost(site: Record, task: Record, error: float) -> float:
 
 
 @kernel.inner
-def copy_queue(belief: Belief, node: int) -> Record:
-    """Copy a node into the scratch space, where it may be run forward freely."""
-    belief.trial_node[0] = belief.nodes[node]
-    for i in range(belief.nodes[node].count):
-        belief.trial_held[i] = belief.held[node, i]
+def copy_queue(belief: Belief, node: Record, held: Array) -> Record:
+    """Copy a queue into the scratch space, where it may be run forward freely."""
+    belief.trial_node[0] = node
+    for i in range(node.count):
+        belief.trial_held[i] = held[i]
     return belief.trial_node[0]
 
 
@@ -113,7 +113,7 @@ def marginal_costs(belief: Belief) -> None:
         option = belief.options[k]
         option.marginal_cost = site.energy_weight * option.energy_ratio
         for added in range(2):
-            node = copy_queue(belief, option.node)
+            node = copy_queue(belief, belief.nodes[option.node], belief.held[option.node])
             if added:
                 ledger.book(node, held, task, option.work_cycles, task.arrival_s + option.upload_s)
             ledger.run(node, held, math.inf)

@@ -27,6 +27,12 @@ def standing(node: Record, now_s: float) -> int:
 
 
 @kernel.inner
+def has_room(node: Record, work_cycles: float) -> bool:
+    within_work = node.backlog_cycles + work_cycles <= node.limit_cycles
+    return bool(within_work and node.count < node.limit_tasks)
+
+
+@kernel.inner
 def mask_reason(node: Record, held: Array, link: Record, work_cycles: float, now_s: float) -> int:
     """Why a node may not take `work_cycles` (0 if it lacks the service), or ELIGIBLE.
 
@@ -40,6 +46,4 @@ def mask_reason(node: Record, held: Array, link: Record, work_cycles: float, now
     if link.uplink_bits_per_s <= 0.0:
         return UNREACHABLE
     ledger.advance(node, held, now_s)
-    if node.count >= node.limit_tasks or node.backlog_cycles + work_cycles > node.limit_cycles:
-        return FULL
-    return ELIGIBLE
+    return ELIGIBLE if has_room(node, work_cycles) else FULL

@@ -38,6 +38,8 @@ QUEUE_FEATURES = (
     "fragility",
     "near_misses",
     "doomed",
+    "load_penalty",
+    "load_penalty_ahead",
 )
 CONTEXT_FEATURES = (
     "task_time",
@@ -87,14 +89,22 @@ _QUEUE_WIDTH = len(QUEUE_FEATURES)
 
 @kernel.inner
 def _squash(value: float) -> float:
-    """Close to the value up to 1, then slowly rising, and bounded."""
-    return min(math.asinh(value), 5.0)
+    """Close to the value near 0, and never beyond ±4."""
+    value = min(max(value, -1e9), 1e9)
+    return value / (1.0 + 0.25 * abs(value))
 
 
 @kernel
 def cost_scale(site: Record) -> float:
     """The cost of a dropped task, in which a learned policy counts all costs."""
     return float(max(site.delay_weight + site.drop_weight, 1e-9))
+
+
+@kernel.inner
+def _load_price(site: Record) -> float:
+    """What one node at full load adds to the load penalty in one mean deadline."""
+    tasks_per_node = demand.per_deadline(site.requests, site.age) / site.nodes
+    return float(site.load_weight * tasks_per_node / cost_scale(site))
 
 
 @kernel.inner
@@ -110,8 +120,9 @@ def _exposure(node: Record, entry: Record, now_s: float, unit_s: float) -> float
 
 
 @kernel.inner
-def _run_out(node: Record, held: Array, unit_s: float, out: Array) -> None:
+def _run_out(site: Record, node: Record, held: Array, out: Array) -> None:
     """Run a scratch queue to its end, and write its QUEUE_FEATURES."""
+    unit_s = site.mean_deadline_s
     now_s, unit_cycles = node.clock_s, node.speed_hz * node.cores * unit_s
     by_priority = by_time_left = by_rank = 0.0
     for i in range(node.count):
@@ -145,6 +156,7 @@ def _run_out(node: Record, held: Array, unit_s: float, out: Array) -> None:
         mildest += weight * math.exp(-slack / 0.5)
         flat += weight
         near += math.exp(-slack / (0.02 + 0.5 * exposure * stay)) / node.cores
+    penalty = _load_price(site) * ledger.load_ratio(node) ** 2
     values = (
         ledger.load_ratio(node),
         0.2 * node.count / node.cores,
@@ -164,6 +176,8 @@ def _run_out(node: Record, held: Array, unit_s: float, out: Array) -> None:
         0.7 * flat,
         0.5 * near,
         3.0 * doomed / unit_cycles,
+        0.5 * penalty,
+        0.5 * penalty * last,
     )
     for i, value in enumerate(values):
         out[i] = _squash(value)
@@ -173,7 +187,6 @@ def _run_out(node: Record, held: Array, unit_s: float, out: Array) -> None:
 def _context(site: Record, node: Record, asked: Record, out: Array) -> None:
     """Write a node's CONTEXT_FEATURES into both of its rows, `out` (2, NODE_FEATURES)."""
     unit_s, scale = site.mean_deadline_s, cost_scale(site)
-    tasks_per_node = demand.per_deadline(site.requests, site.age) / site.nodes
     values = (
         0.5 * math.log(8.0 * asked.task_s / unit_s),
         math.log(node.full_cycles / (node.speed_hz * node.cores * unit_s)),
@@ -193,39 +206,50 @@ def _context(site: Record, node: Record, asked: Record, out: Array) -> None:
         asked.local_cost / scale,
         5.0 * site.energy_weight * asked.energy_ratio / scale,
         2.0 * site.delay_weight / scale,
-        0.3 * site.load_weight * tasks_per_node / scale,
+        0.3 * _load_price(site),
         3.0 * work_error(site),
     )
     for i, value in enumerate(values):
-        out[0, _QUEUE_WIDTH + i] = out[1, _QUEUE_WIDTH + i] = max(_squash(value), -5.0)
+        out[0, _QUEUE_WIDTH + i] = out[1, _QUEUE_WIDTH + i] = _squash(value)
+
+
+@kernel.inner
+def option_features(
+    belief: Belief, option: Record, queue: Record, held: Array, out: Array
+) -> float:
+    """Describe a queue without and with the task in `out` (2, NODE_FEATURES).
+
+    Returns the task's expected marginal cost there, over `cost_scale`.
+    """
+    site, task, trial = belief.site[0], belief.task[0], belief.trial_held
+    asked = belief.demand[option.node]
+    _context(site, queue, asked, out)
+    marginal = site.energy_weight * option.energy_ratio
+    for added in range(2):
+        node = cost.copy_queue(belief, queue, held)
+        if added:
+            ledger.book(node, trial, task, option.work_cycles, task.arrival_s + option.upload_s)
+        _run_out(site, node, trial, out[added])
+        projected = cost.queue_cost(site, node, trial, work_error(site), asked.task_s)
+        marginal += (2 * added - 1) * projected
+    return float(marginal / cost_scale(site))
+
+
+@kernel.inner
+def local_cost(belief: Belief) -> float:
+    """The expected cost of local execution, over `cost_scale`."""
+    site = belief.site[0]
+    return cost.local_cost(site, belief.task[0], work_error(site)) / cost_scale(site)
 
 
 @kernel
 def node_features(belief: Belief, features: Array, costs: Array) -> None:
-    """Describe each option without and with the task, for `d3qn`.
-
-    Writes `features` (options, 2, NODE_FEATURES) and `costs` (1 + options,), local first:
-    the expected marginal cost and the rise in the load penalty, over `cost_scale`.
-    """
-    site, task, held = belief.site[0], belief.task[0], belief.trial_held
-    error, scale = work_error(site), cost_scale(site)
-    costs[0] = cost.local_cost(site, task, error) / scale
-    for k in range(task.options):
+    """Write `features` (options, 2, NODE_FEATURES) and `costs` (1 + options,), local first."""
+    costs[0] = local_cost(belief)
+    for k in range(belief.task[0].options):
         option = belief.options[k]
-        asked = belief.demand[option.node]
-        _context(site, belief.nodes[option.node], asked, features[k])
-        for added in range(2):
-            node = cost.copy_queue(belief, option.node)
-            if added:
-                ledger.book(node, held, task, option.work_cycles, task.arrival_s + option.upload_s)
-            _run_out(node, held, site.mean_deadline_s, features[k, added])
-            projected = cost.queue_cost(site, node, held, error, asked.task_s)
-            if added:
-                option.marginal_cost = projected - option.queue_cost
-            else:
-                option.queue_cost = projected
-        option.marginal_cost += site.energy_weight * option.energy_ratio
-        costs[1 + k] = (option.marginal_cost + cost.load_cost(site, option)) / scale
+        queue, held = belief.nodes[option.node], belief.held[option.node]
+        costs[1 + k] = option_features(belief, option, queue, held, features[k])
 
 
 @kernel
@@ -254,7 +278,7 @@ def terminal_features(belief: Belief, out: Array) -> None:
         task.battery_level,
         1.0 * (task.free_share >= 0.0),
         task.priority,
-        max(math.log(unit_s / site.mean_deadline_s), -5.0),
+        math.log(unit_s / site.mean_deadline_s),
         2.0 * task.work_cycles / task.speed_hz / unit_s,
         2.0 * task.local_delay_s / unit_s,
         2.0 * upload_s / unit_s,

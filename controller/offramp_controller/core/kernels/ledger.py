@@ -162,19 +162,66 @@ def _serve(node: Record, held: Array, until_s: float) -> None:
 
 
 @kernel
-def run(node: Record, held: Array, until_s: float) -> None:
-    """Run the queue up to `until_s`, which may be infinite. Ended tasks stay until `sweep`."""
+def run_by_rates(node: Record, held: Array, until_s: float) -> None:
+    """`run` for any node."""
     while True:
         change_s = _allot(node, held)
         if change_s == math.inf:
-            if until_s < math.inf:
-                node.clock_s = max(node.clock_s, until_s)
             return
         if change_s > until_s:
             if until_s > node.clock_s:
                 _serve(node, held, until_s)
             return
         _serve(node, held, change_s)
+
+
+@kernel.inner
+def _run_one_core(node: Record, held: Array, until_s: float) -> None:
+    """`run` for one core that serves one task at a time, in one pass over the queue an event."""
+    now_s, discipline = node.clock_s, node.discipline
+    while True:
+        best, best_rank, best_ready_s, stop_s = -1, math.inf, math.inf, until_s
+        for i in range(node.count):
+            task = held[i]
+            if task.state >= DONE:
+                continue
+            if task.cancel_s <= now_s:
+                task.state, task.end_s = CANCELLED, max(task.cancel_s, node.clock_s)
+            elif task.ready_s > now_s:
+                stop_s = min(stop_s, task.ready_s)
+            else:
+                place = rank(discipline, task.priority, task.due_s)
+                if task.state == STARTED and discipline != PREEMPTIVE:
+                    place = -math.inf
+                if place < best_rank or (place == best_rank and task.ready_s < best_ready_s):
+                    best, best_rank, best_ready_s = i, place, task.ready_s
+        if now_s >= until_s:
+            return
+        if best >= 0:
+            task = held[best]
+            task.state = STARTED
+            if not node.cancels:
+                task.cancel_s = math.inf
+            stop_s = min(stop_s, task.cancel_s)
+            finish_s = now_s + task.left_cycles / node.speed_hz
+            cycles = min((stop_s - now_s) * node.speed_hz, task.left_cycles)
+            if finish_s <= stop_s:
+                task.state, task.end_s, stop_s, cycles = DONE, finish_s, finish_s, task.left_cycles
+            task.left_cycles -= cycles
+            task.done_cycles += cycles
+            node.busy_s += stop_s - now_s
+        now_s = stop_s
+
+
+@kernel
+def run(node: Record, held: Array, until_s: float) -> None:
+    """Run the queue up to `until_s`, which may be infinite. Ended tasks stay until `sweep`."""
+    if node.cores == 1 and node.discipline != SHARES and node.discipline != SLICES:
+        _run_one_core(node, held, until_s)
+    else:
+        run_by_rates(node, held, until_s)
+    if until_s < math.inf:
+        node.clock_s = max(node.clock_s, until_s)
 
 
 @kernel

@@ -10,7 +10,7 @@ from offramp_controller.core.kernels.records import LOCAL, UNREACHABLE, Array, B
 def _predict(belief: Belief) -> None:
     """Set `predicted_s` for the task just booked, as if its deadline would not stop it."""
     task = belief.task[0]
-    node = cost.copy_queue(belief, task.node)
+    node = cost.copy_queue(belief, belief.nodes[task.node], belief.held[task.node])
     entry = belief.trial_held[node.count - 1]
     entry.cancel_s = math.inf
     ledger.run(node, belief.trial_held, math.inf)
@@ -49,7 +49,7 @@ def look(belief: Belief, now_s: float, out: Array) -> None:
     """Write each registered node's state now into `out`, a LOOK per handle."""
     for handle in range(len(belief.nodes)):
         if belief.nodes[handle].registered:
-            node = cost.copy_queue(belief, handle)
+            node = cost.copy_queue(belief, belief.nodes[handle], belief.held[handle])
             ledger.advance(node, belief.trial_held, now_s)
             out[handle].load, out[handle].tasks = ledger.load_ratio(node), node.count
             out[handle].masked, out[handle].registered = eligibility.standing(node, now_s), 1

@@ -102,7 +102,6 @@ OPTION = record(
     " load added_load"  # the load ratio before booking, and this task's part
     " energy_ratio"  # over the energy of local execution
     " delay_s cost"  # as printed, with the delay uncapped
-    " queue_cost"  # expected of the tasks that the node already holds
     " marginal_cost score",
     "node",
 )

@@ -5,7 +5,7 @@ from offramp_controller.core.kernels.records import ELIGIBLE, Belief, Record
 
 
 @kernel.inner
-def _describe(belief: Belief, option: Record, link: Record, work_cycles: float) -> None:
+def describe(belief: Belief, option: Record, link: Record, work_cycles: float) -> None:
     site, task, node = belief.site[0], belief.task[0], belief.nodes[link.node]
     option.node = link.node
     option.work_cycles = work_cycles
@@ -51,6 +51,6 @@ def survey(belief: Belief, now_s: float) -> None:
             belief.nodes[link.node], belief.held[link.node], link, work_cycles, now_s
         )
         if link.masked == ELIGIBLE:
-            _describe(belief, belief.options[task.options], link, work_cycles)
+            describe(belief, belief.options[task.options], link, work_cycles)
             task.options += 1
     demand.observe(belief)

@@ -1,0 +1,57 @@
+"""`offramp compare`."""
+
+from typing import Annotated
+
+import typer
+
+from offramp.errors import UsageError
+from offramp.output import JsonFlag, print_json, print_table, printable
+from offramp_controller.policies import load_policy
+from offramp_sim.bound import hindsight_drop_rate
+from offramp_sim.commands.options import POLICY_HELP, takes_run
+from offramp_sim.comparison import Comparison, interval
+from offramp_sim.run import Run
+from offramp_sim.simulator import simulate
+from offramp_sim.tuning import tuned
+
+
+@takes_run
+def compare(
+    run: Run,
+    policy: Annotated[
+        list[str] | None,
+        typer.Option(help=f"{POLICY_HELP} The first is the baseline. [lookahead, greedy, d3qn]"),
+    ] = None,
+    seeds: Annotated[int, typer.Option(min=1, max=10_000, help="How many, from --seed on.")] = 5,
+    bound: Annotated[
+        bool, typer.Option("--bound", help="Add the drop rate that hindsight could not beat.")
+    ] = False,
+    json: JsonFlag = False,
+) -> None:
+    """Run policies on identical workloads, with 95% confidence intervals."""
+    specs = policy or ["lookahead", "greedy", "d3qn"]
+    if len(set(specs)) < len(specs):
+        raise UsageError("--policy names the same policy twice")
+    loaded = {spec: load_policy(spec) for spec in specs}  # so that a typo fails before any run
+    names = {spec: tuned(named, run).name for spec, named in loaded.items()}
+    runs = [run.with_seed(run.seed + offset) for offset in range(seeds)]
+    # Loaded anew for each run, since a user's policy may keep state.
+    results = {s: [simulate(each, load_policy(names[s]).policy) for each in runs] for s in specs}
+    comparison = Comparison(results, baseline=specs[0])
+    least = interval([hindsight_drop_rate(each) for each in runs]) if bound else None
+    tunings = {spec: name for spec, name in names.items() if name != loaded[spec].name}
+    if json:
+        about = {"scenario": run.scenario.name, "seeds": [each.seed for each in runs]}
+        found = {"tuned": tunings, "bound": least and {"drop_rate": least.as_dict()}}
+        print_json(about | comparison.as_dict() | found)
+        return
+    print(printable(f"{run.scenario.name}: means of {seeds} seeds, ± their 95% intervals"))
+    print_table(*comparison.table())
+    for name in tunings.values():
+        print(f"Tuned: {name}")
+    if least:
+        print(f"Hindsight bound on the drop rate: {least.text()}")
+    for spec, figures in results.items():
+        for key in ("violations", "fallbacks"):
+            if total := sum(getattr(each, key) for each in figures):
+                print(printable(f"{spec} had {total:,} {key}"))

@@ -1,0 +1,148 @@
+"""`offramp demo`."""
+
+import re
+import subprocess
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import cache
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from offramp.channel import connect
+from offramp.errors import OfframpError
+from offramp.output import note, print_table
+from offramp.v1 import node_pb2, operator_pb2, replay_pb2, terminal_pb2
+from offramp.v1.node_pb2_grpc import NodeServiceStub
+from offramp.v1.operator_pb2_grpc import OperatorServiceStub
+from offramp.v1.replay_pb2_grpc import ReplayServiceStub
+from offramp.v1.terminal_pb2_grpc import TerminalServiceStub
+from offramp_controller.policies import load_policy
+from offramp_sim.comparison import Comparison
+from offramp_sim.figures import Figures
+from offramp_sim.replay.harness import replay
+from offramp_sim.report import Report
+from offramp_sim.run import Run
+from offramp_sim.scenario import load_scenario
+from offramp_sim.simulator import simulate
+from offramp_sim.tuning import tuned
+
+# Each bundle, its scenario, the tasks to replay, and its baselines, the strongest last.
+_SHOWN = {
+    "d3qn": ("reference", 12_500, ("random", "least-loaded", "greedy", "lookahead")),
+    "bilevel": ("iot-busy", 2400, ("softmax", "random", "local", "threshold")),
+}
+_WINDOW_TASKS = {
+    "alarm": (0.9, 100e3),
+    "video": (0.5, 800e3),
+    "photo": (0.5, 300e3),
+    "log": (0.1, 200e3),
+}
+
+
+@contextmanager
+def _daemon() -> Iterator[Callable[[], str]]:
+    """Start a daemon in a process of its own. Yields a call that waits for its address."""
+    command = [sys.executable, "-P", "-m", "offramp", "serve", "--clock", "replay"]
+    command += ["--listen", "127.0.0.1:0", "--metrics", "off"]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+
+        @cache
+        def address() -> str:
+            line = ""
+            for line in process.stderr or ():
+                if ready := re.search(r"serving policy .* on (\S+)", line):
+                    return ready[1]
+            raise OfframpError(f"the daemon did not start: {line.strip()}")
+
+        try:
+            yield address
+        finally:
+            process.terminate()
+
+
+def _use_policy(target: str, policy: str) -> None:
+    with connect(target) as channel:
+        OperatorServiceStub(channel).ReloadPolicy(operator_pb2.ReloadPolicyRequest(policy=policy))
+
+
+def _one_window(target: str) -> list[list[str]]:
+    """Have the scheduler divide one node among a few tasks that arrive together."""
+    _use_policy(target, "softmax")
+    spec = node_pb2.NodeSpec(name="node", discipline=node_pb2.DISCIPLINE_SHARES)
+    spec.services.add(service="demo")
+    batch = terminal_pb2.DecideBatchRequest()
+    for name, (priority, size_bytes) in sorted(_WINDOW_TASKS.items()):
+        batch.requests.add(
+            terminal="demo",
+            task_id=name,
+            service="demo",
+            size_bytes=size_bytes,
+            work_cycles=400 * size_bytes,
+            deadline_s=2.0,
+            priority=priority,
+        )
+    with connect(target) as channel:
+        clock = ReplayServiceStub(channel)
+        clock.Reset(replay_pb2.ResetRequest(window_s=0.1))
+        NodeServiceStub(channel).Register(node_pb2.RegisterRequest(node=spec))
+        TerminalServiceStub(channel).DecideBatch(batch)
+        released = clock.AdvanceClock(replay_pb2.AdvanceClockRequest(clock_s=0.1)).released
+    replies = [each.response for each in released]
+    return [
+        [
+            reply.key.task_id,
+            f"{reply.priority:g}",
+            f"{_WINDOW_TASKS[reply.key.task_id][1] / 1000:g}",
+            f"{reply.cpu_share:.3f}",
+        ]
+        for reply in replies
+    ]
+
+
+def _show(report: Report, title: str, text: str, header: list[str], rows: list[list[str]]) -> None:
+    print(f"\n{title}\n{text}\n")
+    print_table(header, rows)
+    report.heading(title)
+    report.paragraph(text)
+    report.table(header, rows)
+
+
+def demo(
+    out: Annotated[Path, typer.Option(help="The report.")] = Path("offramp-demo.html"),
+) -> None:
+    """Serve the shipped policies, replay terminals against them, and write a report."""
+    report = Report("Offramp demo")
+    note("Starting a daemon and simulating the baselines. The first run compiles for a minute.")
+    with _daemon() as address:
+        for bundle, (scenario, tasks, baselines) in _SHOWN.items():
+            run = Run(load_scenario(scenario)).shortened(tasks)
+            results: dict[str, list[Figures]] = {
+                name: [simulate(run, tuned(load_policy(name), run).policy)] for name in baselines
+            }
+            _use_policy(address(), bundle)
+            figures = replay(run, address(), speed=None).figures
+            comparison = Comparison(results | {bundle: [figures]}, baselines[-1])
+            text = (
+                f"{figures.tasks:,} tasks of one seed, decided by a live daemon over gRPC, with "
+                f"{figures.violations} violations. The rules met the same tasks in the simulator; "
+                f"{baselines[-1]} was tuned for this scenario."
+            )
+            _show(report, f"{bundle} on {scenario}", text, *comparison.table())
+            panels = {
+                title: {name: comparison.interval(name, key).mean for name in comparison.results}
+                for key, title in (("drop_rate", "Drop rate"), ("cost", "Cost"))
+            }
+            report.bars(panels, accented=[bundle])
+        _show(
+            report,
+            "The scheduler divides a node",
+            "Four offloads arrive in one window. In order of priority, each gets the softmax of "
+            "its size among those still to be placed, times what is left of the node.",
+            ["task", "priority", "size (kB)", "CPU share"],
+            _one_window(address()),
+        )
+    report.write(out)
+    print(f"\nThe report is in {out}")

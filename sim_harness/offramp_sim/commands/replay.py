@@ -1,0 +1,82 @@
+"""`offramp replay`."""
+
+from contextlib import ExitStack
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from prometheus_client import CollectorRegistry, generate_latest
+
+from offramp.channel import DEFAULT_TARGET, Target
+from offramp.errors import UsageError
+from offramp.files import write_atomically
+from offramp.output import JsonFlag, note, print_json
+from offramp_controller.service.config import split_address
+from offramp_controller.service.metrics import serve_metrics
+from offramp_sim.commands.options import takes_run
+from offramp_sim.commands.simulate import print_result, result
+from offramp_sim.replay import harness
+from offramp_sim.replay.seen import Seen
+from offramp_sim.run import Run
+
+
+def _remark_on(replayed: harness.Replayed) -> None:
+    if replayed.counts_agree:
+        note("The daemon's counts of outcomes equal the harness's.")
+    else:
+        note(f"The daemon counted {replayed.daemon_outcomes}, unlike the harness. Is it in use?")
+    if timing := replayed.timing:
+        note(
+            f"Decision lag: {timing.mean_lag_s:.3g} s on average, {timing.max_lag_s:.3g} s at most."
+        )
+        if timing.fell_behind:
+            note(
+                f"The harness fell behind: it sent {timing.late_share:.1%} of the tasks late, by "
+                f"up to {timing.max_behind_s:.3g} s, which adds to the drops. Lower --speed."
+            )
+
+
+@takes_run
+def replay(
+    run: Run,
+    target: Target = DEFAULT_TARGET,
+    speed: Annotated[
+        float | None, typer.Option(help="On the wall clock, this many times as fast. [1]")
+    ] = None,
+    lockstep: Annotated[
+        bool, typer.Option("--lockstep", help="Drive a daemon that has --clock replay.")
+    ] = False,
+    metrics: Annotated[
+        str | None, typer.Option(metavar="HOST:PORT", help="Serve what the terminals see.")
+    ] = None,
+    metrics_file: Annotated[
+        Path | None, typer.Option(help="Write what the terminals saw, in Prometheus's format.")
+    ] = None,
+    json: JsonFlag = False,
+) -> None:
+    """Run simulated terminals and nodes against a live daemon."""
+    if lockstep and speed is not None:
+        raise UsageError("give --speed or --lockstep, not both")
+    if speed is not None and not 1e-4 <= speed <= 1e4:
+        raise UsageError(f"--speed must be from 0.0001 to 10000, found {speed:g}")
+    seen, registry = Seen([service.name for service in run.scenario.services]), CollectorRegistry()
+    registry.register(seen)
+    with ExitStack() as stack:
+        if metrics:
+            try:
+                split_address(metrics)
+            except ValueError as error:
+                raise UsageError(f"--metrics: {error}, found {metrics!r}") from None
+            stack.callback(serve_metrics(registry, metrics).shutdown)
+        if not lockstep:
+            note(f"Replaying for about {run.duration_s / (speed or 1.0):.3g} s.")
+        replayed = harness.replay(run, target, None if lockstep else speed or 1.0, seen)
+    _remark_on(replayed)
+    values = result(run, replayed.policy, replayed.policy_revision, replayed.figures) | {
+        "daemon_outcomes": replayed.daemon_outcomes,
+        "timing": replayed.timing and asdict(replayed.timing),
+    }
+    (print_json if json else print_result)(values)
+    if metrics_file:
+        write_atomically(metrics_file, generate_latest(registry))

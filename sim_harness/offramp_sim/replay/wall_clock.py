@@ -1,0 +1,175 @@
+"""Replays a run in real time. Tasks arrive on schedule, whether or not replies have come."""
+
+import gc
+import math
+import time
+from collections import deque
+from collections.abc import Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import dataclass
+from queue import Empty, SimpleQueue
+
+import grpc
+
+from offramp.v1 import task_pb2, terminal_pb2
+from offramp.v1.terminal_pb2 import DecideRequest, DecideResponse
+from offramp.v1.terminal_pb2_grpc import TerminalServiceStub
+from offramp_sim.figures import Figures
+from offramp_sim.kernels import events
+from offramp_sim.replay.reporter import CALL_TIMEOUT_S, Reporter
+from offramp_sim.replay.seen import Seen
+from offramp_sim.replay.site import Site
+from offramp_sim.run import Run
+
+_CALLS_IN_FLIGHT = 128
+_BATCH_TASKS = 512
+_LATE = 0.05  # of its deadline: a task sent later than this was held up by the harness
+_TOLERATED_LATE_SHARE = 0.01
+
+
+@dataclass(frozen=True)
+class Timing:
+    """In the scenario's seconds. A task's lag runs from its arrival to acting on its reply."""
+
+    mean_lag_s: float
+    max_lag_s: float
+    late_share: float  # of tasks, which the harness itself sent late
+    max_behind_s: float
+    fell_behind: bool
+    shed: int  # tasks that the daemon was too busy to decide, and so ran locally if they could
+
+
+@dataclass(frozen=True)
+class _Answered:
+    arrivals_s: Sequence[float]
+    responses: Sequence[DecideResponse]
+    call_s: float
+    shed: bool = False
+
+
+def _unaided(request: DecideRequest) -> DecideResponse:
+    """What a terminal does when it gets no decision."""
+    local = request.can_run_locally and request.terminal_state.battery_level > 0
+    return DecideResponse(
+        key=task_pb2.TaskKey(task_id=request.task_id),
+        placement=task_pb2.PLACEMENT_LOCAL if local else task_pb2.PLACEMENT_REJECT,
+    )
+
+
+def _rehearse(run: Run) -> None:
+    """Load every kernel now, so that none does while the clock runs."""
+    site = Site(run)
+    while (kind := site.next_event(math.inf)[0]) == events.REPORT:
+        site.news()
+    if kind == events.ARRIVAL:
+        arrival_s, _ = site.next_s()
+        site.act(_unaided(site.request()), arrival_s)
+    site.last_news()
+
+
+class WallClock:
+    def __init__(self, channel: grpc.Channel, run: Run, seen: Seen, speed: float) -> None:
+        _rehearse(run)
+        self._site, self._seen, self._speed = Site(run, speed), seen, speed
+        self._reporter = Reporter(channel)
+        self._terminals = TerminalServiceStub(channel)
+        self._answered: SimpleQueue[Future[_Answered]] = SimpleQueue()
+        self._round_trip_s = 0.0  # on the wire, smoothed
+        self._lag_s = self._max_lag_s = self._max_behind_s = 0.0
+        self._tasks = self._late = self._shed = 0
+
+    def _call(self, requests: list[DecideRequest], arrivals_s: list[float]) -> _Answered:
+        batch, began_s = terminal_pb2.DecideBatchRequest(requests=requests), time.monotonic()
+        try:
+            responses = self._terminals.DecideBatch(batch, timeout=CALL_TIMEOUT_S).responses
+        except grpc.RpcError as error:
+            if error.code() != grpc.StatusCode.RESOURCE_EXHAUSTED:
+                raise
+            return _Answered(arrivals_s, [_unaided(r) for r in requests], 0.0, shed=True)
+        return _Answered(arrivals_s, responses, time.monotonic() - began_s)
+
+    def _request(self, behind_s: float) -> DecideRequest:
+        """The next task, with the time lost so far and a round trip taken off its deadline."""
+        request = self._site.request()
+        self._tasks += 1
+        self._late += behind_s / self._speed > _LATE * request.deadline_s
+        self._max_behind_s = max(self._max_behind_s, behind_s)
+        lost_s = behind_s / self._speed + self._round_trip_s
+        request.deadline_s = max(request.deadline_s - lost_s, 0.01 * request.deadline_s)
+        return request
+
+    def _act(self, answered: _Answered, now_s: float) -> None:
+        self._seen.add_call(answered.call_s, len(answered.responses))
+        self._shed += answered.shed * len(answered.responses)
+        for arrival_s, response in zip(answered.arrivals_s, answered.responses, strict=True):
+            self._site.act(response, now_s)
+            self._lag_s += now_s - arrival_s
+            self._max_lag_s = max(self._max_lag_s, now_s - arrival_s)
+        # The controller allows for its own window, so a call that waited in one says nothing.
+        if not answered.shed and not any(response.window for response in answered.responses):
+            self._round_trip_s += 0.05 * (answered.call_s - self._round_trip_s)
+
+    def _register(self) -> None:
+        self._site.next_event(math.inf)
+        self._reporter.send(self._site.news())
+        world = self._site.world.truth.world[0]
+        world["exact"] = 0  # calls take time, so a node may rightly refuse a task
+        if self._reporter.interval_s:
+            world["report_interval_s"] = self._reporter.interval_s * self._speed
+            world["report_lag_s"] = min(world["report_lag_s"], 0.9 * world["report_interval_s"])
+
+    def _play(self, callers: ThreadPoolExecutor, reporter: ThreadPoolExecutor) -> None:
+        site, started_s = self._site, time.monotonic()
+        world = site.world.truth.world[0]
+        reports: deque[Future[None]] = deque()
+        answered: list[Future[_Answered]] = []
+        while not (world["last_chunk"] and world["oldest"] == world["rows"]):
+            now_s = (time.monotonic() - started_s) * self._speed
+            requests, arrivals_s = [], []
+            while (event := site.next_event(now_s))[0] != events.TIME_UP:
+                if event[0] == events.ARRIVAL:
+                    requests.append(self._request(now_s - event[1]))
+                    arrivals_s.append(event[1])
+                else:
+                    news = site.news()
+                    self._seen.add_news(news, site.world.load_cv)
+                    reports.append(reporter.submit(self._reporter.send, news))
+            for start in range(0, len(requests), _BATCH_TASKS):
+                part = slice(start, start + _BATCH_TASKS)
+                call = callers.submit(self._call, requests[part], arrivals_s[part])
+                call.add_done_callback(self._answered.put)
+            while answered:
+                self._act(answered.pop(0).result(), now_s)
+            while reports and reports[0].done():
+                reports.popleft().result()
+            wait_s = started_s + min(site.next_s()) / self._speed - time.monotonic()
+            with suppress(Empty):
+                answered.append(self._answered.get(timeout=max(wait_s, 0.0)))
+                while True:
+                    answered.append(self._answered.get_nowait())
+        for report in reports:
+            report.result()
+
+    def run(self) -> tuple[Figures, Timing]:
+        self._register()
+        callers, reporter = ThreadPoolExecutor(_CALLS_IN_FLIGHT), ThreadPoolExecutor(1)
+        gc.freeze()  # or each full collection walks all of numba, and stalls the arrivals
+        try:
+            self._play(callers, reporter)
+        finally:
+            gc.unfreeze()
+            callers.shutdown(cancel_futures=True)
+            reporter.shutdown(cancel_futures=True)
+            with suppress(grpc.RpcError):
+                self._reporter.leave()
+        figures = self._site.world.finish()
+        late_share = self._late / self._tasks
+        return figures, Timing(
+            mean_lag_s=self._lag_s / self._tasks,
+            max_lag_s=self._max_lag_s,
+            late_share=late_share,
+            max_behind_s=self._max_behind_s,
+            fell_behind=late_share > _TOLERATED_LATE_SHARE,
+            shed=self._shed,
+        )

@@ -1,0 +1,124 @@
+"""The training loop: progress, curves, validation, checkpoints and resuming."""
+
+import copy
+import math
+import sys
+from collections import defaultdict
+from pathlib import Path
+from statistics import fmean
+
+import torch
+from rich.console import Console
+from rich.progress import MofNCompleteColumn, Progress
+from torch.utils.tensorboard import SummaryWriter
+
+from offramp.errors import OfframpError
+from offramp.output import note
+from offramp_trainer.checkpoint import FILE_NAME, Checkpoint
+from offramp_trainer.export import load_weights
+from offramp_trainer.learner import Learner
+from offramp_trainer.plan import Plan
+
+_VALIDATIONS = 8  # in a whole run, but no closer together than `_LEAST_BETWEEN`
+_LEAST_BETWEEN = 1000  # updates, which is also the time between checkpoints
+_CURVE_EVERY = 100
+
+
+def _resumed(plan: Plan, folder: Path, resume: bool) -> Checkpoint | None:
+    if not (folder / FILE_NAME).exists():
+        return None
+    if not resume:
+        raise OfframpError(f"{folder} holds a run already; add --resume, or choose another --out")
+    checkpoint = Checkpoint.load(folder)
+    stored, wanted = checkpoint.plan.as_dict(), plan.as_dict()
+    if changed := [key for key in wanted if stored[key] != wanted[key]]:
+        raise OfframpError(
+            f"the run in {folder} differs in its {' and '.join(changed)}; "
+            "resume it with the same flags, or choose another --out"
+        )
+    return checkpoint
+
+
+class _Training:
+    def __init__(self, plan: Plan, folder: Path, device: str, resumed: Checkpoint | None) -> None:
+        self._folder, self._runs = folder, plan.validation()
+        self.checkpoint = resumed or Checkpoint(plan, 0, {}, {}, math.inf, 0)
+        self._learner: Learner = plan.learner(device, self.checkpoint.update)
+        if resumed:
+            for name, part in self._learner.parts.items():
+                part.load_state_dict(resumed.parts[name])
+        else:
+            if plan.start:
+                load_weights(self._learner, plan.start)
+            self.checkpoint.best_model = copy.deepcopy(self._learner.model.state_dict())
+            self._save()  # so that a folder that cannot be written fails now
+        self._curves = SummaryWriter(folder / "tensorboard", purge_step=self.checkpoint.update + 1)
+        self._scalars: dict[str, list[float]] = defaultdict(list)
+        if plan.start and not resumed:
+            self._validate()
+
+    def _save(self) -> None:
+        parts = self._learner.parts
+        self.checkpoint.parts = {name: part.state_dict() for name, part in parts.items()}
+        self.checkpoint.save(self._folder)
+
+    def _validate(self) -> None:
+        checkpoint, results = self.checkpoint, self._learner.play(self._runs)
+        if not results:
+            raise OfframpError("no task arrives in this scenario; raise its rate or its duration")
+        cost, drop_rate = fmean(r.cost for r in results), fmean(r.drop_rate for r in results)
+        self._scalars["validation_cost"].append(cost)
+        self._scalars["validation_drop_rate"].append(drop_rate)
+        note(
+            f"{checkpoint.plan.kind}, update {checkpoint.update:,} of "
+            f"{checkpoint.plan.settings.updates:,}: validation cost {cost:.4f}, "
+            f"drop rate {drop_rate:.4f}"
+        )
+        if cost < checkpoint.best_cost:
+            checkpoint.best_cost, checkpoint.best_update = cost, checkpoint.update
+            checkpoint.best_model = copy.deepcopy(self._learner.model.state_dict())
+
+    def step(self) -> None:
+        checkpoint, total = self.checkpoint, self.checkpoint.plan.settings.updates
+        for name, value in self._learner.step(checkpoint.update / total).items():
+            if not math.isfinite(value):
+                raise OfframpError(f"training diverged at update {checkpoint.update}: {name}")
+            self._scalars[name].append(value)
+        checkpoint.update += 1
+
+        def due(every: int) -> bool:
+            return checkpoint.update % every == 0 or checkpoint.update == total
+
+        if due(max(total // _VALIDATIONS, _LEAST_BETWEEN)):
+            self._validate()
+        if due(_CURVE_EVERY):
+            for name, values in self._scalars.items():
+                self._curves.add_scalar(name, fmean(values), checkpoint.update)
+            self._scalars.clear()
+        if due(_LEAST_BETWEEN):
+            self._save()
+
+    def close(self) -> None:
+        self._curves.close()
+
+
+def train(plan: Plan, folder: Path, device: str = "cpu", resume: bool = False) -> Checkpoint:
+    """Train into `folder`. A resumed run refills its replay memory, which is not saved."""
+    torch.set_num_threads(1)  # networks this small gain nothing from more
+    checkpoint, total = _resumed(plan, folder, resume), plan.settings.updates
+    if checkpoint and checkpoint.update >= total:
+        note(f"The run in {folder} is finished already; delete it to train again.")
+        return checkpoint
+    training = _Training(plan, folder, device, checkpoint)
+    columns = (*Progress.get_default_columns(), MofNCompleteColumn())
+    try:
+        with Progress(
+            *columns, console=Console(stderr=True), disable=not sys.stderr.isatty()
+        ) as bar:
+            line = bar.add_task(plan.kind, total=total, completed=training.checkpoint.update)
+            while training.checkpoint.update < total:
+                training.step()
+                bar.advance(line)
+    finally:
+        training.close()
+    return training.checkpoint
