@@ -72,7 +72,18 @@ def test_status_decide_drain_and_reload(call, serve):
 def test_fine_tuning_says_whether_it_helped(call, tmp_path):
     code, out, _ = call(f"train --from d3qn --scenario iot --updates 5 --out {tmp_path}")
     assert code == 0
-    assert "On iot, the tuned policy is no better than d3qn." in out
+    row = next(line for line in out.splitlines() if line.startswith("tuned"))
+    difference, half_width = map(float, row.split()[-3::2])
+    if abs(abs(difference) - half_width) > 0.001:  # the table rounds
+        verdict = (
+            "better"
+            if difference < -half_width
+            else "worse"
+            if difference > half_width
+            else "no better"
+        )
+        assert f"On iot, the tuned policy is {verdict} than d3qn." in out
+    assert "On iot, the tuned policy is" in out
 
 
 @pytest.mark.parametrize(

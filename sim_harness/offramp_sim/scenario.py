@@ -129,7 +129,7 @@ class Node(Processor):
     cancels_running: bool = True
     queue_limit_s: Positive | None = None  # of work, for all its cores
     queue_limit_tasks: Count | None = None
-    full_load_s: Positive | None = None  # the work at load ratio 1; unset: the limit, or 1 s
+    full_load_s: Positive | None = None  # at load ratio 1; unset: the limit, or 1.5 deadlines
     joins_at_s: NonNegative = 0.0
 
 

@@ -67,10 +67,6 @@ def _slow(value: Any, key: str, factor: float) -> Any:
 
 def slowed(scenario: Scenario, factor: float) -> Scenario:
     """The same world with every time `factor` times as long, and the same energies."""
-    nodes = [
-        node.model_copy(update={"full_load_s": node.full_load_s or node.queue_limit_s or 1.0})
-        for node in scenario.nodes
-    ]
-    data = _slow(changed(scenario, nodes=nodes).model_dump(), "", factor)
+    data = _slow(scenario.model_dump(), "", factor)
     data["priority"]["levels"] = scenario.priority.levels  # its keys are names, not units
     return toml_files.validate(Scenario, data, f"scenario {scenario.name}")

@@ -83,7 +83,7 @@ class NodeSpec(_message.Message):
     """Unset: the controller's own limit."""
     full_load_cycles: _builtins.float
     """The queued work at which the load ratio is 1. Unset: the queue limit, or
-    else one second of work.
+    else the work that it does in one and a half mean deadlines.
     """
     discipline: Global___Discipline.ValueType
     cancels_running: _builtins.bool

@@ -26,6 +26,7 @@ def write_spec(row: Record, spec: NodeSpec, speed_hz: float) -> None:
     row["speed_hz"], row["cores"] = speed_hz, cores
     row["limit_cycles"] = spec.queue_limit_cycles or math.inf
     row["full_cycles"] = spec.full_load_cycles or spec.queue_limit_cycles or speed_hz * cores
+    row["states_full_load"] = bool(spec.full_load_cycles or spec.queue_limit_cycles)
     limit_tasks = spec.queue_limit_tasks if spec.HasField("queue_limit_tasks") else math.inf
     row["limit_tasks"] = min(limit_tasks, limits.TASKS_PER_NODE)
     row["discipline"] = spec.discipline or FIFO

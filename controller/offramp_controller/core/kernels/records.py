@@ -43,10 +43,11 @@ LOCAL, OFFLOAD, REJECT = -1, -2, -3
 LEAST_FREE_SHARE = 0.05  # a terminal starts no task until this much of its CPU is free
 LEAST_LOCAL_SHARE = 0.01
 MISSED_HEARTBEATS = 3
+FULL_LOAD_DEADLINES = 1.5  # a node that states no full load has it at this many mean deadlines
 
 # What a node says of itself.
 SPEC_FLOATS = "speed_hz limit_cycles full_cycles energy_j_per_cycle"
-SPEC_INTS = "cores limit_tasks discipline cancels draining"
+SPEC_INTS = "cores limit_tasks discipline cancels draining states_full_load"
 
 NODE = record(
     SPEC_FLOATS

@@ -1,7 +1,7 @@
 """The first step of a decision: apply the mask, and work out each option's printed figures."""
 
 from offramp_controller.core.kernels import cost, demand, eligibility, kernel, ledger
-from offramp_controller.core.kernels.records import ELIGIBLE, Belief, Record
+from offramp_controller.core.kernels.records import ELIGIBLE, FULL_LOAD_DEADLINES, Belief, Record
 
 
 @kernel.inner
@@ -44,12 +44,14 @@ def survey(belief: Belief, now_s: float) -> None:
     if not task.local_allowed:
         task.local_cost = cost.task_cost(site, 1.0, 0.0, 1.0)
     task.local_score = -task.local_cost
+    full_s = FULL_LOAD_DEADLINES * (site.mean_deadline_s or task.deadline_s)
     for k in range(task.links):
         link = belief.links[k]
+        node, held = belief.nodes[link.node], belief.held[link.node]
+        if not node.states_full_load:
+            node.full_cycles = full_s * node.speed_hz * node.cores
         work_cycles = task.work_cycles * belief.offers[link.node, task.service]
-        link.masked = eligibility.mask_reason(
-            belief.nodes[link.node], belief.held[link.node], link, work_cycles, now_s
-        )
+        link.masked = eligibility.mask_reason(node, held, link, work_cycles, now_s)
         if link.masked == ELIGIBLE:
             describe(belief, belief.options[task.options], link, work_cycles)
             task.options += 1
