@@ -5,7 +5,7 @@ DEVICE ?= cpu
 POLICIES ?= d3qn bilevel
 STUBS ?= client
 
-.PHONY: help demo test lint train export bundles proto
+.PHONY: help demo test lint train export bundles suite proto
 
 help: ## List these targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "  make %-12s %s\n", $$1, $$2}' $(MAKEFILE_LIST)
@@ -44,6 +44,9 @@ export: .venv/full ## Turn the trained runs into bundles, and print how to serve
 
 bundles: export ## Replace the shipped bundles with the exported ones
 	cp $(POLICIES:%=$(RUNS)/%.onnx) controller/offramp_controller/policies/bundles/
+
+suite: .venv/base ## Run every policy on every case of the suite, into results/suite
+	$(BIN)/offramp experiment suite
 
 proto: .venv/full ## Generate the Python stubs from proto/
 	PATH="$(CURDIR)/$(BIN):$$PATH" python -m grpc_tools.protoc -I proto \

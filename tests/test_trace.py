@@ -47,7 +47,7 @@ def test_files_as_people_save_them_read_like_a_clean_one(tmp_path, content):
     [
         ("", "is empty"),
         ("time,size\n", "no rows"),
-        ("timestamp,size\n1,2\n", "no column 'time'; did you mean 'timestamp'"),
+        ("timestamp,size\n1,2\n", "no column 'time'.*; did you mean 'timestamp'"),
         ("time,size,Size\n1,2,3\n", "several columns"),
         ("time,size\n1,2\n2,lots\n", "row 3, column 'size': found 'lots'"),
         ("time,size\n1,\n", "row 2, column 'size': found ''"),
@@ -81,3 +81,13 @@ def test_a_trace_runs_to_its_end_with_its_own_fields(tmp_path):
     fields = ["arrival_s", "service", "terminal", "deadline_s", "priority"]
     assert tasks[fields].tolist() == [(0, 2, 1, 5, 1), (300, 4, 0, 7, 0.5)]
     assert np.all(tasks["work_cycles"] >= 15e6)
+
+
+def test_json_lines_with_work_by_size(tmp_path):
+    path = tmp_path / "log.jsonl"
+    path.write_text('{"t": 5, "size": 10, "c": 4, "ids": [1]}\n\n{"c": 2, "size": 30, "t": 7}\n')
+    columns = read_trace(path, SCENARIO, {"time": "t", "cycles_per_byte": "c"}).columns
+    assert (columns["time"].tolist(), columns["work"].tolist()) == ([0, 2], [40, 60])
+    path.write_text('{"time": 5}\n{"time": 6')
+    with pytest.raises(OfframpError, match="row 2: expected one JSON object"):
+        read_trace(path, SCENARIO)

@@ -1,8 +1,11 @@
 """Everything that decides the result of a run, but for the policy."""
 
+import hashlib
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 from offramp_controller.core.settings import PlacementName
+from offramp_sim.kernels import kernel
 from offramp_sim.scenario import Scenario
 from offramp_sim.trace import Trace
 
@@ -23,6 +26,16 @@ class Run:
         if self.trace:
             return len(self.trace)
         return self.scenario.arrivals.rate_per_s * self.scenario.duration_s
+
+    @property
+    def digest(self) -> str:
+        """A key for cached results: it changes with the simulator's code, but not with the seed."""
+        digest = hashlib.sha256(kernel.digest.encode())
+        for source in sorted(Path(__file__).parent.glob("*.py")):
+            digest.update(source.read_bytes())
+        trace = self.trace.digest if self.trace else ""
+        digest.update(f"{self.placement} {trace} {self.scenario.model_dump_json()}".encode())
+        return digest.hexdigest()[:24]
 
     def with_seed(self, seed: int) -> "Run":
         return replace(self, seed=seed)

@@ -14,12 +14,14 @@ from offramp_controller.core.kernels.records import Array
 from offramp_sim.scenario import Scenario
 from offramp_sim.table_files import NumberColumn, TimeColumn, column_key, read_rows
 
-FIELDS = ("time", "size", "work", "deadline", "service", "priority", "terminal")
+_TASK_FIELDS = ("time", "size", "work", "deadline", "service", "priority", "terminal")
+FIELDS = (*_TASK_FIELDS, "cycles_per_byte")  # the last gives the work, with the size
 
 _RANGES = {
     "time": (-1e18, 1e18, "a finite time"),
     "size": (0.0, 1e15, "a size from 0 to 1e15"),
     "work": (1e-9, 1e18, "work above 0 and at most 1e18"),
+    "cycles_per_byte": (1e-9, 1e9, "cycles above 0 and at most 1e9"),
     "deadline": (1e-9, 1e9, "a deadline above 0 and at most 1e9"),
     "priority": (0.0, 1.0, "a priority from 0 to 1"),
 }
@@ -155,11 +157,15 @@ def read_trace(
     """`mapping` gives the column of each field that is not in a column of its own name."""
     terminals: dict[str, int] = {}
     columns = _read_columns(path, mapping or {}, scenario, terminals)
+    if (per_byte := columns.pop("cycles_per_byte", None)) is not None:
+        if "size" not in columns or "work" in columns:
+            raise OfframpError(f"{path}: cycles_per_byte needs a size column, and none for work")
+        columns["work"] = per_byte * np.maximum(columns["size"], 1e-9)
     order = np.argsort(columns["time"], kind="stable")
     columns = {field: values[order] for field, values in columns.items()}
     columns["time"] = columns["time"] - columns["time"][0]
     notes = [f"Trace: {len(order):,} tasks over {columns['time'][-1]:.6g} s."]
-    if drawn := [field for field in FIELDS if field not in columns]:
+    if drawn := [field for field in _TASK_FIELDS if field not in columns]:
         notes.append(f"Drawn from the scenario, since the trace lacks them: {', '.join(drawn)}.")
     if terminals:
         # By name, so that the order of the rows does not matter.

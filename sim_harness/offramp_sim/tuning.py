@@ -1,10 +1,8 @@
 """Tunes a rule's parameters for the lowest cost in one scenario, on seeds of its own."""
 
-import hashlib
 import json
 from collections.abc import Callable
 from contextlib import suppress
-from pathlib import Path
 
 import numpy as np
 
@@ -15,7 +13,6 @@ from offramp_controller.core.kernels.records import Array
 from offramp_controller.core.policy import NamedPolicy
 from offramp_controller.policies import named_rule
 from offramp_controller.policies.rules import Rule
-from offramp_sim.kernels import kernel
 from offramp_sim.run import Run
 from offramp_sim.seeds import TUNING_SEEDS
 from offramp_sim.simulator import simulate
@@ -63,26 +60,18 @@ def _tune(rule: Rule, run: Run) -> dict[str, float]:
     return parameters(_search(cost, start, (bounds[:, 1] - bounds[:, 0]) / 10, bounds))
 
 
-def _cache_file(rule: Rule, run: Run) -> Path | None:
-    digest = hashlib.sha256(kernel.digest.encode())
-    for source in sorted(Path(__file__).parent.glob("*.py")):
-        digest.update(source.read_bytes())
-    trace = run.trace.digest if run.trace else ""
-    digest.update(f"{rule.name} {run.placement} {trace} {run.scenario.model_dump_json()}".encode())
-    folder = cache_folder("tuning")
-    return folder / f"{digest.hexdigest()[:24]}.json" if folder else None
-
-
-def tuned(policy: NamedPolicy, run: Run) -> NamedPolicy:
+def tuned(policy: NamedPolicy, run: Run, quiet: bool = False) -> NamedPolicy:
     """`policy`, tuned for `run` if it is a rule with parameters and was given none."""
     rule = policy.policy
     if not isinstance(rule, Rule) or not rule.tunable or rule.parameters:
         return policy
-    path = _cache_file(rule, run)
+    folder = cache_folder("tuning")
+    path = folder / f"{rule.name}-{run.digest}.json" if folder else None
     if path:
         with suppress(OSError, ValueError, TypeError, AttributeError, OfframpError):
             return named_rule(Rule(rule.name, json.loads(path.read_text())))
-    note(f"Tuning {rule.name} for this scenario; the result is kept for next time.")
+    if not quiet:
+        note(f"Tuning {rule.name} for this scenario; the result is kept for next time.")
     parameters = _tune(rule, run)
     if path:
         with suppress(OfframpError):

@@ -48,7 +48,9 @@ def build_run(
     placement: Annotated[
         PlacementName, typer.Option(help="`softmax` leaves every edge choice to the scheduler.")
     ] = "policy",
-    trace: Annotated[Path | None, typer.Option(help="Take arrivals from this CSV file.")] = None,
+    trace: Annotated[
+        Path | None, typer.Option(help="Take arrivals from this CSV or JSON Lines file.")
+    ] = None,
     map_: Annotated[
         list[str] | None,
         typer.Option("--map", metavar="FIELD=COLUMN", help=f"Fields: {', '.join(FIELDS)}."),

@@ -1,0 +1,1 @@
+"""Experiments. These run without torch."""

@@ -1,0 +1,26 @@
+"""`offramp experiment`."""
+
+from pathlib import Path
+from typing import Annotated, Literal
+
+import typer
+
+from offramp.output import printable
+from offramp_trainer.experiments import suite
+
+
+def experiment(
+    name: Annotated[Literal["suite"], typer.Argument(help="The experiment.")],
+    budget: Annotated[
+        Literal["smoke", "standard"], typer.Option(help="`smoke` only shows that it runs.")
+    ] = "standard",
+    out: Annotated[Path | None, typer.Option(help="The folder. [results/NAME]")] = None,
+    policy: Annotated[list[str] | None, typer.Option(help="Another policy to enter.")] = None,
+    data: Annotated[
+        Path, typer.Option(envvar="OFFRAMP_DATA_DIR", help="The folder of public traces.")
+    ] = Path("../shared/data"),
+) -> None:
+    """Run an experiment on all cores. A stopped one resumes."""
+    out = out or Path("results", name)
+    suite.suite(suite.BUDGETS[budget], out, data, policy or [])
+    print(printable(f"The report and the CSV files are in {out}"))

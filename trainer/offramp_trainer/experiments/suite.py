@@ -1,0 +1,129 @@
+"""The suite: every policy on every case, against the best tuned rule."""
+
+import csv
+import io
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from offramp.files import write_atomically
+from offramp.output import print_table
+from offramp_controller.policies.bundle import SHIPPED
+from offramp_controller.policies.rules import RULES
+from offramp_sim.comparison import COMPARED, Comparison, Interval
+from offramp_sim.report import Report
+from offramp_trainer.experiments.cases import suite_cases
+from offramp_trainer.experiments.jobs import Result, run_all
+
+BASELINE = "lookahead"
+
+
+class Budget(NamedTuple):
+    duration_s: float  # of the `reference` case
+    seeds: range  # used for nothing else
+    policies: tuple[str, ...]
+    tune: bool
+
+
+BUDGETS = {
+    "smoke": Budget(0.1, range(1000, 1002), (BASELINE, "greedy", "d3qn"), tune=False),
+    "standard": Budget(5.0, range(1000, 1005), (*RULES, *SHIPPED), tune=True),
+}
+
+
+def _csv(rows: Sequence[Mapping[str, object]]) -> str:
+    def cell(value: object) -> object:
+        is_formula = isinstance(value, str) and value.startswith(("=", "+", "-", "@", "\t", "\r"))
+        return f"'{value}" if is_formula else value
+
+    text = io.StringIO()
+    writer = csv.writer(text, lineterminator="\n")
+    writer.writerow(rows[0])
+    writer.writerows([cell(value) for value in row.values()] for row in rows)
+    return text.getvalue()
+
+
+def _per_seed(results: Mapping[str, Mapping[str, Result]], seeds: range) -> str:
+    return _csv(
+        [
+            {"case": case, "policy": result.policy, "seed": seed}
+            | {key: getattr(figures, key) for key in ("tasks", *COMPARED, "violations")}
+            for case, by_policy in results.items()
+            for result in by_policy.values()
+            for seed, figures in zip(seeds, result.figures, strict=True)
+        ]
+    )
+
+
+def _summary(comparisons: Mapping[str, Comparison]) -> str:
+    rows = []
+    for case, comparison in comparisons.items():
+        for policy in comparison.results:
+            row: dict[str, object] = {"case": case, "policy": policy}
+            for key in COMPARED:
+                difference = comparison.difference(policy, key).as_dict()
+                row[key] = comparison.interval(policy, key).mean
+                row |= {f"{key}_difference_{end}": difference[end] for end in ("low", "high")}
+            rows.append(row)
+    return _csv(rows)
+
+
+def _cost_change(comparison: Comparison, policy: str) -> Interval:
+    """The paired difference in cost, as a percentage of the baseline's."""
+    mean, half_width = comparison.difference(policy, "cost")
+    scale = 100 / comparison.interval(BASELINE, "cost").mean
+    return Interval(scale * mean, scale * (half_width or 0.0))
+
+
+def _headline(report: Report, comparisons: Mapping[str, Comparison], policy: str) -> None:
+    changes = {case: _cost_change(comparison, policy) for case, comparison in comparisons.items()}
+    worst = max(changes, key=lambda case: changes[case].mean)
+    wins = [case for case, change in changes.items() if change.mean < 0]
+    clear = sum(change.mean + (change.half_width or 0.0) < 0 for change in changes.values())
+    text = (
+        f"{policy} costs less than {BASELINE} in {len(wins)} of {len(changes)} cases, {clear} of "
+        f"them beyond the 95% interval. Its worst is {worst}, at {changes[worst].mean:+.1f}%."
+    )
+    header = ["case", "cost change (%)", "cost", "drop rate", f"{BASELINE}'s drop rate"]
+    rows = [
+        [
+            case,
+            changes[case].text("+.1f"),
+            f"{comparison.interval(policy, 'cost').mean:.3f}",
+            *(f"{comparison.interval(p, 'drop_rate').mean:.3f}" for p in (policy, BASELINE)),
+        ]
+        for case, comparison in comparisons.items()
+    ]
+    print_table(header, rows)
+    print(text)
+    report.heading(f"{policy} against {BASELINE}")
+    report.paragraph(text)
+    report.bars(
+        {"Change in cost (%); lower is better": {case: c.mean for case, c in changes.items()}},
+        accented=wins,
+        half_widths=[change.half_width or 0.0 for change in changes.values()],
+    )
+    report.table(header, rows)
+
+
+def suite(budget: Budget, out: Path, data: Path, extra_policies: Sequence[str]) -> None:
+    policies = list(dict.fromkeys([*budget.policies, *extra_policies]))
+    cases = suite_cases(budget.duration_s, data)
+    results = run_all(cases, policies, budget.seeds, out / "cache", budget.tune)
+    comparisons = {
+        case: Comparison({spec: result.figures for spec, result in by_policy.items()}, BASELINE)
+        for case, by_policy in results.items()
+    }
+    report = Report("Offramp suite")
+    tuning = "are tuned for each case, on other seeds" if budget.tune else "are not tuned"
+    method = f"Means of {len(budget.seeds)} seeds, ± paired 95% intervals. The rules {tuning}."
+    print(method)
+    report.paragraph(method)
+    for policy in dict.fromkeys(["d3qn", *extra_policies]):
+        _headline(report, comparisons, policy)
+    for case, comparison in comparisons.items():
+        report.heading(case)
+        report.table(*comparison.table())
+    write_atomically(out / "per-seed.csv", _per_seed(results, budget.seeds))
+    write_atomically(out / "summary.csv", _summary(comparisons))
+    report.write(out / "report.html")
