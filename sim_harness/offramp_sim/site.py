@@ -79,10 +79,13 @@ def site_settings(scenario: Scenario, seed: int, placement: PlacementName = "pol
 
 
 def daemon_config(name_or_path: str) -> Config:
-    """What `offramp serve --scenario` takes from a scenario: nodes, weights and priority score."""
+    """What `offramp serve --scenario` takes from a scenario: nodes, weights, priorities, window."""
     scenario = load_scenario(name_or_path)
-    return Config(
+    config = Config(
         weights=scenario.weights,
         priority=priority_score(scenario),
+        temperature_bytes=scenario.control.temperature_bytes,
         nodes=tuple(site_nodes(scenario, seed=0)),
     )
+    window_s = scenario.control.window_s
+    return config.model_copy(update={"window_s": window_s}) if window_s else config

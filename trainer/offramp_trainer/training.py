@@ -105,6 +105,7 @@ class _Training:
 def train(plan: Plan, folder: Path, device: str = "cpu", resume: bool = False) -> Checkpoint:
     """Train into `folder`. A resumed run refills its replay memory, which is not saved."""
     torch.set_num_threads(1)  # networks this small gain nothing from more
+    torch.set_flush_denormal(True)
     checkpoint, total = _resumed(plan, folder, resume), plan.settings.updates
     if checkpoint and checkpoint.update >= total:
         note(f"The run in {folder} is finished already; delete it to train again.")

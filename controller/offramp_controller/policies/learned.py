@@ -1,6 +1,5 @@
 """Runs bundles as policies, with ONNX Runtime reading and writing buffers bound once."""
 
-import math
 from collections.abc import Callable
 from typing import Any
 
@@ -8,9 +7,11 @@ import numpy as np
 
 from offramp.errors import OfframpError
 from offramp_controller.core.kernels import features
-from offramp_controller.core.kernels.records import Array
+from offramp_controller.core.kernels.records import REJECT, Array
 from offramp_controller.core.policy import Choice, View
 from offramp_controller.policies.bundle import Bundle
+
+_NOT_NUMBERS = "the model's scores are not finite numbers"
 
 
 def _bind(session: Any, inputs: dict[str, Array], outputs: dict[str, Array]) -> Callable[[], None]:
@@ -58,28 +59,25 @@ class D3qn:
                 {"action": self._action, "advantages": self._advantages[None, :width]},
             )
         self._runs[count]()
-        if math.isnan(sum(self._advantages[: count + 1].tolist())):
-            raise OfframpError("the model's scores are not numbers")
-        action = self._action.item()
-        if not math.isfinite(self._advantages[action]):
-            raise OfframpError("the model's best score is not finite")
-        return int(action)
+        return int(self._action.item())
 
     def warm(self) -> None:
         for count in (1, 4, 16):
             self._run(count)
+            if not np.isfinite(self._advantages[: count + 1]).all():
+                raise OfframpError(_NOT_NUMBERS)
 
     def choose(self, view: View) -> Choice:
-        task, options = view.task, view.belief.options
+        belief, task = view.belief, view.task
         count = int(task["options"])
         if count > len(self._nodes):
             self._allocate(2 * count)
-        features.node_features(view.belief, self._nodes, self._costs)
+        features.node_features(belief, self._nodes, self._costs)
         self._mask[0] = task["local_allowed"]
-        action = self._run(count)
-        options["score"][:count] = self._advantages[1 : count + 1]
-        task["local_score"] = self._advantages[0]
-        return Choice.on(options["node"][action - 1]) if action else Choice.local()
+        node = features.scored(belief, self._advantages, self._run(count))
+        if node == REJECT:
+            raise OfframpError(_NOT_NUMBERS)
+        return Choice(node)
 
 
 class Bilevel:

@@ -24,7 +24,7 @@ _NEAR_TIE = 1e-4
 
 @dataclass(frozen=True)
 class D3qnSettings:
-    updates: int = 60_000
+    updates: int = 40_000
     worlds: int = 24  # stepped together, one decision each per update
     episode_tasks: int = 1500  # before a world is replaced by another
     width: int = 64
@@ -37,7 +37,7 @@ class D3qnSettings:
     last_epsilon: float = 0.01  # reached a third of the way through
     horizon: float = 3.0  # mean deadlines over which the discount falls to 1/e
     span: float = 0.15  # mean deadlines of real rewards in each return
-    least_scale: float = 0.05  # of a dropped task's cost: smaller differences weigh alike
+    least_scale: float = 0.03  # of a dropped task's cost: smaller differences weigh alike
     twin_life: float = 0.3  # mean deadlines before a twin starts again, roughly
 
 

@@ -14,7 +14,7 @@ A visit has four states: the node without and with the task, then the twin likew
 import math
 from typing import NamedTuple
 
-from offramp_controller.core.kernels import eligibility, features, ledger, survey
+from offramp_controller.core.kernels import blocking, eligibility, features, ledger, survey
 from offramp_controller.core.kernels.records import (
     ELIGIBLE,
     FULL,
@@ -149,6 +149,9 @@ def act(
         second_price = min(second_price, max(price, best_price))
         if price < best_price:
             best, best_price = k, price
+    edge_price = second_price if best < 0 else best_price
+    site = belief.site[0]
+    blocking.observe(site, task, edge_price * features.cost_scale(site), best < 0)
     chosen = best
     if draws[0] < epsilon:
         k = int(draws[1] * (len(rows) + decision.local_allowed))

@@ -5,14 +5,16 @@ The names are a bundle's feature schema: a bundle loads only where they match.
 
 import math
 
-from offramp_controller.core.kernels import cost, demand, kernel, ledger, rules
+from offramp_controller.core.kernels import blocking, cost, demand, kernel, ledger, rules
 from offramp_controller.core.kernels.reconcile import work_error
 from offramp_controller.core.kernels.records import (
     DEADLINE,
     DONE,
     FIFO,
+    LOCAL,
     PREEMPTIVE,
     PRIORITY,
+    REJECT,
     SHARES,
     Array,
     Belief,
@@ -238,8 +240,9 @@ def option_features(
 @kernel.inner
 def local_cost(belief: Belief) -> float:
     """The expected cost of local execution, over `cost_scale`."""
-    site = belief.site[0]
-    return cost.local_cost(site, belief.task[0], work_error(site)) / cost_scale(site)
+    site, task = belief.site[0], belief.task[0]
+    total = cost.local_cost(site, task, work_error(site)) + blocking.price(site, task)
+    return total / cost_scale(site)
 
 
 @kernel
@@ -250,6 +253,26 @@ def node_features(belief: Belief, features: Array, costs: Array) -> None:
         option = belief.options[k]
         queue, held = belief.nodes[option.node], belief.held[option.node]
         costs[1 + k] = option_features(belief, option, queue, held, features[k])
+
+
+@kernel
+def scored(belief: Belief, advantages: Array, action: int) -> int:
+    """Take in `d3qn`'s answer to `node_features`, and return the chosen node, or LOCAL.
+
+    An answer that is not made of numbers, or names no option, gives REJECT.
+    """
+    site, task = belief.site[0], belief.task[0]
+    best = -math.inf
+    for k in range(task.options):
+        if not math.isfinite(advantages[1 + k]):
+            return REJECT
+        belief.options[k].score = advantages[1 + k]
+        best = max(best, advantages[1 + k])
+    if not 0 <= action <= task.options or math.isnan(advantages[0]):
+        return REJECT
+    task.local_score = advantages[0]
+    blocking.observe(site, task, -best * cost_scale(site), action == 0)
+    return int(belief.options[action - 1].node) if action else LOCAL
 
 
 @kernel

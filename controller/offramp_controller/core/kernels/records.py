@@ -112,8 +112,9 @@ SITE = record(
     " heartbeat_interval_s window_s temperature_bytes"
     " closes_s"  # when the open window closes; infinity when none is open
     " clock_s age mean_deadline_s mean_size_bytes requests"
+    " blocked_cost local_work_s"  # for each request from a terminal with a queue
     " error_variance",  # of log(real / declared work)
-    "random nodes decisions errors_seen"
+    "random nodes decisions errors_seen queued_requests"
     " most_held waiting windows"
     " always_schedule",  # every edge choice goes to the scheduler
 )
