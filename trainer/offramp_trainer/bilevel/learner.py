@@ -25,7 +25,7 @@ _NEAR_TIE = 1e-4
 
 @dataclass(frozen=True)
 class BilevelSettings:
-    updates: int = 30_000
+    updates: int = 20_000
     worlds: int = 16  # stepped together, one decision each per update
     episode_tasks: int = 640  # the paper's 40 epochs, at the rate of `iot-busy`
     own_agents: int = 0  # the terminals that get an agent of their own
@@ -34,7 +34,7 @@ class BilevelSettings:
     memory: int = 150_000  # transitions for each agent
     critic_rate: float = 2e-3  # both rates fall linearly to 0
     actor_rate: float = 1e-3
-    discount: float = 0.7  # per decision of one terminal; the 0.95 of Table I learns more slowly
+    discount: float = 0.6  # per decision of one terminal; the 0.95 of Table I learns more slowly
     soft_update: float = 0.02  # how far the targets move towards the online networks
     noise: float = 0.15  # the standard deviation of the share
     uniform_share: float = 0.1  # of actions are uniform, throughout
