@@ -56,8 +56,9 @@ def test_on_the_wall_clock_the_result_is_near_the_simulators():
     assert replayed.counts_agree
     assert (replayed.figures.tasks, replayed.figures.violations) == (expected.tasks, 0)
     assert replayed.timing.mean_lag_s > 0
-    if not replayed.timing.fell_behind:  # which a busy machine may cause, and the report then says
-        assert replayed.figures.drop_rate == pytest.approx(expected.drop_rate, abs=0.02)
+    if replayed.timing.fell_behind:
+        pytest.skip("this machine is too busy to keep time, so the drop rates cannot be compared")
+    assert replayed.figures.drop_rate == pytest.approx(expected.drop_rate, abs=0.02)
 
 
 def test_a_slow_decision_uses_up_the_deadline_and_holds_up_no_arrival(tmp_path):

@@ -25,6 +25,8 @@ def read(tmp_path, content, mapping=None, fit=False):
         CLEAN.encode("utf-8-sig"),
         CLEAN.encode("utf-16"),
         CLEAN.replace(",", "\t"),
+        'time,size,work\n20260131235959,100,"2,000.5"\n20260131235959.25,300,"4,000.0"\n'
+        "2026/02/01 00:00:00.5,200,9000\n",
         CLEAN.replace(",", ";").replace(".", ","),
         CLEAN.replace(",", " , ").upper(),
         "Requests, by time of day\n\n" + CLEAN.replace("\n", "\n,,\n"),
@@ -49,12 +51,17 @@ def test_files_as_people_save_them_read_like_a_clean_one(tmp_path, content):
         ("time,size\n", "no rows"),
         ("timestamp,size\n1,2\n", "no column 'time'.*; did you mean 'timestamp'"),
         ("time,size,Size\n1,2,3\n", "several columns"),
-        ("time,size\n1,2\n2,lots\n", "row 3, column 'size': found 'lots'"),
-        ("time,size\n1,\n", "row 2, column 'size': found ''"),
+        ("time,size\n1,2\n2,lots\n", "row 3, column 'size'.*: found 'lots'"),
+        ("time,size\n1,\n", "row 2, column 'size'.*: found ''"),
         ("time,work\n1,0\n", "row 2, column 'work'.*above 0"),
         ("time,size\n1,nan\n", "row 2, column 'size'"),
         ("time,size\n1,2,5\n", "row 2: 3 cells"),
         ('time,size\n1,"1,234"\n', "row 2, column 'size'.*decimals or thousands"),
+        ("time;size\n0,5;1.500\n", "row 2, column 'size'.*decimals or thousands"),
+        (
+            '{"time": 0}\n{"time": 1, "work": 5}\n',
+            "row 2: it has 'work', which the first row lacks",
+        ),
         ("time,size\n01/02/2026 10:00,2\n", "row 2, column 'time'.*a time like"),
         ("time\n2026-01-31 10:00Z\n2026-01-31 10:01\n", "row 3.*time zone"),
         ("time,service\n1,servce-1\n", "row 2.*did you mean 'service-1'"),
@@ -91,3 +98,11 @@ def test_json_lines_with_work_by_size(tmp_path):
     path.write_text('{"time": 5}\n{"time": 6')
     with pytest.raises(OfframpError, match="row 2: expected one JSON object"):
         read_trace(path, SCENARIO)
+
+
+def test_a_column_that_only_shares_a_fields_name_can_be_ignored(tmp_path):
+    with pytest.raises(OfframpError, match="--map priority= ignores it"):
+        read(tmp_path, "time,priority\n0,3\n")
+    assert list(read(tmp_path, "time,priority\n0,3\n", parse_map(["priority="])).columns) == [
+        "time"
+    ]

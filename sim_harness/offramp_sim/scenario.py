@@ -143,7 +143,7 @@ class Links(Model):
 
 
 class Control(Model):
-    window_s: Annotated[float, Field(ge=0)] = 0.0
+    window_s: NonNegative = 0.0
     temperature_bytes: Positive | None = None
     report_interval_s: Positive | None = None  # unset: each slot
     report_lag_s: NonNegative = 0.0

@@ -4,6 +4,7 @@ import zlib
 
 import numpy as np
 
+from offramp_controller import toml_files
 from offramp_controller.core.kernels.records import FULL_LOAD_DEADLINES
 from offramp_controller.core.settings import PlacementName, PriorityScore, Settings
 from offramp_controller.service.config import Config, ConfiguredNode
@@ -35,20 +36,19 @@ def site_nodes(scenario: Scenario, seed: int) -> list[ConfiguredNode]:
     for node, services in zip(scenario.each_node, _services_by_node(scenario, seed), strict=True):
         speed_hz = node.speed_hz / node.work_factor
         capacity_hz = speed_hz * node.cores
-        nodes.append(
-            ConfiguredNode(
-                name=str(node.name),
-                services=services,
-                speed_hz=speed_hz,
-                cores=node.cores,
-                queue_limit_cycles=node.queue_limit_s and node.queue_limit_s * capacity_hz,
-                queue_limit_tasks=node.queue_limit_tasks,
-                full_load_cycles=(node.full_load_s or node.queue_limit_s or usual_s) * capacity_hz,
-                discipline=node.discipline,
-                cancels_running=node.cancels_running,
-                energy_j_per_cycle=node.joules_per_declared_cycle(node.speed_hz),
-            )
-        )
+        fields = {
+            "name": node.name,
+            "services": services,
+            "speed_hz": speed_hz,
+            "cores": node.cores,
+            "queue_limit_cycles": node.queue_limit_s and node.queue_limit_s * capacity_hz,
+            "queue_limit_tasks": node.queue_limit_tasks,
+            "full_load_cycles": (node.full_load_s or node.queue_limit_s or usual_s) * capacity_hz,
+            "discipline": node.discipline,
+            "cancels_running": node.cancels_running,
+            "energy_j_per_cycle": node.joules_per_declared_cycle(node.speed_hz),
+        }
+        nodes.append(toml_files.validate(ConfiguredNode, fields, f"node {node.name!r}"))
     return nodes
 
 

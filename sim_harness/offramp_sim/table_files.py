@@ -5,7 +5,6 @@ import io
 import json
 import re
 from collections.abc import Collection, Iterator
-from datetime import UTC, datetime
 from itertools import chain, islice
 from pathlib import Path
 
@@ -14,7 +13,6 @@ from offramp.files import text_encoding
 
 _DELIMITERS = ",;\t|"
 _HEADER_WITHIN = 50  # lines, to allow for a title above it
-_GROUPED = re.compile(r"[+-]?[1-9]\d{0,2}([.,])\d{3}")
 
 Rows = Iterator[tuple[int, list[str]]]
 
@@ -70,9 +68,12 @@ def _delimited_rows(path: Path, lines: Iterator[str], wanted: Collection[str]) -
             yield number, cells + [""] * (width - len(cells))
 
 
-def _json_rows(path: Path, lines: Iterator[str], wanted: Collection[str]) -> Rows:
+def _json_rows(
+    path: Path, lines: Iterator[str], wanted: Collection[str], optional: Collection[str]
+) -> Rows:
     """The first object's keys serve as the header."""
     header: list[str] = []
+    absent: set[str] = set()
     for number, line in enumerate(lines, start=1):
         if not line.strip():
             continue
@@ -85,69 +86,29 @@ def _json_rows(path: Path, lines: Iterator[str], wanted: Collection[str]) -> Row
         if not header:
             header = list(values)
             _check_columns(path, header, wanted)
+            absent = set(map(column_key, _missing(header, optional)))
             yield number, header
+        if late := [key for key in values.keys() - header if column_key(key) in absent]:
+            raise OfframpError(
+                f"{path}, row {number}: it has {late[0]!r}, which the first row lacks"
+            )
         yield number, ["" if values.get(k) is None else str(values[k]).strip() for k in header]
     if not header:
         raise OfframpError(f"{path} is empty")
 
 
-def read_rows(path: Path, wanted: Collection[str]) -> Rows:
+def read_rows(path: Path, wanted: Collection[str], optional: Collection[str]) -> Rows:
     """The header that names the `wanted` columns, then each row, with their line numbers."""
-    rows = _json_rows if path.suffix.lower() in (".jsonl", ".ndjson") else _delimited_rows
     try:
         with path.open("rb") as raw:
             encoding = text_encoding(raw.peek(2))
             text = io.TextIOWrapper(raw, encoding, errors="surrogateescape", newline="")
-            yield from rows(path, text, wanted)
+            first = next(text, "")
+            if first.lstrip().startswith("{") or path.suffix.lower() == ".jsonl":
+                yield from _json_rows(path, chain([first], text), wanted, optional)
+            else:
+                yield from _delimited_rows(path, chain([first], text), wanted)
     except OSError as error:
         raise OfframpError(f"cannot read {path}: {error.strerror}") from None
     except (csv.Error, UnicodeError) as error:
         raise OfframpError(f"{path} is not a table in text: {error}") from None
-
-
-class NumberColumn:
-    """Reads one column's numbers. A comma is a decimal mark only if the column shows it."""
-
-    def __init__(self) -> None:
-        self._comma_is_decimal = self._point_is_decimal = False
-        self.doubt: tuple[int, str] | None = None  # a row and value that could be read two ways
-
-    def read(self, text: str, row: int) -> float:
-        if "," not in text:
-            self._point_is_decimal |= "." in text
-        elif not _GROUPED.fullmatch(text):
-            self._comma_is_decimal, self.doubt = True, None
-        elif not self._comma_is_decimal:
-            self.doubt = self.doubt or (row, text)
-        try:
-            value = float(text.replace(",", "."))
-        except ValueError:
-            raise ValueError("expected a plain number") from None
-        if self._point_is_decimal and (self._comma_is_decimal or self.doubt):
-            raise ValueError("this column has both points and commas in its numbers")
-        return value
-
-
-class TimeColumn(NumberColumn):
-    """Reads seconds, or ISO 8601 times as seconds from the first one."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self._first: datetime | None = None
-        self._zoned = self._numeric = False
-
-    def read(self, text: str, row: int) -> float:
-        if self._first is None and (self._numeric or not re.search(r"\d[-/:]\d|\.\d+\.", text)):
-            self._numeric = True
-            return super().read(text, row)
-        try:
-            moment = datetime.fromisoformat(text.upper().removesuffix(" UTC"))
-        except ValueError:
-            raise ValueError("expected seconds, or a time like 2026-01-31 18:15:46.25") from None
-        zoned = moment.tzinfo is not None
-        moment = moment if zoned else moment.replace(tzinfo=UTC)
-        if self._first is None:
-            self._first, self._zoned = moment, zoned
-        if zoned != self._zoned:
-            raise ValueError("some times in this column have a time zone and some have none")
-        return (moment - self._first).total_seconds()

@@ -12,7 +12,8 @@ import numpy as np
 from offramp.errors import OfframpError, UsageError, suggest
 from offramp_controller.core.kernels.records import Array
 from offramp_sim.scenario import Scenario
-from offramp_sim.table_files import NumberColumn, TimeColumn, column_key, read_rows
+from offramp_sim.table_files import column_key, read_rows
+from offramp_sim.table_values import NumberColumn, TimeColumn
 
 _TASK_FIELDS = ("time", "size", "work", "deadline", "service", "priority", "terminal")
 FIELDS = (*_TASK_FIELDS, "cycles_per_byte")  # the last gives the work, with the size
@@ -57,11 +58,11 @@ class Trace:
 
 
 def parse_map(pairs: list[str]) -> dict[str, str]:
-    """From `FIELD=COLUMN` arguments."""
+    """From `FIELD=COLUMN` arguments. With no column, the field is drawn from the scenario."""
     mapping: dict[str, str] = {}
     for pair in pairs:
-        field, _, column = (part.strip() for part in pair.partition("="))
-        if not column:
+        field, equals, column = (part.strip() for part in pair.partition("="))
+        if not equals or (field == "time" and not column):
             raise UsageError(f"--map takes FIELD=COLUMN, found {pair!r}")
         if field not in FIELDS:
             raise UsageError(f"--map: unknown field {field!r}; {suggest(field, FIELDS)}")
@@ -86,10 +87,12 @@ def _service_reader(scenario: Scenario) -> Callable[[str, int], float]:
 def _read_columns(
     path: Path, mapping: Mapping[str, str], scenario: Scenario, terminals: dict[str, int]
 ) -> dict[str, Array]:
-    rows = read_rows(path, list({"time": "time", **mapping}.values()))
+    names = {field: mapping.get(field, field) for field in FIELDS if mapping.get(field, field)}
+    required = [name for field, name in names.items() if field == "time" or field in mapping]
+    rows = read_rows(path, required, names.values())
     _, header = next(rows)
     keys = [column_key(name) for name in header]
-    wanted = {field: column_key(mapping.get(field, field)) for field in FIELDS}
+    wanted = {field: column_key(name) for field, name in names.items()}
     places = {field: keys.index(key) for field, key in wanted.items() if key in keys}
     for field, place in places.items():
         if keys.count(wanted[field]) > 1:
@@ -110,13 +113,15 @@ def _read_columns(
                     raise ValueError(f"expected {expected}")
             except ValueError as error:
                 where = f"{path}, row {number}, column {header[place]!r}"
-                raise OfframpError(f"{where}: found {cells[place]!r}; {error}") from None
+                way_out = "" if names[field] in required else f" (--map {field}= ignores it)"
+                raise OfframpError(f"{where}{way_out}: found {cells[place]!r}; {error}") from None
             values[field].append(value)
+    marks = {mark for column in numbers.values() for mark in column.decimal_marks}
     for field, column in numbers.items():
-        if column.doubt:
+        if doubt := column.doubt(marks):
             raise OfframpError(
-                f"{path}, row {column.doubt[0]}, column {header[places[field]]!r}: the comma in "
-                f"{column.doubt[1]!r} could mark decimals or thousands; write it without one"
+                f"{path}, row {doubt[0]}, column {header[places[field]]!r}: the mark in "
+                f"{doubt[1]!r} could be for decimals or thousands; save it without separators"
             )
     if not values["time"]:
         raise OfframpError(f"{path} has a header and no rows")

@@ -73,7 +73,7 @@ class Settings(Model):
     weights: Weights | None = None  # unset: the bundle's, or the defaults for a rule
     priority: PriorityScore = PriorityScore()
     placement: PlacementName = "policy"  # `softmax`: every edge choice goes to the scheduler
-    window_s: Annotated[float, Field(ge=0, le=60)] = 0.002
+    window_s: NonNegative = 0.002
     temperature_bytes: Positive | None = None  # unset: each window's median size
     heartbeat_interval_s: Positive = 0.1
     grace_s: NonNegative = 10.0  # past its deadline before a task counts as unreported

@@ -66,12 +66,12 @@ def replay(run: Run, target: str, speed: float | None, seen: Seen | None = None)
             before = status()
             figures, timing = Lockstep(channel, run, seen).run(), None
         else:
-            window_s = run.scenario.control.window_s / speed
-            if window_s and not math.isclose(window_s, before.window_s):
-                note(
-                    f"The daemon's window is not this scenario's: serve with --window {window_s:g}"
-                )
             figures, timing = WallClock(channel, run, seen, speed).run()
+            window_s = run.scenario.control.window_s / speed
+            if figures.tasks_per_window and not math.isclose(window_s, before.window_s):
+                note(
+                    f"The daemon's window was not this scenario's: serve with --window {window_s:g}"
+                )
         after = status()
     outcomes = {
         word: getattr(after.outcomes, word) - getattr(before.outcomes, word)
