@@ -11,7 +11,7 @@ from google.protobuf.message import Message
 from offramp import words
 from offramp.channel import DEFAULT_TARGET, Target, connect
 from offramp.output import JsonFlag, print_json, print_table, printable
-from offramp.v1 import operator_pb2, terminal_pb2
+from offramp.v1 import operator_pb2, task_pb2, terminal_pb2
 from offramp.v1.operator_pb2_grpc import OperatorServiceStub
 from offramp.v1.terminal_pb2_grpc import TerminalServiceStub
 
@@ -41,6 +41,29 @@ def as_dict(message: Message) -> dict[str, Any]:
     return fields
 
 
+def _print_learned(learned: operator_pb2.LearnedService) -> None:
+    work = f"{learned.fixed_cycles:.3g}"
+    if learned.sized_cycles:
+        work += f" + {learned.sized_cycles:.3g} * (size / {learned.typical_size_bytes:,.0f} bytes)"
+        work += f"^{learned.exponent:g}" if learned.exponent != 1 else ""
+    print()
+    print(printable(f"Learned of {learned.service}, from {learned.runs:,} runs: {work} cycles"))
+    if learned.speeds:
+        print_table(
+            ["place", "kind", "GHz", f"ms for {learned.typical_size_bytes:,.0f} bytes", "runs"],
+            (
+                [
+                    speed.name,
+                    "terminal" if speed.placement == task_pb2.PLACEMENT_LOCAL else "node",
+                    f"{speed.speed_hz / 1e9:.3g}",
+                    f"{speed.typical_run_s * 1e3:,.1f}",
+                    f"{speed.runs:,}",
+                ]
+                for speed in learned.speeds
+            ),
+        )
+
+
 def _print_status(reply: operator_pb2.StatusResponse) -> None:
     drop_rate = f"{reply.drop_rate:.3f}" if reply.HasField("drop_rate") else "none yet"
     counts = ", ".join(f"{n:,} {word}" for word, n in as_dict(reply.outcomes).items())
@@ -64,10 +87,12 @@ def _print_status(reply: operator_pb2.StatusResponse) -> None:
             for status in reply.nodes
         ),
     )
+    for learned in reply.learned:
+        _print_learned(learned)
 
 
 def status(target: Target = DEFAULT_TARGET, json: JsonFlag = False) -> None:
-    """Show a daemon's policy, outcomes and nodes."""
+    """Show a daemon's policy, outcomes and nodes, and the work and speeds it has learned."""
     with connect(target) as channel:
         stub = OperatorServiceStub(channel)
         reply = stub.Status(operator_pb2.StatusRequest(), timeout=_TIMEOUT_S)
@@ -100,7 +125,7 @@ def _print_decision(reply: terminal_pb2.DecideResponse) -> None:
 def decide(
     service: Annotated[str, typer.Option(help="The service that the task needs.")],
     deadline: Annotated[float, typer.Option(metavar="SECONDS", help="The time left.")],
-    work: Annotated[float | None, typer.Option(metavar="CYCLES", help="Its work.")] = None,
+    work: Annotated[float | None, typer.Option(metavar="CYCLES", help="Its work. [learned]")] = None,
     size: Annotated[float, typer.Option(metavar="BYTES", help="Its input.")] = 0.0,
     priority: Annotated[float | None, typer.Option(help="From 0 to 1.")] = None,
     terminal: Annotated[str, typer.Option(help="Who asks.")] = "command-line",

@@ -74,7 +74,7 @@ class NodeSpec(_message.Message):
     address: _builtins.str
     """Where terminals send their tasks. The controller only passes it on."""
     speed_hz: _builtins.float
-    """Of one core."""
+    """Of one core. Unset: learned for each service from the attempts that end."""
     cores: _builtins.int
     """Unset: 1."""
     queue_limit_cycles: _builtins.float
@@ -263,6 +263,7 @@ class HeldTask(_message.Message):
     PRIORITY_FIELD_NUMBER: _builtins.int
     DEADLINE_S_FIELD_NUMBER: _builtins.int
     CPU_SHARE_FIELD_NUMBER: _builtins.int
+    SIZE_BYTES_FIELD_NUMBER: _builtins.int
     service: _builtins.str
     work_cycles: _builtins.float
     """As declared."""
@@ -273,6 +274,8 @@ class HeldTask(_message.Message):
     """The time left; negative when it is late."""
     cpu_share: _builtins.float
     """Unset: 1."""
+    size_bytes: _builtins.float
+    """Its input, from which the work is estimated if none was declared."""
     @_builtins.property
     def key(self) -> _task_pb2.TaskKey: ...
     def __init__(
@@ -285,17 +288,22 @@ class HeldTask(_message.Message):
         priority: _builtins.float = ...,
         deadline_s: _builtins.float = ...,
         cpu_share: _builtins.float | None = ...,
+        size_bytes: _builtins.float | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_cpu_share", b"_cpu_share", "_work_cycles", b"_work_cycles", "cpu_share", b"cpu_share", "key", b"key", "work_cycles", b"work_cycles"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_cpu_share", b"_cpu_share", "_size_bytes", b"_size_bytes", "_work_cycles", b"_work_cycles", "cpu_share", b"cpu_share", "key", b"key", "size_bytes", b"size_bytes", "work_cycles", b"work_cycles"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_cpu_share", b"_cpu_share", "_work_cycles", b"_work_cycles", "cpu_share", b"cpu_share", "deadline_s", b"deadline_s", "key", b"key", "priority", b"priority", "served_s", b"served_s", "service", b"service", "work_cycles", b"work_cycles"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_cpu_share", b"_cpu_share", "_size_bytes", b"_size_bytes", "_work_cycles", b"_work_cycles", "cpu_share", b"cpu_share", "deadline_s", b"deadline_s", "key", b"key", "priority", b"priority", "served_s", b"served_s", "service", b"service", "size_bytes", b"size_bytes", "work_cycles", b"work_cycles"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__cpu_share: _TypeAlias = _typing.Literal["cpu_share"]  # noqa: Y015
     _WhichOneofArgType__cpu_share: _TypeAlias = _typing.Literal["_cpu_share", b"_cpu_share"]  # noqa: Y015
+    _WhichOneofReturnType__size_bytes: _TypeAlias = _typing.Literal["size_bytes"]  # noqa: Y015
+    _WhichOneofArgType__size_bytes: _TypeAlias = _typing.Literal["_size_bytes", b"_size_bytes"]  # noqa: Y015
     _WhichOneofReturnType__work_cycles: _TypeAlias = _typing.Literal["work_cycles"]  # noqa: Y015
     _WhichOneofArgType__work_cycles: _TypeAlias = _typing.Literal["_work_cycles", b"_work_cycles"]  # noqa: Y015
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__cpu_share) -> _WhichOneofReturnType__cpu_share | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__size_bytes) -> _WhichOneofReturnType__size_bytes | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__work_cycles) -> _WhichOneofReturnType__work_cycles | None: ...
 
@@ -310,12 +318,15 @@ class EndedAttempt(_message.Message):
     OUTCOME_FIELD_NUMBER: _builtins.int
     WORK_CYCLES_FIELD_NUMBER: _builtins.int
     SERVED_S_FIELD_NUMBER: _builtins.int
+    SIZE_BYTES_FIELD_NUMBER: _builtins.int
     service: _builtins.str
     outcome: _task_pb2.Outcome.ValueType
     work_cycles: _builtins.float
     """As declared."""
     served_s: _builtins.float
     """The time that it had on a core."""
+    size_bytes: _builtins.float
+    """Its input, by which its service's work is learned."""
     @_builtins.property
     def key(self) -> _task_pb2.TaskKey: ...
     def __init__(
@@ -326,13 +337,19 @@ class EndedAttempt(_message.Message):
         outcome: _task_pb2.Outcome.ValueType = ...,
         work_cycles: _builtins.float | None = ...,
         served_s: _builtins.float = ...,
+        size_bytes: _builtins.float | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_work_cycles", b"_work_cycles", "key", b"key", "work_cycles", b"work_cycles"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_size_bytes", b"_size_bytes", "_work_cycles", b"_work_cycles", "key", b"key", "size_bytes", b"size_bytes", "work_cycles", b"work_cycles"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_work_cycles", b"_work_cycles", "key", b"key", "outcome", b"outcome", "served_s", b"served_s", "service", b"service", "work_cycles", b"work_cycles"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_size_bytes", b"_size_bytes", "_work_cycles", b"_work_cycles", "key", b"key", "outcome", b"outcome", "served_s", b"served_s", "service", b"service", "size_bytes", b"size_bytes", "work_cycles", b"work_cycles"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__size_bytes: _TypeAlias = _typing.Literal["size_bytes"]  # noqa: Y015
+    _WhichOneofArgType__size_bytes: _TypeAlias = _typing.Literal["_size_bytes", b"_size_bytes"]  # noqa: Y015
     _WhichOneofReturnType__work_cycles: _TypeAlias = _typing.Literal["work_cycles"]  # noqa: Y015
     _WhichOneofArgType__work_cycles: _TypeAlias = _typing.Literal["_work_cycles", b"_work_cycles"]  # noqa: Y015
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__size_bytes) -> _WhichOneofReturnType__size_bytes | None: ...
+    @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__work_cycles) -> _WhichOneofReturnType__work_cycles | None: ...
 
 Global___EndedAttempt: _TypeAlias = EndedAttempt  # noqa: Y015

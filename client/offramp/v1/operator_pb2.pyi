@@ -52,6 +52,7 @@ class StatusResponse(_message.Message):
     FALLBACKS_FIELD_NUMBER: _builtins.int
     OPEN_TASKS_FIELD_NUMBER: _builtins.int
     WINDOW_S_FIELD_NUMBER: _builtins.int
+    LEARNED_FIELD_NUMBER: _builtins.int
     epoch: _builtins.str
     policy: _builtins.str
     policy_revision: _builtins.str
@@ -73,6 +74,10 @@ class StatusResponse(_message.Message):
     def nodes(self) -> _containers.RepeatedCompositeFieldContainer[Global___NodeStatus]: ...
     @_builtins.property
     def outcomes(self) -> Global___OutcomeCounts: ...
+    @_builtins.property
+    def learned(self) -> _containers.RepeatedCompositeFieldContainer[Global___LearnedService]:
+        """The services for which some work or speed was not declared, and a run was reported."""
+
     def __init__(
         self,
         *,
@@ -89,10 +94,11 @@ class StatusResponse(_message.Message):
         fallbacks: _builtins.int = ...,
         open_tasks: _builtins.int = ...,
         window_s: _builtins.float = ...,
+        learned: _abc.Iterable[Global___LearnedService] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_drop_rate", b"_drop_rate", "_unreported_share", b"_unreported_share", "drop_rate", b"drop_rate", "outcomes", b"outcomes", "unreported_share", b"unreported_share"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_drop_rate", b"_drop_rate", "_unreported_share", b"_unreported_share", "decisions", b"decisions", "drop_rate", b"drop_rate", "epoch", b"epoch", "fallbacks", b"fallbacks", "load_cv", b"load_cv", "nodes", b"nodes", "open_tasks", b"open_tasks", "outcomes", b"outcomes", "policy", b"policy", "policy_revision", b"policy_revision", "replay_clock", b"replay_clock", "unreported_share", b"unreported_share", "window_s", b"window_s"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_drop_rate", b"_drop_rate", "_unreported_share", b"_unreported_share", "decisions", b"decisions", "drop_rate", b"drop_rate", "epoch", b"epoch", "fallbacks", b"fallbacks", "learned", b"learned", "load_cv", b"load_cv", "nodes", b"nodes", "open_tasks", b"open_tasks", "outcomes", b"outcomes", "policy", b"policy", "policy_revision", b"policy_revision", "replay_clock", b"replay_clock", "unreported_share", b"unreported_share", "window_s", b"window_s"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__drop_rate: _TypeAlias = _typing.Literal["drop_rate"]  # noqa: Y015
     _WhichOneofArgType__drop_rate: _TypeAlias = _typing.Literal["_drop_rate", b"_drop_rate"]  # noqa: Y015
@@ -104,6 +110,83 @@ class StatusResponse(_message.Message):
     def WhichOneof(self, oneof_group: _WhichOneofArgType__unreported_share) -> _WhichOneofReturnType__unreported_share | None: ...
 
 Global___StatusResponse: _TypeAlias = StatusResponse  # noqa: Y015
+
+@_typing.final
+class LearnedService(_message.Message):
+    """A task's work is fixed_cycles + sized_cycles * (size / typical_size_bytes) ^ exponent.
+    Where nothing is declared the cycles are nominal: only work over speed has a meaning.
+    """
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    SERVICE_FIELD_NUMBER: _builtins.int
+    RUNS_FIELD_NUMBER: _builtins.int
+    TYPICAL_SIZE_BYTES_FIELD_NUMBER: _builtins.int
+    FIXED_CYCLES_FIELD_NUMBER: _builtins.int
+    SIZED_CYCLES_FIELD_NUMBER: _builtins.int
+    EXPONENT_FIELD_NUMBER: _builtins.int
+    SPEEDS_FIELD_NUMBER: _builtins.int
+    service: _builtins.str
+    runs: _builtins.int
+    typical_size_bytes: _builtins.float
+    fixed_cycles: _builtins.float
+    sized_cycles: _builtins.float
+    exponent: _builtins.float
+    @_builtins.property
+    def speeds(self) -> _containers.RepeatedCompositeFieldContainer[Global___LearnedSpeed]:
+        """Of the nodes and terminals that declare none. Only the latest are listed."""
+
+    def __init__(
+        self,
+        *,
+        service: _builtins.str = ...,
+        runs: _builtins.int = ...,
+        typical_size_bytes: _builtins.float = ...,
+        fixed_cycles: _builtins.float = ...,
+        sized_cycles: _builtins.float = ...,
+        exponent: _builtins.float = ...,
+        speeds: _abc.Iterable[Global___LearnedSpeed] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["exponent", b"exponent", "fixed_cycles", b"fixed_cycles", "runs", b"runs", "service", b"service", "sized_cycles", b"sized_cycles", "speeds", b"speeds", "typical_size_bytes", b"typical_size_bytes"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___LearnedService: _TypeAlias = LearnedService  # noqa: Y015
+
+@_typing.final
+class LearnedSpeed(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    PLACEMENT_FIELD_NUMBER: _builtins.int
+    NAME_FIELD_NUMBER: _builtins.int
+    SPEED_HZ_FIELD_NUMBER: _builtins.int
+    TYPICAL_RUN_S_FIELD_NUMBER: _builtins.int
+    RUNS_FIELD_NUMBER: _builtins.int
+    placement: _task_pb2.Placement.ValueType
+    """PLACEMENT_EDGE for a node, PLACEMENT_LOCAL for a terminal."""
+    name: _builtins.str
+    speed_hz: _builtins.float
+    typical_run_s: _builtins.float
+    """The time that it takes over a task of the typical size."""
+    runs: _builtins.int
+    def __init__(
+        self,
+        *,
+        placement: _task_pb2.Placement.ValueType = ...,
+        name: _builtins.str = ...,
+        speed_hz: _builtins.float = ...,
+        typical_run_s: _builtins.float = ...,
+        runs: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["name", b"name", "placement", b"placement", "runs", b"runs", "speed_hz", b"speed_hz", "typical_run_s", b"typical_run_s"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___LearnedSpeed: _TypeAlias = LearnedSpeed  # noqa: Y015
 
 @_typing.final
 class NodeStatus(_message.Message):

@@ -38,6 +38,7 @@ class DecideRequest(_message.Message):
     WILL_NOT_REPORT_FIELD_NUMBER: _builtins.int
     REPORTS_FIELD_NUMBER: _builtins.int
     CLOCK_S_FIELD_NUMBER: _builtins.int
+    LINKS_ARE_PARTIAL_FIELD_NUMBER: _builtins.int
     terminal: _builtins.str
     terminal_incarnation: _builtins.int
     """Changes when the terminal restarts, so that it may use its task ids again."""
@@ -46,7 +47,9 @@ class DecideRequest(_message.Message):
     size_bytes: _builtins.float
     """The input to upload."""
     work_cycles: _builtins.float
-    """The work that the task is expected to take."""
+    """The work that the task is expected to take. Unset: estimated from its size
+    and from the run times reported for its service.
+    """
     deadline_s: _builtins.float
     """The time left from now."""
     priority: _builtins.float
@@ -59,6 +62,8 @@ class DecideRequest(_message.Message):
     """The terminal will send no outcome, so the node's report decides it."""
     clock_s: _builtins.float
     """The time of this request. Only a daemon on the replay clock accepts it."""
+    links_are_partial: _builtins.bool
+    """The nodes that `links` leaves out are reachable too, at the default rate."""
     @_builtins.property
     def terminal_state(self) -> Global___TerminalState: ...
     @_builtins.property
@@ -87,10 +92,11 @@ class DecideRequest(_message.Message):
         will_not_report: _builtins.bool = ...,
         reports: Global___Reports | None = ...,
         clock_s: _builtins.float | None = ...,
+        links_are_partial: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_can_run_locally", b"_can_run_locally", "_clock_s", b"_clock_s", "_priority", b"_priority", "_work_cycles", b"_work_cycles", "can_run_locally", b"can_run_locally", "clock_s", b"clock_s", "priority", b"priority", "reports", b"reports", "terminal_state", b"terminal_state", "work_cycles", b"work_cycles"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_can_run_locally", b"_can_run_locally", "_clock_s", b"_clock_s", "_priority", b"_priority", "_work_cycles", b"_work_cycles", "can_run_locally", b"can_run_locally", "clock_s", b"clock_s", "deadline_s", b"deadline_s", "explain", b"explain", "links", b"links", "priority", b"priority", "reports", b"reports", "service", b"service", "size_bytes", b"size_bytes", "task_id", b"task_id", "terminal", b"terminal", "terminal_incarnation", b"terminal_incarnation", "terminal_state", b"terminal_state", "will_not_report", b"will_not_report", "work_cycles", b"work_cycles"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_can_run_locally", b"_can_run_locally", "_clock_s", b"_clock_s", "_priority", b"_priority", "_work_cycles", b"_work_cycles", "can_run_locally", b"can_run_locally", "clock_s", b"clock_s", "deadline_s", b"deadline_s", "explain", b"explain", "links", b"links", "links_are_partial", b"links_are_partial", "priority", b"priority", "reports", b"reports", "service", b"service", "size_bytes", b"size_bytes", "task_id", b"task_id", "terminal", b"terminal", "terminal_incarnation", b"terminal_incarnation", "terminal_state", b"terminal_state", "will_not_report", b"will_not_report", "work_cycles", b"work_cycles"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__can_run_locally: _TypeAlias = _typing.Literal["can_run_locally"]  # noqa: Y015
     _WhichOneofArgType__can_run_locally: _TypeAlias = _typing.Literal["_can_run_locally", b"_can_run_locally"]  # noqa: Y015
@@ -123,8 +129,9 @@ class TerminalState(_message.Message):
     CHANNEL_GAIN_FIELD_NUMBER: _builtins.int
     ENERGY_J_PER_CYCLE_FIELD_NUMBER: _builtins.int
     TRANSMIT_POWER_W_FIELD_NUMBER: _builtins.int
+    QUEUE_S_FIELD_NUMBER: _builtins.int
     speed_hz: _builtins.float
-    """Unset: the controller's default."""
+    """Unset: learned for each service from the run times that the terminal reports."""
     free_cpu_share: _builtins.float
     """The part of the CPU that no task holds, from 0 to 1. Unset: the terminal has
     no queue, and runs each task at once at full speed.
@@ -140,6 +147,11 @@ class TerminalState(_message.Message):
     energy_j_per_cycle: _builtins.float
     """Unset or 0: energy plays no part in the decision."""
     transmit_power_w: _builtins.float
+    queue_s: _builtins.float
+    """The time left of its local tasks, for a terminal that does not know their
+    cycles. It replaces `queue_cycles`, and tasks that the same batch has
+    already placed on this terminal are added to it.
+    """
     def __init__(
         self,
         *,
@@ -151,10 +163,11 @@ class TerminalState(_message.Message):
         channel_gain: _builtins.float | None = ...,
         energy_j_per_cycle: _builtins.float | None = ...,
         transmit_power_w: _builtins.float = ...,
+        queue_s: _builtins.float | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_battery_level", b"_battery_level", "_channel_gain", b"_channel_gain", "_energy_j_per_cycle", b"_energy_j_per_cycle", "_free_cpu_share", b"_free_cpu_share", "_speed_hz", b"_speed_hz", "battery_level", b"battery_level", "channel_gain", b"channel_gain", "energy_j_per_cycle", b"energy_j_per_cycle", "free_cpu_share", b"free_cpu_share", "speed_hz", b"speed_hz"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_battery_level", b"_battery_level", "_channel_gain", b"_channel_gain", "_energy_j_per_cycle", b"_energy_j_per_cycle", "_free_cpu_share", b"_free_cpu_share", "_queue_s", b"_queue_s", "_speed_hz", b"_speed_hz", "battery_level", b"battery_level", "channel_gain", b"channel_gain", "energy_j_per_cycle", b"energy_j_per_cycle", "free_cpu_share", b"free_cpu_share", "queue_s", b"queue_s", "speed_hz", b"speed_hz"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_battery_level", b"_battery_level", "_channel_gain", b"_channel_gain", "_energy_j_per_cycle", b"_energy_j_per_cycle", "_free_cpu_share", b"_free_cpu_share", "_speed_hz", b"_speed_hz", "battery_level", b"battery_level", "channel_gain", b"channel_gain", "energy_j_per_cycle", b"energy_j_per_cycle", "free_cpu_share", b"free_cpu_share", "queue_cycles", b"queue_cycles", "speed_hz", b"speed_hz", "transmit_power_w", b"transmit_power_w", "waiting_tasks", b"waiting_tasks"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_battery_level", b"_battery_level", "_channel_gain", b"_channel_gain", "_energy_j_per_cycle", b"_energy_j_per_cycle", "_free_cpu_share", b"_free_cpu_share", "_queue_s", b"_queue_s", "_speed_hz", b"_speed_hz", "battery_level", b"battery_level", "channel_gain", b"channel_gain", "energy_j_per_cycle", b"energy_j_per_cycle", "free_cpu_share", b"free_cpu_share", "queue_cycles", b"queue_cycles", "queue_s", b"queue_s", "speed_hz", b"speed_hz", "transmit_power_w", b"transmit_power_w", "waiting_tasks", b"waiting_tasks"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__battery_level: _TypeAlias = _typing.Literal["battery_level"]  # noqa: Y015
     _WhichOneofArgType__battery_level: _TypeAlias = _typing.Literal["_battery_level", b"_battery_level"]  # noqa: Y015
@@ -164,6 +177,8 @@ class TerminalState(_message.Message):
     _WhichOneofArgType__energy_j_per_cycle: _TypeAlias = _typing.Literal["_energy_j_per_cycle", b"_energy_j_per_cycle"]  # noqa: Y015
     _WhichOneofReturnType__free_cpu_share: _TypeAlias = _typing.Literal["free_cpu_share"]  # noqa: Y015
     _WhichOneofArgType__free_cpu_share: _TypeAlias = _typing.Literal["_free_cpu_share", b"_free_cpu_share"]  # noqa: Y015
+    _WhichOneofReturnType__queue_s: _TypeAlias = _typing.Literal["queue_s"]  # noqa: Y015
+    _WhichOneofArgType__queue_s: _TypeAlias = _typing.Literal["_queue_s", b"_queue_s"]  # noqa: Y015
     _WhichOneofReturnType__speed_hz: _TypeAlias = _typing.Literal["speed_hz"]  # noqa: Y015
     _WhichOneofArgType__speed_hz: _TypeAlias = _typing.Literal["_speed_hz", b"_speed_hz"]  # noqa: Y015
     @_typing.overload
@@ -174,6 +189,8 @@ class TerminalState(_message.Message):
     def WhichOneof(self, oneof_group: _WhichOneofArgType__energy_j_per_cycle) -> _WhichOneofReturnType__energy_j_per_cycle | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__free_cpu_share) -> _WhichOneofReturnType__free_cpu_share | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__queue_s) -> _WhichOneofReturnType__queue_s | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__speed_hz) -> _WhichOneofReturnType__speed_hz | None: ...
 
@@ -465,6 +482,8 @@ class Report(_message.Message):
     DELAY_S_FIELD_NUMBER: _builtins.int
     ENERGY_J_FIELD_NUMBER: _builtins.int
     GIVEN_UP_FIELD_NUMBER: _builtins.int
+    RUN_S_FIELD_NUMBER: _builtins.int
+    SIZE_BYTES_FIELD_NUMBER: _builtins.int
     sequence: _builtins.int
     """Numbered by the sender, from 1. Send the report again until it is acknowledged."""
     service: _builtins.str
@@ -476,6 +495,13 @@ class Report(_message.Message):
     delay_s: _builtins.float
     """From the task's arrival to its end."""
     energy_j: _builtins.float
+    run_s: _builtins.float
+    """How long it ran on the terminal, or on a server with no agent, without any
+    wait. For a missed task: how long it had run by then. Unset for such a
+    server: `delay_s` is taken, if the server had a core free for the task.
+    """
+    size_bytes: _builtins.float
+    """Its input, for a controller that never saw the request."""
     @_builtins.property
     def key(self) -> _task_pb2.TaskKey: ...
     @_builtins.property
@@ -492,14 +518,25 @@ class Report(_message.Message):
         delay_s: _builtins.float = ...,
         energy_j: _builtins.float | None = ...,
         given_up: _abc.Iterable[Global___GivenUp] | None = ...,
+        run_s: _builtins.float | None = ...,
+        size_bytes: _builtins.float | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_energy_j", b"_energy_j", "energy_j", b"energy_j", "key", b"key"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_energy_j", b"_energy_j", "_run_s", b"_run_s", "_size_bytes", b"_size_bytes", "energy_j", b"energy_j", "key", b"key", "run_s", b"run_s", "size_bytes", b"size_bytes"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_energy_j", b"_energy_j", "delay_s", b"delay_s", "energy_j", b"energy_j", "given_up", b"given_up", "key", b"key", "node", b"node", "outcome", b"outcome", "placement", b"placement", "sequence", b"sequence", "service", b"service"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_energy_j", b"_energy_j", "_run_s", b"_run_s", "_size_bytes", b"_size_bytes", "delay_s", b"delay_s", "energy_j", b"energy_j", "given_up", b"given_up", "key", b"key", "node", b"node", "outcome", b"outcome", "placement", b"placement", "run_s", b"run_s", "sequence", b"sequence", "service", b"service", "size_bytes", b"size_bytes"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__energy_j: _TypeAlias = _typing.Literal["energy_j"]  # noqa: Y015
     _WhichOneofArgType__energy_j: _TypeAlias = _typing.Literal["_energy_j", b"_energy_j"]  # noqa: Y015
+    _WhichOneofReturnType__run_s: _TypeAlias = _typing.Literal["run_s"]  # noqa: Y015
+    _WhichOneofArgType__run_s: _TypeAlias = _typing.Literal["_run_s", b"_run_s"]  # noqa: Y015
+    _WhichOneofReturnType__size_bytes: _TypeAlias = _typing.Literal["size_bytes"]  # noqa: Y015
+    _WhichOneofArgType__size_bytes: _TypeAlias = _typing.Literal["_size_bytes", b"_size_bytes"]  # noqa: Y015
+    @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__energy_j) -> _WhichOneofReturnType__energy_j | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__run_s) -> _WhichOneofReturnType__run_s | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__size_bytes) -> _WhichOneofReturnType__size_bytes | None: ...
 
 Global___Report: _TypeAlias = Report  # noqa: Y015
 

@@ -8,19 +8,33 @@ The rules that it keeps:
 - A task that turns up on a node is booked there, and nowhere else.
 - The terminal's report decides the outcome. A node's does so only for a terminal that
   said it would not report.
+- A run time is learnt from once: from the node's report, or from the terminal's where there
+  is no agent.
 """
 
 from offramp.v1 import node_pb2, task_pb2, terminal_pb2
 from offramp.words import OUTCOMES
 from offramp_controller.core import limits
 from offramp_controller.core.kernels import decision, reconcile
+from offramp_controller.core.learning import Learner
 from offramp_controller.core.nodes import Node, Nodes
 from offramp_controller.core.refusals import LimitReached
 from offramp_controller.core.settings import Settings
 from offramp_controller.core.tasks import Key, Task, Tasks, key_of
 from offramp_controller.core.totals import OTHER_SERVICE, Totals
+from offramp_controller.core.work_curve import Run
 
 _ATTEMPTS = 16  # the ended attempts remembered for one task
+_TIMED = (task_pb2.OUTCOME_ON_TIME, task_pb2.OUTCOME_MISSED)  # these say how long a task takes
+
+
+def _size_bytes(
+    task: Task, message: terminal_pb2.Report | node_pb2.HeldTask | node_pb2.EndedAttempt
+) -> float | None:
+    """The size that the task was asked with, which later estimates will be asked for too."""
+    if task.asked is not None:
+        return task.asked[1]
+    return message.size_bytes if message.HasField("size_bytes") else None
 
 
 class Books:
@@ -28,6 +42,7 @@ class Books:
         self.totals = Totals()
         self.nodes = Nodes(settings)
         self.tasks = Tasks(self.totals, settings.grace_s)
+        self.learner = Learner(self.nodes, settings.default_speed_hz)
 
     def check_room(self, keys: int) -> None:
         if len(self.tasks.by_key) + keys > limits.REMEMBERED_TASKS:
@@ -74,6 +89,7 @@ class Books:
         if self.tasks.count(task, OUTCOMES[report.outcome]):
             self.totals.delays_s.observe(report.delay_s)
             self.totals.energy_j += report.energy_j
+            self._learn_from_report(task, report)
         if report.outcome == task_pb2.OUTCOME_MISSED and now_s >= task.due_s:
             return  # its node has cancelled it by now, or cannot, and is still busy with it
         for node in (task.node, self.nodes.by_name.get(report.node)):
@@ -81,6 +97,32 @@ class Books:
                 outcome = report.outcome if node.spec.name == report.node else 0
                 if self._leave(task, node, outcome, now_s):
                     self.release(task, node, now_s)
+
+    def _learn_from_report(self, task: Task, report: terminal_pb2.Report) -> None:
+        size_bytes, run_s = _size_bytes(task, report), report.run_s
+        if size_bytes is None or report.outcome not in _TIMED:
+            return
+        if report.placement == task_pb2.PLACEMENT_LOCAL:
+            place, speed_hz = (task_pb2.PLACEMENT_LOCAL, report.key.terminal), task.terminal_hz
+        elif (node := self.nodes.by_name.get(report.node)) and not node.incarnation:
+            place = task_pb2.PLACEMENT_EDGE, report.node
+            speed_hz = node.declared_hz.get(report.service, 0.0)
+            if not report.HasField("run_s") and task.unqueued and task.node is node:
+                run_s = report.delay_s
+        else:
+            return
+        run = Run(place, size_bytes, run_s, task.asked[2] if task.asked else 0.0, speed_hz)
+        self.learner.ran(report.service, run, report.outcome == task_pb2.OUTCOME_ON_TIME)
+
+    def _learn_from_attempt(self, task: Task, node: Node, attempt: node_pb2.EndedAttempt) -> None:
+        size_bytes = _size_bytes(task, attempt)
+        if size_bytes is None or attempt.outcome not in _TIMED or task.timed_on is node:
+            return
+        task.timed_on = node
+        place = task_pb2.PLACEMENT_EDGE, node.spec.name
+        speed_hz = node.declared_hz.get(attempt.service, 0.0)
+        run = Run(place, size_bytes, attempt.served_s, attempt.work_cycles, speed_hz)
+        self.learner.ran(attempt.service, run, attempt.outcome == task_pb2.OUTCOME_ON_TIME)
 
     def apply_heartbeat(self, node: Node, beat: node_pb2.HeartbeatRequest, now_s: float) -> None:
         reconcile.begin(self.nodes.belief, node.handle, now_s)
@@ -98,8 +140,12 @@ class Books:
         reconcile.ended(belief, node.handle, task.handle)
         if attempt.outcome == task_pb2.OUTCOME_ON_TIME and not task.measured:
             task.measured = True
-            work_cycles = self.nodes.cycles_on(node, attempt.service, attempt.work_cycles)
+            work_cycles = attempt.work_cycles or self.learner.settled_cycles(
+                attempt.service, node, _size_bytes(task, attempt)
+            )
+            work_cycles = self.nodes.cycles_on(node, attempt.service, work_cycles)
             reconcile.measured(belief, node.handle, work_cycles, attempt.served_s)
+        self._learn_from_attempt(task, node, attempt)
         if task.node_decides:
             self.tasks.count(task, OUTCOMES[attempt.outcome])
 
@@ -117,6 +163,9 @@ class Books:
             self.nodes.make_room()
         stated = self.nodes.belief.task[0]
         stated["handle"], stated["deadline_s"] = task.handle, task.deadline_s
-        stated["work_cycles"] = self.nodes.cycles_on(node, held.service, held.work_cycles)
+        work_cycles = held.work_cycles or self.learner.work_cycles(
+            held.service, _size_bytes(task, held), task.deadline_s
+        )
+        stated["work_cycles"] = self.nodes.cycles_on(node, held.service, work_cycles)
         stated["priority"], stated["share"] = held.priority, held.cpu_share or 1.0
         reconcile.listed(self.nodes.belief, node.handle, held.deadline_s, held.served_s)

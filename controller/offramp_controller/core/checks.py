@@ -62,6 +62,7 @@ def _terminal_state(state: terminal_pb2.TerminalState) -> None:
         number("speed_hz", state.speed_hz, _LEAST)
     number("free_cpu_share", state.free_cpu_share, 0.0, 1.0)
     number("queue_cycles", state.queue_cycles)
+    number("queue_s", state.queue_s)
     number("battery_level", state.battery_level, 0.0, 1.0)
     number("channel_gain", state.channel_gain)
     if state.energy_j_per_cycle:
@@ -80,7 +81,8 @@ def decide(request: terminal_pb2.DecideRequest) -> None:
     name("task_id", request.task_id)
     name("service", request.service)
     number("size_bytes", request.size_bytes)
-    number("work_cycles", request.work_cycles, _LEAST)
+    if request.work_cycles or request.HasField("work_cycles"):
+        number("work_cycles", request.work_cycles, _LEAST)
     number("deadline_s", request.deadline_s, _LEAST, limits.DEADLINE_S)
     number("priority", request.priority, 0.0, 1.0)
     number("clock_s", request.clock_s)
@@ -107,6 +109,8 @@ def _report(report: terminal_pb2.Report) -> None:
         name("node", report.node)
     number("delay_s", report.delay_s)
     number("energy_j", report.energy_j)
+    number("run_s", report.run_s)
+    number("size_bytes", report.size_bytes)
     each("given_up", report.given_up, 64, _given_up)
 
 
@@ -140,7 +144,9 @@ def node_spec(spec: node_pb2.NodeSpec) -> None:
 def _attempt(attempt: node_pb2.HeldTask | node_pb2.EndedAttempt) -> None:
     _key(attempt.key)
     name("service", attempt.service)
-    number("work_cycles", attempt.work_cycles, _LEAST)
+    if attempt.HasField("work_cycles"):
+        number("work_cycles", attempt.work_cycles, _LEAST)
+    number("size_bytes", attempt.size_bytes)
     number("served_s", attempt.served_s)
 
 

@@ -13,7 +13,7 @@ Times never run backwards. The caller keeps calls from overlapping.
 
 from collections.abc import Iterable, Sequence
 
-from offramp.v1 import node_pb2, operator_pb2, terminal_pb2
+from offramp.v1 import node_pb2, operator_pb2, task_pb2, terminal_pb2
 from offramp.v1.terminal_pb2 import DecideRequest, DecideResponse
 from offramp_controller.core import checks, limits
 from offramp_controller.core.belief import set_weights
@@ -33,6 +33,14 @@ def _key(request: DecideRequest) -> Key:
 
 def _asked(request: DecideRequest) -> tuple[str, float, float]:
     return request.service, request.size_bytes, request.work_cycles
+
+
+def _behind(request: DecideRequest, queue_s: float) -> DecideRequest:
+    """The request as its terminal would send it with so much to run first."""
+    later = DecideRequest()
+    later.CopyFrom(request)
+    later.terminal_state.free_cpu_share, later.terminal_state.queue_s = 0.0, queue_s
+    return later
 
 
 class Controller:
@@ -99,7 +107,16 @@ class Controller:
         earlier: dict[Key, tuple[str, float, float]] = {}
         checks.each("requests", requests, limits.TASKS_PER_BATCH, lambda r: self._check(r, earlier))
         self.books.check_room(sum(1 + len(request.reports.reports) for request in requests))
-        return [self._decide(*pair) for pair in zip(requests, times_s, strict=True)]
+        responses = []
+        busy_s: dict[str, float] = {}  # until the last task placed on each terminal ends
+        for request, now_s in zip(requests, times_s, strict=True):
+            timed_queue = request.terminal_state.HasField("queue_s")
+            if timed_queue and request.terminal in busy_s:
+                request = _behind(request, busy_s[request.terminal])
+            responses.append(response := self._decide(request, now_s))
+            if timed_queue and response.placement == task_pb2.PLACEMENT_LOCAL:
+                busy_s[request.terminal] = response.predicted_delay_s
+        return responses
 
     def _decide(self, request: DecideRequest, now_s: float) -> DecideResponse:
         self.advance(now_s)
@@ -200,6 +217,7 @@ class Controller:
             fallbacks=totals.fallbacks,
             open_tasks=totals.open_tasks,
             window_s=self.settings.window_s,
+            learned=self.books.learner.learned(),
         )
         if reported:
             status.drop_rate = (reported - counts["on_time"]) / reported

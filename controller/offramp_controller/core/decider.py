@@ -11,7 +11,7 @@ from offramp.v1.terminal_pb2 import DecideRequest, DecideResponse
 from offramp_controller.core import limits
 from offramp_controller.core.books import Books
 from offramp_controller.core.kernels import decision, readings, scheduler
-from offramp_controller.core.kernels.records import LOCAL, OFFLOAD, REJECT, Belief
+from offramp_controller.core.kernels.records import LOCAL, OFFLOAD, REJECT, Array, Belief
 from offramp_controller.core.kernels.survey import survey
 from offramp_controller.core.policy import NamedPolicy, View, ask
 from offramp_controller.core.settings import Settings
@@ -56,10 +56,6 @@ class Decider:
 
     def _write_links(self, request: DecideRequest) -> int:
         nodes, default = self._books.nodes, self._settings.default_uplink_bits_per_s
-        if not request.links:
-            count = len(nodes.handles)
-            self._link_nodes[:count], self._link_rates[:count] = nodes.handles, default
-            return count
         count = 0
         for link in request.links:
             if (node := nodes.by_name.get(link.node)) is not None:
@@ -69,6 +65,15 @@ class Decider:
                     rate if rate or link.HasField("uplink_bits_per_s") else default
                 )
                 count += 1
+        if request.links and not request.links_are_partial:
+            return count
+        rates: Array | float = default
+        if count:
+            by_handle = np.full(len(self._link_rates), default)
+            by_handle[self._link_nodes[:count]] = self._link_rates[:count]
+            rates = by_handle[nodes.handles]
+        count = len(nodes.handles)
+        self._link_nodes[:count], self._link_rates[:count] = nodes.handles, rates
         return count
 
     def _priority(self, request: DecideRequest) -> float:
@@ -86,21 +91,26 @@ class Decider:
         )
 
     def _write_task(self, task: Task, request: DecideRequest, priority: float) -> None:
-        state = request.terminal_state
+        state, learner = request.terminal_state, self._books.learner
+        task.terminal_hz = state.speed_hz
+        speed_hz = task.terminal_hz or learner.terminal_hz(
+            request.service, request.terminal, bool(request.work_cycles)
+        )
         self._asked[0] = (
             task.handle,
             self._books.nodes.services.get(request.service, 0),
             request.size_bytes,
-            request.work_cycles,
+            request.work_cycles
+            or learner.work_cycles(request.service, request.size_bytes, request.deadline_s),
             request.deadline_s,
             priority,
             request.can_run_locally or not request.HasField("can_run_locally"),
             self._write_links(request),
-            state.speed_hz or self._settings.default_speed_hz,
+            speed_hz,
             state.energy_j_per_cycle,
             state.transmit_power_w,
             state.free_cpu_share if state.HasField("free_cpu_share") else -1.0,
-            state.queue_cycles,
+            state.queue_s * speed_hz if state.HasField("queue_s") else state.queue_cycles,
             state.waiting_tasks,
             state.battery_level if state.HasField("battery_level") else 1.0,
             state.channel_gain if state.HasField("channel_gain") else 1.0,
@@ -192,6 +202,9 @@ class Decider:
                 books.release(task, task.node, now_s)
             node = task.node = books.nodes.by_handle[handle]
             response.node, response.address = node.spec.name, node.spec.address
+            if not node.incarnation:
+                row = books.nodes.belief.nodes[handle]
+                task.unqueued = bool(row["count"] <= row["cores"])
         fallbacks = response.fallbacks
         for index, fallback in enumerate(fallbacks):
             if fallback.node == response.node:

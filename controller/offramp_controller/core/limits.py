@@ -11,3 +11,4 @@ TASKS_PER_WINDOW = 8192
 REPORTS_PER_CALL = 16_384
 REMEMBERED_TASKS = 1_000_000
 DEADLINE_S = 86_400.0
+LEARNED_SPEEDS = 32_768  # one for each service on each node or terminal

@@ -1,8 +1,8 @@
 """The site's nodes by name, and their handles in the belief."""
 
 import math
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -51,6 +51,7 @@ class Node:
     times_set_aside: int = 0
     set_aside_until_s: float = 0.0
     probe_fails: bool = False
+    declared_hz: dict[str, float] = field(default_factory=dict)  # by service; 0 if it has none
 
 
 class Nodes:
@@ -62,6 +63,8 @@ class Nodes:
         self.by_handle: dict[int, Node] = {}
         self.handles = np.zeros(0, np.int64)
         self.services: dict[str, int] = {}  # handle 0 is every service that nobody offers
+        # A node's speed for a service, by their names; 0 while nothing is known.
+        self.learned_hz: Callable[[str, str], float] = lambda node, service: 0.0
         self._default_speed_hz = settings.default_speed_hz
         self._drained: set[str] = set()
         self._free: list[int] = []
@@ -108,13 +111,25 @@ class Nodes:
             self.services.setdefault(offer.service, len(self.services) + 1)
         if len(self.services) >= self.belief.offers.shape[1]:
             self.belief = grown(self.belief, services=len(self.services) + 1)
-        row, offers = self.belief.nodes[node.handle], self.belief.offers[node.handle]
-        speed_hz = spec.speed_hz or self._default_speed_hz
-        write_spec(row, spec, speed_hz)
+        row = self.belief.nodes[node.handle]
+        write_spec(row, spec, spec.speed_hz or self._default_speed_hz)
         row["draining"] |= spec.name in self._drained
-        offers[:] = 0.0
-        for offer in spec.services:
-            offers[self.services[offer.service]] = speed_hz / (offer.speed_hz or speed_hz)
+        self.belief.offers[node.handle] = 0.0
+        node.declared_hz = {o.service: o.speed_hz or spec.speed_hz for o in spec.services}
+        for service in node.declared_hz:
+            self.write_offer(node, service)
+
+    def write_offer(self, node: Node, service: str) -> None:
+        """Set a node's speed for a service: as declared, or else as learned."""
+        own_hz = node.spec.speed_hz or self._default_speed_hz
+        speed_hz = node.declared_hz[service] or self.learned_hz(node.spec.name, service) or own_hz
+        self.belief.offers[node.handle, self.services[service]] = own_hz / speed_hz
+
+    def fastest_hz(self, service: str) -> float:
+        """The highest speed at which any node offers a service; 0 if none does."""
+        offers = self.belief.offers[:, self.services.get(service, 0)]
+        offered = offers > 0.0
+        return float((self.belief.nodes["speed_hz"][offered] / offers[offered]).max(initial=0.0))
 
     def cycles_on(self, node: Node, service: str, work_cycles: float) -> float:
         """Declared work, as cycles at the node's own speed."""

@@ -42,6 +42,9 @@ class Task:
     counted: bool = False
     measured: bool = False  # its run time has been learnt from
     node_decides: bool = False  # its terminal will not report
+    timed_on: Node | None = None  # the last node whose run time for it was learnt from
+    unqueued: bool = False  # it was booked on a server with no agent that had a core free
+    terminal_hz: float = 0.0  # its terminal's speed, if that was declared
 
     def response(self) -> DecideResponse:
         return DecideResponse.FromString(self.reply)
