@@ -1,5 +1,54 @@
 """What terminal and node programs import."""
 
-from offramp.errors import OfframpError
+from importlib import import_module
+from typing import TYPE_CHECKING
 
-__all__ = ["OfframpError"]
+from offramp.errors import (
+    ControllerUnavailable,
+    DeadlineMissed,
+    OfframpError,
+    TaskError,
+    TaskFailed,
+    TaskRefused,
+    UsageError,
+)
+from offramp.node.app import Node
+
+__all__ = [
+    "Agent",
+    "AsyncTerminal",
+    "ControllerUnavailable",
+    "DeadlineMissed",
+    "Decision",
+    "Node",
+    "OfframpError",
+    "Place",
+    "Result",
+    "TaskError",
+    "TaskFailed",
+    "TaskRefused",
+    "Terminal",
+    "UsageError",
+]
+
+if TYPE_CHECKING:
+    from offramp.node.agent import Agent
+    from offramp.terminal.asynchronous import AsyncTerminal
+    from offramp.terminal.blocking import Terminal
+    from offramp.terminal.results import Decision, Place, Result
+else:
+    # These load gRPC, which a node's workers do without: they start sooner and take less memory.
+    _MODULES = {
+        "Agent": "offramp.node.agent",
+        "AsyncTerminal": "offramp.terminal.asynchronous",
+        "Terminal": "offramp.terminal.blocking",
+        **dict.fromkeys(("Decision", "Place", "Result"), "offramp.terminal.results"),
+    }
+
+    def __getattr__(name: str) -> object:
+        if name not in _MODULES:
+            raise AttributeError(f"module 'offramp' has no attribute {name!r}")
+        return getattr(import_module(_MODULES[name]), name)
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__})

@@ -1,5 +1,6 @@
-"""Connections to a daemon, and its refusals as errors."""
+"""Every gRPC channel and listening port is opened here."""
 
+import socket
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Annotated
@@ -8,9 +9,9 @@ import grpc
 import typer
 
 from offramp.errors import OfframpError
+from offramp.wire import DEFAULT_TARGET, MAX_MESSAGE_BYTES, split_address
 
-DEFAULT_TARGET = "127.0.0.1:50051"
-MAX_MESSAGE_BYTES = 32 * 2**20
+__all__ = ["DEFAULT_TARGET", "MAX_MESSAGE_BYTES", "Target", "connect", "listen", "open_channel"]
 
 Target = Annotated[str, typer.Option(metavar="HOST:PORT", help="The daemon's address.")]
 
@@ -24,8 +25,38 @@ CHANNEL_OPTIONS = [
 ]
 
 
-def open_channel(target: str) -> grpc.Channel:
-    return grpc.insecure_channel(target, options=CHANNEL_OPTIONS)
+# A node that loses power closes no connection, so its silence has to be noticed.
+_AGENT_CHANNEL_OPTIONS = [
+    ("grpc.keepalive_time_ms", 1000),
+    ("grpc.keepalive_timeout_ms", 3000),
+    ("grpc.http2.ping_timeout_ms", 3000),
+    ("grpc.http2.max_pings_without_data", 0),
+    ("grpc.min_reconnect_backoff_ms", 2000),  # despite its name, the time allowed to connect
+]
+
+AGENT_SERVER_OPTIONS = [
+    ("grpc.so_reuseport", 0),  # or a second agent would silently share the port
+    ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES),
+    ("grpc.http2.max_ping_strikes", 0),  # terminals ping while they wait
+]
+
+
+def open_channel(target: str, *, to_agent: bool = False) -> grpc.Channel:
+    options = CHANNEL_OPTIONS + _AGENT_CHANNEL_OPTIONS if to_agent else CHANNEL_OPTIONS
+    return grpc.insecure_channel(target, options=options)
+
+
+def listen(server: grpc.Server, address: str) -> str:
+    """Bind, and return the address with the port that was given."""
+    host, port = split_address(address)
+    try:
+        # gRPC does not say why a bind failed, so ask the system first.
+        family = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0][0]
+        socket.create_server((host, port), family=family).close()
+        return f"{address.rpartition(':')[0]}:{server.add_insecure_port(address)}"
+    except (OSError, RuntimeError, UnicodeError) as error:
+        cause = str(getattr(error, "strerror", None) or error).partition(" (while")[0]
+        raise OfframpError(f"cannot listen on {address}: {cause}") from None
 
 
 @contextmanager

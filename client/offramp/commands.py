@@ -125,7 +125,9 @@ def _print_decision(reply: terminal_pb2.DecideResponse) -> None:
 def decide(
     service: Annotated[str, typer.Option(help="The service that the task needs.")],
     deadline: Annotated[float, typer.Option(metavar="SECONDS", help="The time left.")],
-    work: Annotated[float | None, typer.Option(metavar="CYCLES", help="Its work. [learned]")] = None,
+    work: Annotated[
+        float | None, typer.Option(metavar="CYCLES", help="Its work. [learned]")
+    ] = None,
     size: Annotated[float, typer.Option(metavar="BYTES", help="Its input.")] = 0.0,
     priority: Annotated[float | None, typer.Option(help="From 0 to 1.")] = None,
     terminal: Annotated[str, typer.Option(help="Who asks.")] = "command-line",

@@ -12,6 +12,26 @@ class UsageError(OfframpError):
     """A command or function was called wrongly."""
 
 
+class TaskError(OfframpError):
+    """A task ended with no result."""
+
+
+class DeadlineMissed(TaskError):
+    """The deadline passed first."""
+
+
+class TaskRefused(TaskError):
+    """No node had the service and room for the task, and it could not run locally."""
+
+
+class TaskFailed(TaskError):
+    """The task's function raised an error, or the nodes that it went to broke."""
+
+
+class ControllerUnavailable(TaskError):
+    """The controller did not answer, and the terminal knew of nowhere to run the task."""
+
+
 def suggest(word: str, known: Iterable[str]) -> str:
     """A hint for a mistyped `word`: the nearest of `known`, or else the list of them."""
     names = list(known)

@@ -104,7 +104,9 @@ class Learner:
         if work_declared:
             return self._default_hz
         node_hz = known.fastest_node_hz if known else 0.0
-        return (node_hz or self._nodes.fastest_hz(service) or self._default_hz) / _NODE_OVER_TERMINAL
+        return (
+            node_hz or self._nodes.fastest_hz(service) or self._default_hz
+        ) / _NODE_OVER_TERMINAL
 
     def _node_hz(self, name: str, service: str) -> float:
         if (known := self._services.get(service)) is None:

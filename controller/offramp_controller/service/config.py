@@ -7,8 +7,8 @@ from urllib.parse import urlsplit
 from pydantic import AfterValidator, Field, model_validator
 
 from offramp import words
-from offramp.channel import DEFAULT_TARGET
 from offramp.v1.node_pb2 import NodeSpec, Offer
+from offramp.wire import DEFAULT_TARGET, split_address
 from offramp_controller import toml_files
 from offramp_controller.core import limits
 from offramp_controller.core.settings import (
@@ -22,13 +22,6 @@ from offramp_controller.core.settings import (
 from offramp_controller.policies.bundle import Provider
 
 FORMAT_VERSION = 1
-
-
-def split_address(address: str) -> tuple[str, int]:
-    host, _, port = address.rpartition(":")
-    if not host or not port.isdecimal() or int(port) > 65535:
-        raise ValueError("expected HOST:PORT")
-    return host.strip("[]"), int(port)
 
 
 def _address(value: str) -> str:

@@ -16,9 +16,9 @@ from prometheus_client.registry import Collector
 
 from offramp.errors import OfframpError
 from offramp.v1 import task_pb2
+from offramp.wire import split_address
 from offramp.words import MASK_REASONS, PLACEMENTS
 from offramp_controller.core.totals import OTHER_SERVICE, OUTCOME_WORDS, Histogram
-from offramp_controller.service.config import split_address
 from offramp_controller.service.daemon import Daemon
 
 

@@ -1,6 +1,5 @@
 """A running daemon: its gRPC server, its metrics port and its probes."""
 
-import socket
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
@@ -11,11 +10,10 @@ from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 from prometheus_client import CollectorRegistry, ProcessCollector
 
-from offramp.channel import MAX_MESSAGE_BYTES
-from offramp.errors import OfframpError
+from offramp.channel import MAX_MESSAGE_BYTES, listen
 from offramp.v1 import node_pb2_grpc, operator_pb2_grpc, replay_pb2_grpc, terminal_pb2_grpc
 from offramp_controller.service import servicers
-from offramp_controller.service.config import Config, split_address
+from offramp_controller.service.config import Config
 from offramp_controller.service.daemon import Daemon
 from offramp_controller.service.metrics import DaemonMetrics, serve_metrics
 from offramp_controller.service.probes import start_probes
@@ -27,19 +25,6 @@ _STOP_GRACE_S = 5.0
 
 def _with_port(address: str, port: int) -> str:
     return f"{address.rpartition(':')[0]}:{port}"
-
-
-def _listen(server: grpc.Server, address: str) -> str:
-    """Bind, and return the address with the port that was given."""
-    host, port = split_address(address)
-    try:
-        # gRPC does not say why a bind failed, so ask the system first.
-        family = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0][0]
-        socket.create_server((host, port), family=family).close()
-        return _with_port(address, server.add_insecure_port(address))
-    except (OSError, RuntimeError, UnicodeError) as error:
-        cause = str(getattr(error, "strerror", None) or error).partition(" (while")[0]
-        raise OfframpError(f"cannot listen on {address}: {cause}") from None
 
 
 class Server:
@@ -83,7 +68,7 @@ class Server:
             checker.set(name, health_pb2.HealthCheckResponse.SERVING)
         names = [*_SERVICES, health.SERVICE_NAME, reflection.SERVICE_NAME]
         reflection.enable_server_reflection(names, server)
-        self.address = _listen(server, daemon.config.listen)
+        self.address = listen(server, daemon.config.listen)
         server.start()
         stack.callback(lambda: server.stop(_STOP_GRACE_S).wait())
         stack.callback(checker.enter_graceful_shutdown)

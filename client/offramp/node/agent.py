@@ -1,0 +1,137 @@
+"""A running node: its workers, its gRPC server and its heartbeats."""
+
+import atexit
+import dataclasses
+import logging
+import signal
+import socket
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from queue import SimpleQueue
+from typing import Self
+
+import grpc
+from grpc_health.v1 import health, health_pb2_grpc
+
+from offramp import wire, words
+from offramp.channel import AGENT_SERVER_OPTIONS, listen
+from offramp.errors import OfframpError, UsageError
+from offramp.node.app import Node
+from offramp.node.heartbeats import Heartbeats
+from offramp.node.pool import Pool
+from offramp.node.servicer import Servicer
+from offramp.node.worker_process import source_of
+from offramp.v1 import agent_pb2_grpc, node_pb2
+
+log = logging.getLogger("offramp.node")
+
+_SPARE_THREADS = 32  # each task held takes a thread; these refuse the rest at once
+_REPLY_GRACE_S = 5.0
+
+
+def _advertised(node: Node, bound: str) -> str:
+    host, port = wire.split_address(bound)
+    if node.advertise:
+        given_host, _, given_port = node.advertise.rpartition(":")
+        return f"{given_host}:{int(given_port) or port}"
+    return f"{socket.gethostname()}:{port}" if host in ("0.0.0.0", "::") else bound
+
+
+def _spec(node: Node, name: str, address: str) -> node_pb2.NodeSpec:
+    return node_pb2.NodeSpec(
+        name=name,
+        address=address,
+        services=[node_pb2.Offer(service=service) for service in node.handlers],
+        speed_hz=node.speed_hz,
+        cores=node.cores,
+        queue_limit_cycles=node.queue_limit_cycles,
+        queue_limit_tasks=node.queue_limit_tasks,
+        discipline=words.discipline(node.discipline),
+        cancels_running=node.cancels_running,
+        energy_j_per_cycle=node.energy_j_per_cycle,
+    )
+
+
+class Agent:
+    """Serves from when it is made until `close`, whether or not a controller answers.
+
+    Given `imported_from`, as MODULE:OBJECT, workers import the handlers from there.
+    """
+
+    def __init__(self, node: Node, imported_from: str | None = None) -> None:
+        if not node.handlers:
+            raise UsageError("the node has no services; register a function with `@app.service`")
+        node = self._node = dataclasses.replace(node, handlers=dict(node.handlers))
+        self._events: SimpleQueue[str] = SimpleQueue()  # why to stop; empty for a signal
+        self._closing = threading.Lock()
+        self._pool = Pool(node, imported_from or source_of(node))
+        with ExitStack() as stack:
+            stack.callback(self._pool.close)
+            self._pool.start()
+            threads = ThreadPoolExecutor(node.queue_limit_tasks + _SPARE_THREADS, "offramp-task")
+            stack.callback(threads.shutdown, wait=False)
+            self._server = grpc.server(threads, options=AGENT_SERVER_OPTIONS)
+            self._health = health.HealthServicer()
+            health_pb2_grpc.add_HealthServicer_to_server(self._health, self._server)
+            agent_pb2_grpc.add_AgentServiceServicer_to_server(Servicer(self._pool), self._server)
+            self.address = _advertised(node, listen(self._server, node.listen))
+            self.name = node.name or f"{socket.gethostname()[:64]}-{self.address.split(':')[-1]}"
+            self._server.start()
+            stack.callback(lambda: self._server.stop(_REPLY_GRACE_S).wait())
+            spec = _spec(node, self.name, self.address)
+            self._heartbeats = Heartbeats(node.target, spec, self._pool, self._rejected)
+            stack.callback(self._heartbeats.close)
+            stack.callback(self._pool.close)  # first of all, so that no call is left waiting
+            # multiprocessing would otherwise wait for the workers for ever.
+            atexit.register(self._pool.close)
+            stack.callback(atexit.unregister, self._pool.close)
+            self._stack = stack.pop_all()
+
+    def _rejected(self, reason: str) -> None:
+        log.error("%s", reason)
+        self._events.put(reason)
+
+    def wait_until_registered(self, timeout_s: float | None = None) -> bool:
+        return self._heartbeats.registered.wait(timeout_s)
+
+    def run_until_signalled(self) -> None:
+        """Drain and close on SIGTERM or SIGINT. A second signal cuts the drain short."""
+        before = {
+            number: signal.signal(number, lambda *_: self._events.put(""))
+            for number in (signal.SIGINT, signal.SIGTERM)
+        }
+        try:
+            log.info("node %r takes tasks on %s", self.name, self.address)
+            reason = self._events.get()
+            threading.Thread(target=self._stop_on_next_signal, daemon=True).start()
+        finally:
+            self.close()
+            self._events.put("")
+            for number, handler in before.items():
+                signal.signal(number, handler)
+        if reason:
+            raise OfframpError(reason)
+
+    def _stop_on_next_signal(self) -> None:
+        while self._events.get():
+            pass
+        self._pool.close()
+
+    def close(self) -> None:
+        """Take no more tasks, finish those held within `drain_s`, and leave the site."""
+        pool = self._pool
+        with self._closing, self._stack, pool.changed:
+            if pool.backlog.draining:
+                return
+            log.info("draining %d tasks", len(pool.backlog))
+            pool.backlog.draining = True
+            self._health.enter_graceful_shutdown()
+            self._heartbeats.beat_now()
+            pool.changed.wait_for(lambda: not pool.backlog, self._node.drain_s)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()

@@ -1,0 +1,151 @@
+"""The tasks that a node holds. It does no I/O and reads no clock.
+
+The rules that it keeps:
+
+- A task is refused if its service is not offered, the node is draining, or a limit would be
+  passed.
+- Tasks start in the order of the discipline. Ties go in arrival order.
+- Every attempt ends once, and its end is listed until a heartbeat with it is acknowledged.
+- A running task is served at its share of the cores, and never by more than one core.
+"""
+
+import threading
+from collections import deque
+from dataclasses import dataclass, field
+
+from offramp.node.app import Node
+from offramp.v1 import node_pb2, task_pb2
+from offramp.v1.agent_pb2 import RunRequest, RunResponse
+
+_UNACKNOWLEDGED = 8192  # ended attempts; through a long outage the oldest are dropped
+
+Key = tuple[str, int, str]
+
+
+@dataclass(slots=True, eq=False)
+class Attempt:
+    request: RunRequest
+    size_bytes: int
+    due_s: float
+    served_s: float = 0.0
+    response: RunResponse = field(default_factory=RunResponse)
+    ended: threading.Event = field(default_factory=threading.Event)
+
+    @property
+    def key(self) -> Key:
+        key = self.request.key
+        return key.terminal, key.terminal_incarnation, key.task_id
+
+    @property
+    def share(self) -> float:
+        return self.request.cpu_share or 1.0
+
+    @property
+    def work_cycles(self) -> float | None:
+        return self.request.work_cycles or None
+
+
+class Backlog:
+    def __init__(self, node: Node) -> None:
+        self.waiting: dict[Key, Attempt] = {}
+        self.running: dict[Key, Attempt] = {}
+        self.draining = False
+        self._node = node
+        self._clock_s = 0.0
+        self._ended: deque[node_pb2.EndedAttempt] = deque(maxlen=_UNACKNOWLEDGED)
+        self._ended_so_far = 0
+
+    def __len__(self) -> int:
+        return len(self.waiting) + len(self.running)
+
+    def _serve(self, now_s: float) -> None:
+        """Credit the running tasks with their time on a core since the last event."""
+        span_s, self._clock_s = now_s - self._clock_s, now_s
+        cores, weight = float(self._node.cores), sum(a.share for a in self.running.values())
+        for attempt in sorted(self.running.values(), key=lambda a: -a.share):
+            rate = min(1.0, cores * attempt.share / max(weight, attempt.share))
+            attempt.served_s += rate * span_s
+            cores, weight = max(cores - rate, 0.0), weight - attempt.share
+
+    def _refusal(self, attempt: Attempt, now_s: float) -> str:
+        node = self._node
+        if attempt.request.service not in node.handlers:
+            return f"it does not offer the service {attempt.request.service!r}"
+        if self.draining:
+            return "it is draining"
+        if len(self) >= node.queue_limit_tasks:
+            return f"it holds {len(self)} tasks already"
+        if node.queue_limit_cycles and node.speed_hz:
+            self._serve(now_s)
+            held = (attempt, *self.waiting.values(), *self.running.values())
+            left = sum(max(a.request.work_cycles - a.served_s * node.speed_hz, 0.0) for a in held)
+            if left > node.queue_limit_cycles:
+                return f"its queue would pass {node.queue_limit_cycles:g} cycles"
+        return ""
+
+    def admit(self, attempt: Attempt, now_s: float) -> None:
+        """Queue a task, or end it at once."""
+        if attempt.key in self.waiting or attempt.key in self.running:
+            # The first attempt goes on, so this one's end is none of the controller's business.
+            attempt.response.outcome = task_pb2.OUTCOME_REFUSED
+            attempt.response.error = "it holds this task already"
+            attempt.ended.set()
+        elif reason := self._refusal(attempt, now_s):
+            self.end(attempt, RunResponse(outcome=task_pb2.OUTCOME_REFUSED, error=reason), now_s)
+        else:
+            self.waiting[attempt.key] = attempt
+
+    def in_order(self) -> list[Attempt]:
+        """The waiting tasks, the next to start first."""
+        attempts = list(self.waiting.values())
+        if self._node.discipline == "priority":
+            attempts.sort(key=lambda attempt: -attempt.request.priority)
+        elif self._node.discipline == "deadline":
+            attempts.sort(key=lambda attempt: attempt.due_s)
+        return attempts
+
+    def start(self, attempt: Attempt, now_s: float) -> None:
+        self._serve(now_s)
+        self.running[attempt.key] = self.waiting.pop(attempt.key)
+
+    def end(self, attempt: Attempt, response: RunResponse, now_s: float) -> None:
+        if attempt.ended.is_set():
+            return
+        self._serve(now_s)
+        self.waiting.pop(attempt.key, None)
+        self.running.pop(attempt.key, None)
+        self._ended_so_far += 1
+        self._ended.append(
+            node_pb2.EndedAttempt(
+                key=attempt.request.key,
+                service=attempt.request.service,
+                outcome=response.outcome,
+                work_cycles=attempt.work_cycles,
+                served_s=attempt.served_s,
+                size_bytes=attempt.size_bytes,
+            )
+        )
+        attempt.response = response
+        attempt.ended.set()
+
+    def report(self, beat: node_pb2.HeartbeatRequest, now_s: float) -> int:
+        """Fill in a heartbeat. Returns what to `acknowledge` once the controller has."""
+        self._serve(now_s)
+        beat.node.draining = self.draining
+        beat.ended.extend(self._ended)
+        for attempt in (*self.running.values(), *self.waiting.values()):
+            beat.held.add(
+                key=attempt.request.key,
+                service=attempt.request.service,
+                work_cycles=attempt.work_cycles,
+                served_s=attempt.served_s,
+                priority=attempt.request.priority,
+                deadline_s=attempt.due_s - now_s,
+                cpu_share=attempt.share,
+                size_bytes=attempt.size_bytes,
+            )
+        return self._ended_so_far
+
+    def acknowledge(self, mark: int) -> None:
+        while len(self._ended) > self._ended_so_far - mark:
+            self._ended.popleft()

@@ -1,0 +1,63 @@
+"""`offramp node`."""
+
+import dataclasses
+import logging
+from typing import Annotated, Any
+
+import typer
+
+from offramp.errors import UsageError
+from offramp.imports import import_object
+from offramp.node.agent import Agent
+from offramp.node.app import Discipline, Node
+
+
+def _address(text: str) -> Any:
+    return typer.Option(metavar="HOST:PORT", help=text)
+
+
+def node(
+    app: Annotated[
+        str, typer.Argument(metavar="MODULE:OBJECT", help="An offramp.Node with its services.")
+    ],
+    name: Annotated[str | None, typer.Option(help="Unique in the site. [HOSTNAME-PORT]")] = None,
+    target: Annotated[str | None, _address("The daemon's address. [127.0.0.1:50051]")] = None,
+    listen: Annotated[str | None, _address("For tasks. [127.0.0.1, a free port]")] = None,
+    advertise: Annotated[str | None, _address("What terminals are told. [as --listen]")] = None,
+    discipline: Annotated[
+        Discipline | None, typer.Option(help="The order of service. [deadline]")
+    ] = None,
+    cores: Annotated[int | None, typer.Option(help="The cores to use. [1]")] = None,
+    workers: Annotated[
+        int | None, typer.Option(help="Under `shares`, the tasks run at once. [4 a core]")
+    ] = None,
+    queue_limit: Annotated[
+        int | None, typer.Option(metavar="TASKS", help="Refuse any beyond so many. [256]")
+    ] = None,
+    speed: Annotated[
+        float | None, typer.Option(metavar="HZ", help="Of one core. [learned]")
+    ] = None,
+    drain: Annotated[
+        float | None, typer.Option(metavar="SECONDS", help="The longest wait at SIGTERM. [30]")
+    ] = None,
+) -> None:
+    """Run a node's services. Flags override the object's settings. SIGTERM drains it."""
+    found = import_object(app)
+    if not isinstance(found, Node):
+        raise UsageError(f"{app} is a {type(found).__name__}, not an offramp.Node")
+    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
+    logging.getLogger("offramp").setLevel(logging.INFO)
+    flags: dict[str, Any] = {
+        "name": name,
+        "target": target,
+        "listen": listen,
+        "advertise": advertise,
+        "discipline": discipline,
+        "cores": cores,
+        "workers": workers,
+        "queue_limit_tasks": queue_limit,
+        "speed_hz": speed,
+        "drain_s": drain,
+    }
+    given = {key: value for key, value in flags.items() if value is not None}
+    Agent(dataclasses.replace(found, **given), imported_from=app).run_until_signalled()

@@ -1,0 +1,138 @@
+"""What runs in a worker process: one task at a time, for as long as its agent lives.
+
+The pipe to the agent is private to the two. A payload crosses it as bytes, and nothing that
+came over the network is ever unpickled.
+"""
+
+import contextlib
+import inspect
+import os
+import pickle
+import signal
+import threading
+import traceback
+from collections.abc import Coroutine, Iterator
+from multiprocessing import parent_process
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any, Literal, NamedTuple, cast
+
+from offramp import wire
+from offramp.imports import import_object
+from offramp.node.app import Handler, Node
+
+_ERROR_CHARACTERS = 2000
+
+# Where a worker finds the handlers: MODULE:OBJECT, or the agent's own pickle of their names.
+Source = str | bytes
+
+
+class Order(NamedTuple):
+    service: str
+    payload: bytes
+    interrupt_after_s: float | None
+    niceness: int  # above the agent's own
+
+
+class Answer(NamedTuple):
+    kind: Literal["done", "raised", "interrupted"]
+    output: bytes = b""
+    error: str = ""
+    trace: str = ""
+
+
+class Interrupted(BaseException):
+    """Raised in a handler at its deadline. `except Exception` does not swallow it."""
+
+
+def _describe(error: BaseException) -> str:
+    text = traceback.format_exception_only(error)[-1].strip()[:_ERROR_CHARACTERS]
+    return text.encode(errors="replace").decode()
+
+
+def _threads() -> list[int]:
+    """Linux keeps a nice value and an affinity for each thread. Elsewhere 0 is the process."""
+    return [int(path.name) for path in Path("/proc/self/task").glob("*")] or [0]
+
+
+def _set_niceness(value: int) -> None:
+    for thread in _threads():
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            os.setpriority(os.PRIO_PROCESS, thread, value)
+
+
+def _exit_with_agent() -> None:
+    if (agent := parent_process()) is not None:
+        agent.join()
+        os._exit(1)
+
+
+@contextlib.contextmanager
+def _interrupting(after_s: float | None) -> Iterator[None]:
+    if after_s is None or not hasattr(signal, "setitimer"):
+        yield
+        return
+    armed = True
+
+    def interrupt(*_: object) -> None:
+        if armed:
+            raise Interrupted
+
+    signal.signal(signal.SIGALRM, interrupt)
+    try:
+        signal.setitimer(signal.ITIMER_REAL, max(after_s, 1e-6))
+        yield
+    finally:
+        armed = False
+        signal.setitimer(signal.ITIMER_REAL, 0.0)
+
+
+def _run(handler: Handler, order: Order) -> Answer:
+    try:
+        with _interrupting(order.interrupt_after_s):
+            output: object = handler(order.payload)
+            if inspect.iscoroutine(output):
+                output = _await(output)
+        return Answer("done", wire.as_payload("the handler's result", output))
+    except Interrupted:
+        return Answer("interrupted")
+    except Exception as error:
+        return Answer("raised", error=_describe(error), trace=traceback.format_exc())
+
+
+def _await(coroutine: Coroutine[Any, Any, object]) -> object:
+    import asyncio  # slow to import, and most handlers do without
+
+    return asyncio.run(coroutine)
+
+
+def _load(source: Source) -> dict[str, Handler]:
+    if isinstance(source, str):
+        return cast(Node, import_object(source)).handlers
+    return cast(dict[str, Handler], pickle.loads(source))
+
+
+def work(pipe: Connection, source: Source, cpus: list[int]) -> None:
+    """Say why the handlers cannot be loaded, or else send None and then answer orders."""
+    # A signal to the whole process group is the agent's to act on: it drains.
+    # A handler, unlike SIG_IGN, is not passed on to programs that a task starts.
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, lambda *_: None)
+    if cpus:
+        for thread in _threads():
+            os.sched_setaffinity(thread, cpus)
+    threading.Thread(target=_exit_with_agent, daemon=True).start()
+    with contextlib.suppress(EOFError, OSError):
+        try:
+            handlers = _load(source)
+        except Exception as error:
+            pipe.send(_describe(error))
+            return
+        pipe.send(None)
+        niceness = 0
+        while True:
+            order: Order = pipe.recv()
+            if order.niceness > niceness and hasattr(os, "setpriority"):
+                _set_niceness(os.getpriority(os.PRIO_PROCESS, 0) + order.niceness - niceness)
+                niceness = order.niceness
+            pipe.send(_run(handlers[order.service], order))

@@ -1,0 +1,226 @@
+"""The terminal, for asyncio."""
+
+import asyncio
+import itertools
+import secrets
+import socket
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Self, get_args
+
+from offramp import wire
+from offramp.errors import ControllerUnavailable, UsageError, suggest
+from offramp.terminal.controller_link import ControllerLink
+from offramp.terminal.decisions import Decisions
+from offramp.terminal.journey import Journey, write_place
+from offramp.terminal.local_queue import LocalFunction, LocalQueue
+from offramp.terminal.node_links import NodeLinks
+from offramp.terminal.results import Decision, Outcome, Place, Result
+from offramp.v1 import task_pb2
+from offramp.v1.agent_pb2 import RunRequest
+from offramp.v1.terminal_pb2 import DecideRequest, Report, TerminalState
+
+_MOST_LOCAL_WORKERS = 1024
+_MISSED = task_pb2.OUTCOME_MISSED
+
+
+class AsyncTerminal:
+    """Offloads tasks through the controller at `target`. It belongs to one event loop.
+
+    `name` is that of the host unless given; the controller learns a terminal's speed by it.
+    `patience` is the part of a deadline, up to a second, that a task waits for the controller.
+    `local_workers` local functions run at once. The rest describe the terminal, if known.
+    """
+
+    def __init__(
+        self,
+        target: str = wire.DEFAULT_TARGET,
+        *,
+        name: str | None = None,
+        patience: float = 0.2,
+        local_workers: int = 1,
+        speed_hz: float | None = None,
+        energy_j_per_cycle: float | None = None,
+        transmit_power_w: float = 0.0,
+    ) -> None:
+        self.name = socket.gethostname()[: wire.NAME_CHARACTERS] if name is None else name
+        wire.check_address("target", target)
+        wire.check_name("name", self.name)
+        wire.check_number("patience", patience, high=1.0)
+        wire.check_count("local_workers", local_workers, _MOST_LOCAL_WORKERS)
+        wire.check_number("speed_hz", speed_hz)
+        wire.check_number("energy_j_per_cycle", energy_j_per_cycle or None, 1e-40)
+        wire.check_number("transmit_power_w", transmit_power_w, 0.0)
+        self._state = TerminalState(
+            speed_hz=speed_hz,
+            energy_j_per_cycle=energy_j_per_cycle,
+            transmit_power_w=transmit_power_w,
+        )
+        self._incarnation = secrets.randbits(63)
+        self._task_ids = itertools.count(1)
+        self._local = LocalQueue(local_workers)
+        self._nodes = NodeLinks()
+        self._link = ControllerLink(target, self.name, self._incarnation, self._describe)
+        self._decisions = Decisions(self._link, patience)
+        self._loop: asyncio.AbstractEventLoop | None = None
+        self._closed = False
+        self._calls = 0
+        self._idle = asyncio.Event()
+
+    def _describe(self, request: DecideRequest) -> None:
+        request.terminal_state.CopyFrom(self._state)
+        self._local.describe(request.terminal_state)
+        del request.links[:]
+        rates = self._nodes.uplinks.rates_bits_per_s(request.size_bytes, time.monotonic())
+        for node, rate in rates.items():
+            request.links.add(node=node, uplink_bits_per_s=min(rate, wire.MOST))
+
+    @contextmanager
+    def _call(self) -> Iterator[None]:
+        if self._closed:
+            raise UsageError("the terminal is closed")
+        self._loop = self._loop or asyncio.get_running_loop()
+        if self._loop is not asyncio.get_running_loop():
+            raise UsageError("an AsyncTerminal belongs to the event loop that first used it")
+        self._calls += 1
+        self._idle.clear()
+        try:
+            yield
+        finally:
+            self._calls -= 1
+            if not self._calls:
+                self._idle.set()
+
+    async def decide(
+        self,
+        service: str,
+        *,
+        size_bytes: float,
+        deadline_s: float,
+        can_run_locally: bool = True,
+        priority: float | None = None,
+        work_cycles: float | None = None,
+    ) -> Decision:
+        """Ask where a task should run, which books it there. Tell `report` how it ended."""
+        arrived_s = time.monotonic()
+        wire.check_name("service", service)
+        wire.check_number("size_bytes", size_bytes, 0.0)
+        wire.check_number("deadline_s", deadline_s or 0, high=wire.DEADLINE_S)
+        wire.check_number("priority", priority, 0.0, 1.0)
+        wire.check_number("work_cycles", work_cycles)
+        key = task_pb2.TaskKey(
+            terminal=self.name,
+            terminal_incarnation=self._incarnation,
+            task_id=str(next(self._task_ids)),
+        )
+        request = DecideRequest(
+            terminal=key.terminal,
+            terminal_incarnation=key.terminal_incarnation,
+            task_id=key.task_id,
+            service=service,
+            size_bytes=size_bytes,
+            work_cycles=work_cycles,
+            deadline_s=deadline_s,
+            priority=priority,
+            can_run_locally=bool(can_run_locally),
+            links_are_partial=True,
+        )
+        with self._call():
+            try:
+                return await self._decisions.decide(request, key, arrived_s)
+            except ControllerUnavailable:
+                self._send(Report(key=key, service=service, outcome=_MISSED), arrived_s)
+                raise
+
+    async def run(
+        self,
+        service: str,
+        payload: bytes,
+        *,
+        deadline_s: float,
+        local: LocalFunction | None = None,
+        priority: float | None = None,
+        work_cycles: float | None = None,
+    ) -> Result:
+        """Run a task wherever is best, or raise a TaskError by its deadline.
+
+        `local` does the service's work on this terminal. A task can run twice: a node that
+        seemed to die may have run it too.
+        """
+        payload = wire.as_payload("the payload", payload)
+        if local is not None and not callable(local):
+            raise UsageError(f"local: expected a function, found {type(local).__name__}")
+        with self._call():
+            decision = await self.decide(
+                service,
+                size_bytes=len(payload),
+                deadline_s=deadline_s,
+                can_run_locally=local is not None,
+                priority=priority,
+                work_cycles=work_cycles,
+            )
+            request = RunRequest(
+                key=decision.key, service=service, payload=payload, work_cycles=work_cycles
+            )
+            report = _blank_report(decision)
+            journey = Journey(decision, request, decision.arrived_s + deadline_s, report)
+            try:
+                return await journey.run(self._nodes, self._local, local)
+            except asyncio.CancelledError:
+                if report.node:  # no outcome, so it ends as unreported; but its room is freed
+                    report.given_up.add(node=report.node)
+                raise
+            finally:
+                self._send(report, decision.arrived_s)
+
+    async def report(
+        self,
+        decision: Decision,
+        outcome: Outcome = "on_time",
+        *,
+        place: Place | None = None,
+        run_s: float | None = None,
+    ) -> None:
+        """Say how a task from `decide` ended, and where, if not at `decision.place`.
+
+        `run_s` is how long it ran, without any wait. The controller learns from it.
+        """
+        if outcome not in get_args(Outcome):
+            hint = suggest(str(outcome), get_args(Outcome))
+            raise UsageError(f"outcome: unknown value {outcome!r}; {hint}")
+        wire.check_number("run_s", run_s, 0.0)
+        if place is not None and place.node is not None:
+            wire.check_name("place.node", place.node)
+        report = _blank_report(decision)
+        report.outcome = task_pb2.Outcome.Value(f"OUTCOME_{outcome.upper()}")
+        write_place(report, place or decision.place)
+        if run_s is not None:
+            report.run_s = run_s
+        with self._call():
+            self._send(report, decision.arrived_s)
+
+    def _send(self, report: Report, arrived_s: float) -> None:
+        report.delay_s = time.monotonic() - arrived_s
+        self._link.report(report)
+
+    async def close(self) -> None:
+        """Wait for the calls in flight, which their deadlines bound, and send the last reports."""
+        if self._closed:
+            return
+        self._closed = True
+        if self._calls:
+            await self._idle.wait()
+        self._local.close()
+        self._nodes.close()
+        await self._link.close()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()
+
+
+def _blank_report(decision: Decision) -> Report:
+    return Report(key=decision.key, service=decision.service, size_bytes=decision.size_bytes)

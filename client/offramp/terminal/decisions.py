@@ -1,0 +1,89 @@
+"""Gets a decision from the controller, or makes one when the controller does not answer."""
+
+import asyncio
+import time
+from collections import deque
+
+from offramp.errors import ControllerUnavailable
+from offramp.terminal.controller_link import ControllerLink
+from offramp.terminal.results import LOCAL, Decision, Place
+from offramp.v1 import task_pb2
+from offramp.v1.terminal_pb2 import DecideRequest, DecideResponse, Fallback
+
+_LONGEST_WAIT_S = 1.0
+_RETRY_S = 0.05
+_KNOWN_NODES = 8  # for each service
+_SERVICES = 1024
+_UNSCORED_PRIORITY = 0.5
+
+
+def _place(message: DecideResponse | Fallback) -> Place | None:
+    if message.placement == task_pb2.PLACEMENT_EDGE:
+        return Place(message.node, message.address)
+    return LOCAL if message.placement == task_pb2.PLACEMENT_LOCAL else None
+
+
+class Decisions:
+    """`patience` is the part of a deadline spent waiting for the controller."""
+
+    def __init__(self, link: ControllerLink, patience: float) -> None:
+        self._link = link
+        self._patience = patience
+        self._known: dict[str, deque[Place]] = {}  # by service, the latest named first
+
+    def _remember(self, service: str, places: list[Place]) -> None:
+        if nodes := [place for place in places if not place.is_local]:
+            names = {place.node for place in nodes}
+            older = [place for place in self._known.pop(service, ()) if place.node not in names]
+            self._known[service] = deque([*nodes, *older][:_KNOWN_NODES])
+            if len(self._known) > _SERVICES:
+                del self._known[next(iter(self._known))]
+
+    def _own_choice(self, request: DecideRequest) -> list[Place]:
+        """Locally, or else on the nodes last known, which take turns."""
+        known = self._known.get(request.service, deque())
+        places = [LOCAL, *known] if request.can_run_locally else list(known)
+        known.rotate(-1)
+        return places
+
+    async def _ask(self, request: DecideRequest, due_s: float) -> DecideResponse | None:
+        link = self._link
+        if request.can_run_locally or request.service in self._known:
+            wait_s = min(self._patience * request.deadline_s, _LONGEST_WAIT_S)
+            return None if link.down else await link.ask(request, due_s, wait_s)
+        # With nowhere else to go, the task loses nothing by waiting.
+        while (left_s := due_s - time.monotonic()) > 0.0:
+            if (response := await link.ask(request, due_s, left_s)) is not None:
+                return response
+            await asyncio.sleep(min(_RETRY_S, due_s - time.monotonic()))
+        raise ControllerUnavailable(
+            f"no controller answered at {link.target} before the deadline, no node is known for "
+            f"{request.service!r}, and the task cannot run locally"
+        )
+
+    async def decide(
+        self, request: DecideRequest, key: task_pb2.TaskKey, arrived_s: float
+    ) -> Decision:
+        response = await self._ask(request, arrived_s + request.deadline_s)
+        places = []
+        if response is not None and (first := _place(response)) is not None:
+            places = [first, *filter(None, map(_place, response.fallbacks))]
+            self._remember(request.service, places)
+        elif response is None or self._link.just_restarted:
+            response, places = None, self._own_choice(request)
+        if request.can_run_locally and LOCAL not in places:
+            places.append(LOCAL)
+        own_priority = request.priority if request.HasField("priority") else _UNSCORED_PRIORITY
+        return Decision(
+            place=places[0] if places else None,
+            fallbacks=tuple(places[1:]),
+            service=request.service,
+            size_bytes=request.size_bytes,
+            cpu_share=(response.cpu_share if response else 0.0) or 1.0,
+            priority=response.priority if response else own_priority,
+            predicted_delay_s=response.predicted_delay_s if response else None,
+            at_risk=response.at_risk if response else False,
+            by_controller=response is not None,
+            key=key,
+            arrived_s=arrived_s,
+        )

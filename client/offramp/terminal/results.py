@@ -1,0 +1,49 @@
+"""What a terminal's calls return."""
+
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
+
+from offramp.v1 import task_pb2
+
+Outcome = Literal["on_time", "missed", "refused", "failed"]
+
+
+class Place(NamedTuple):
+    """A node and its address, or the terminal itself."""
+
+    node: str | None = None
+    address: str = ""
+
+    @property
+    def is_local(self) -> bool:
+        return self.node is None
+
+    def __str__(self) -> str:
+        return "local" if self.node is None else self.node
+
+
+LOCAL = Place()
+
+
+@dataclass(frozen=True)
+class Decision:
+    place: Place | None  # None: nowhere can take the task
+    fallbacks: tuple[Place, ...]  # where to go if a node refuses, soonest first
+    service: str
+    size_bytes: float
+    cpu_share: float
+    priority: float
+    predicted_delay_s: float | None  # None: the controller did not answer
+    at_risk: bool
+    by_controller: bool  # False: the terminal chose for itself
+    key: task_pb2.TaskKey = field(repr=False)
+    arrived_s: float = field(repr=False)  # on the monotonic clock
+
+
+@dataclass(frozen=True)
+class Result:
+    output: bytes = field(repr=False)
+    place: Place  # where it ran
+    delay_s: float
+    decision: Decision = field(repr=False)
+    given_up: tuple[Place, ...] = ()  # the nodes that refused it or broke first

@@ -1,0 +1,60 @@
+"""What the protocol allows, so that terminals and agents never send what would be refused."""
+
+from offramp.errors import UsageError
+
+DEFAULT_TARGET = "127.0.0.1:50051"
+MAX_MESSAGE_BYTES = 32 * 2**20
+PAYLOAD_BYTES = MAX_MESSAGE_BYTES - 2**12  # leaves room for the rest of its message
+NAME_CHARACTERS = 128
+CORES = 4096
+TASKS_PER_NODE = 1024
+DEADLINE_S = 86_400.0
+LEAST, MOST = 1e-9, 1e18  # of any amount that must be above zero
+
+
+def split_address(address: str) -> tuple[str, int]:
+    host, _, port = address.rpartition(":")
+    if not host or not port.isdecimal() or int(port) > 65535:
+        raise ValueError("expected HOST:PORT")
+    return host.strip("[]"), int(port)
+
+
+def check_address(field: str, value: str) -> None:
+    try:
+        split_address(value if isinstance(value, str) else "")
+    except ValueError as error:
+        raise UsageError(f"{field}: {error}, found {value!r}") from None
+
+
+def check_name(field: str, value: str) -> None:
+    if not isinstance(value, str) or not 0 < len(value) <= NAME_CHARACTERS:
+        problem = f"expected 1 to {NAME_CHARACTERS} characters"
+    elif value.encode(errors="replace").decode() != value:
+        problem = "expected text that UTF-8 can hold"
+    else:
+        return
+    raise UsageError(f"{field}: {problem}, found {value!r:.60}")
+
+
+def check_number(field: str, value: float | None, low: float = LEAST, high: float = MOST) -> None:
+    """None passes: it leaves an optional field unset."""
+    try:
+        if value is None or low <= value <= high:
+            return
+    except TypeError:
+        pass
+    raise UsageError(f"{field}: expected a number from {low:g} to {high:g}, found {value!r:.60}")
+
+
+def check_count(field: str, value: int | None, most: int) -> None:
+    if value is not None and not (isinstance(value, int) and 1 <= value <= most):
+        raise UsageError(f"{field}: expected a whole number from 1 to {most}, found {value!r:.60}")
+
+
+def as_payload(what: str, value: object) -> bytes:
+    if not isinstance(value, bytes | bytearray | memoryview):
+        raise UsageError(f"{what} must be bytes, found {type(value).__name__}")
+    payload = bytes(value)
+    if len(payload) > PAYLOAD_BYTES:
+        raise UsageError(f"{what} has {len(payload):,} bytes; the limit is {PAYLOAD_BYTES:,}")
+    return payload
