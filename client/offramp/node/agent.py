@@ -92,6 +92,12 @@ class Agent:
         log.error("%s", reason)
         self._events.put(reason)
 
+    @property
+    def tasks_held(self) -> int:
+        """Those running and those waiting."""
+        with self._pool.changed:
+            return len(self._pool.backlog)
+
     def wait_until_registered(self, timeout_s: float | None = None) -> bool:
         return self._heartbeats.registered.wait(timeout_s)
 

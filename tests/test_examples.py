@@ -1,0 +1,96 @@
+"""The examples, run as their pages say."""
+
+import json
+import re
+import runpy
+import shutil
+import subprocess
+import sys
+from contextlib import ExitStack
+from pathlib import Path
+
+import pytest
+
+import processes
+from offramp_controller.service.config import load_config
+from real_site import node_process, ready_nodes, status, until
+
+ROOT = Path(__file__).parents[1]
+EXAMPLES = ROOT / "examples"
+
+
+def run(*command, cwd, check=True):
+    done = subprocess.run(command, cwd=cwd, capture_output=True, text=True, timeout=300)
+    assert not (check and done.returncode), done.stderr
+    return done
+
+
+@pytest.mark.parametrize("name", ["nodes.py", "camera.py"])
+def test_the_node_and_the_terminal_are_short_and_state_no_cycles(name):
+    source = (EXAMPLES / "images" / name).read_text()
+    assert len([line for line in source.splitlines() if line]) <= 15
+    assert not re.search("cycles|_hz", source)
+    assert source in (ROOT / "docs" / "first-offload.md").read_text()
+
+
+def test_images_are_filtered_on_nodes_with_different_services(serve):
+    target, folder = serve(heartbeat_interval_s=0.5).address, EXAMPLES / "images"
+    with ExitStack() as stack:
+        for name in ("rack", "shelf", "kiosk"):
+            stack.enter_context(node_process(f"nodes:{name}", target, cwd=folder))
+        until(lambda: len(ready_nodes(target)) == 3)
+        lines = run(sys.executable, "camera.py", target, cwd=folder).stdout.splitlines()
+        until(lambda: len(status(target).learned) == 2)
+        shown = processes.offramp("status", "--target", target).stdout
+        as_json = json.loads(processes.offramp("status", "--target", target, "--json").stdout)
+    placed = r"\d+ px: denoise on (rack|shelf), edges on (rack|kiosk|local)"
+    assert len(lines) == 12
+    assert all(re.fullmatch(placed, line) for line in lines), lines
+    assert re.search(r"Learned of denoise, from \d+ runs: .* cycles\n.*\n.*\n *\w+ +node", shown)
+    assert [learned["service"] for learned in as_json["learned"]] == ["denoise", "edges"]
+
+
+def test_plain_http_servers_are_used_probed_and_learned(serve, tmp_path):
+    folder, servers = EXAMPLES / "http", {}
+    text = (folder / "offramp.toml").read_text()
+    with ExitStack() as stack:
+        for name, port in (("left", ":8001/"), ("right", ":8002/")):
+            command = [sys.executable, folder / "server.py", "0"]
+            server = stack.enter_context(subprocess.Popen(command, stdout=subprocess.PIPE))
+            stack.callback(server.kill)
+            text = text.replace(port, f":{int(server.stdout.readline().split()[-1])}/")
+            servers[name] = server
+        (tmp_path / "offramp.toml").write_text(text)
+        target = serve(nodes=load_config(tmp_path / "offramp.toml").nodes).address
+
+        def places():
+            printed = run(sys.executable, "logger.py", target, cwd=folder).stdout
+            return re.findall(r"on (\w+), intact: True", printed)
+
+        first = places()
+        assert (len(first), set(first)) == (6, {"left", "right"})
+        assert {speed.name for speed in status(target).learned[0].speeds} == {"left", "right"}
+        servers["left"].kill()
+        until(lambda: ready_nodes(target) == {"right"})
+        assert places() == ["right"] * 6
+    assert status(target).outcomes.on_time == 12
+
+
+def test_a_nodejs_terminal_needs_only_the_proto(serve, program, tmp_path):
+    node, folder = program("node"), tmp_path / "examples" / "nodejs"
+    shutil.copytree(ROOT / "proto", tmp_path / "proto")
+    shutil.copytree(EXAMPLES / "nodejs", folder, ignore=shutil.ignore_patterns("node_modules"))
+    flags = ("--ignore-scripts", "--no-audit", "--no-fund", "--prefer-offline")
+    run(program("npm"), "ci", *flags, cwd=folder)
+    filters = runpy.run_path(str(EXAMPLES / "images" / "filters.py"))
+    (folder / "in.png").write_bytes(photo := filters["photo"](64))
+    target = serve(heartbeat_interval_s=1.0).address
+    with node_process("nodes:kiosk", target, cwd=EXAMPLES / "images"):
+        until(lambda: ready_nodes(target))
+        done = run(node, "terminal.js", "edges", "in.png", "out.png", target, cwd=folder)
+        refused = run(node, "terminal.js", "blur", "in.png", "no", target, cwd=folder, check=False)
+    assert done.stdout == "edges ran on kiosk\n"
+    assert (folder / "out.png").read_bytes() == filters["edges"](photo)
+    assert (refused.returncode, refused.stderr[:15]) == (1, "OUTCOME_REFUSED")
+    outcomes = status(target).outcomes
+    assert (outcomes.on_time, outcomes.refused) == (1, 1)
