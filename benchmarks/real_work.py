@@ -76,7 +76,8 @@ def process(ready: str, *arguments: object) -> Iterator[re.Match[str]]:
     folder = Path(__file__).parent if arguments[0] == "node" else None
     with (
         tempfile.NamedTemporaryFile() as log,
-        subprocess.Popen(command, stderr=log, cwd=folder) as child,
+        # Linux shares the CPU between sessions first, and each of these stands for a host.
+        subprocess.Popen(command, stderr=log, cwd=folder, start_new_session=True) as child,
     ):
         try:
             give_up_s = time.monotonic() + START_S
@@ -161,9 +162,9 @@ def summary(runs: list[Measurement]) -> list[str]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--policy", action="append", help=f"[{', '.join(POLICIES)}]")
-    parser.add_argument("--rate", type=float, default=80.0, help="tasks/s [80]")
-    parser.add_argument("--tasks", type=int, default=2000, help="in each run [2000]")
-    parser.add_argument("--seeds", type=int, default=3, help="runs of each kind [3]")
+    parser.add_argument("--rate", type=float, default=32.0, help="tasks/s [32]")
+    parser.add_argument("--tasks", type=int, default=1300, help="in each run [1300]")
+    parser.add_argument("--seeds", type=int, default=2, help="runs of each kind [2]")
     parser.add_argument("--out", type=Path, help="write every run to this JSON file")
     options = parser.parse_args()
     if options.tasks <= LEARNING_TASKS or options.seeds < 1 or not options.rate > 0:

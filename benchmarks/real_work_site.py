@@ -20,9 +20,10 @@ NODE_SPEEDS = {"fast": 2.0, "computing": 1.0, "slow": 0.5, "slowest": 0.35}  # t
 FILTER_SIZES = {"denoise": 5, "despeckle": 3}  # median filters, by service
 NODE_SERVICES = dict.fromkeys(NODE_SPEEDS, tuple(FILTER_SIZES)) | {"slow": ("despeckle",)}
 TERMINALS, TERMINAL_SPEED = 6, 0.2
-MEAN_RUN_S = {"denoise": 0.05, "despeckle": 0.03}  # on the node that computes
+# On the node that computes. Much shorter, and gRPC for all these processes would fill a core.
+MEAN_RUN_S = {"denoise": 0.125, "despeckle": 0.075}
 SIZE_RANGE = (0.3, 1.7)  # times the service's mean
-DEADLINE_RANGE_S = (0.12, 0.3)
+DEADLINE_RANGE_S = (0.3, 0.75)
 WIDTH = 256
 
 # A payload is the time that it takes at the reference speed, then rows of grey pixels.

@@ -33,8 +33,7 @@ log = logging.getLogger("offramp.terminal")
 _BATCH = 256
 _REPORTS_PER_CALL = 1024
 _UNSENT_REPORTS = 16_384  # through a long outage the oldest are dropped
-_REPORT_AFTER_S = 0.02
-_RETRY_S = 0.1
+_REPORT_AFTER_S = 0.1
 _CALL_TIMEOUT_S = 2.0
 _LAST_REPORT_TIMEOUT_S = 1.0
 _SETTLING_S = 2.0  # after a restart, for the nodes to register again
@@ -175,11 +174,11 @@ class ControllerLink:
         return True
 
     async def _send_reports(self) -> None:
-        answered = True
         while self._unsent or self.down:
-            await asyncio.sleep(_REPORT_AFTER_S if answered else _RETRY_S)
-            if self._unsent or self.down:
-                answered = await self._flush(_CALL_TIMEOUT_S)
+            await asyncio.sleep(_REPORT_AFTER_S)
+            while (self._unsent or self.down) and await self._flush(_CALL_TIMEOUT_S):
+                if len(self._unsent) < _REPORTS_PER_CALL:
+                    break
 
     async def close(self) -> None:
         """Make one last try at the reports."""
