@@ -17,7 +17,7 @@ import offramp
 
 REFERENCE_HZ = 1e9  # the node that computes, by definition
 NODE_SPEEDS = {"fast": 2.0, "computing": 1.0, "slow": 0.5, "slowest": 0.35}  # times the reference
-FILTER_SIZES = {"denoise": 5, "despeckle": 3}  # median filters, by service
+FILTER_SIZES = {"denoise": 7, "despeckle": 5}  # median filters, by service
 NODE_SERVICES = dict.fromkeys(NODE_SPEEDS, tuple(FILTER_SIZES)) | {"slow": ("despeckle",)}
 TERMINALS, TERMINAL_SPEED = 6, 0.2
 # On the node that computes. Much shorter, and gRPC for all these processes would fill a core.

@@ -30,6 +30,10 @@ from real_site import TESTS, dead_address, node_process, ready_nodes, start_agen
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="uses Linux's scheduler or /proc")
 task_ids = itertools.count()
 
+FRAGILE_APP = """import os, offramp
+app = offramp.Node(handlers={"echo": bytes, "exit": lambda payload: os._exit(3)})
+"""
+
 
 @contextmanager
 def caller(address):
@@ -182,6 +186,21 @@ def test_workers_end_with_an_agent_that_is_killed(tmp_path):
         process.kill()
         assert call.exception().code() == grpc.StatusCode.UNAVAILABLE
         until(lambda: not running(worker))
+
+
+def test_tasks_fail_at_once_while_no_worker_can_start(tmp_path):
+    module = tmp_path / "fragile.py"
+    module.write_text(FRAGILE_APP)
+    with (
+        dead_address() as target,
+        node_process("fragile:app", target, cwd=tmp_path) as (_, address),
+        caller(address) as send,
+    ):
+        module.write_text("raise RuntimeError('the model is gone')")
+        assert "exited with 3" in send("exit").result().error
+        assert "the model is gone" in send("echo").result().error
+        module.write_text(FRAGILE_APP)
+        until(lambda: send("echo", b"back").result().output == b"back")
 
 
 def test_a_node_whose_name_is_taken_over_stops_and_says_why(serve):

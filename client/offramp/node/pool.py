@@ -34,6 +34,10 @@ def missed(error: str) -> RunResponse:
     return RunResponse(outcome=task_pb2.OUTCOME_MISSED, error=error)
 
 
+def _failed(error: str) -> RunResponse:
+    return RunResponse(outcome=task_pb2.OUTCOME_FAILED, error=error)
+
+
 def _shared_cpus(node: Node) -> list[int]:
     """Nice values divide only a CPU that is fought over, so `shares` keeps to its cores."""
     if node.discipline != "shares" or not hasattr(os, "sched_getaffinity"):
@@ -62,7 +66,7 @@ class Pool:
         self._reserve = node.cores if node.discipline == "shares" else 0
         self._workers: list[_Worker] = []
         self._threads: list[threading.Thread] = []
-        self._problem = ""
+        self._problem = ""  # why the latest worker did not start
         self._closed = threading.Event()
 
     def start(self) -> None:
@@ -98,7 +102,14 @@ class Pool:
         self.changed.notify_all()
         if self._closed.is_set():
             return
-        now_s, most = time.monotonic(), self._node.side_by_side
+        self._start_tasks(time.monotonic())
+        self._start_workers()
+
+    def _start_tasks(self, now_s: float) -> None:
+        if self._problem and not any(worker.ready for worker in self._workers):
+            for attempt in self.backlog.in_order():
+                self.backlog.end(attempt, _failed(self._problem), now_s)
+        most = self._node.side_by_side
         for attempt in self.backlog.in_order() if len(self.backlog.running) < most else ():
             if len(self.backlog.running) >= most:
                 break
@@ -110,12 +121,14 @@ class Pool:
                 worker.attempt, worker.niceness = attempt, niceness
                 self.backlog.start(attempt, now_s)
                 worker.inbox.put(attempt)
+
+    def _start_workers(self) -> None:
         fresh = sum(w.attempt is None and not w.niceness for w in self._workers)
         used = sorted((w for w in self._idle() if w.niceness), key=lambda w: -w.niceness)
         for worker in used[: max(self._reserve - fresh, 0)]:
             self._workers.remove(worker)
             worker.inbox.put(None)
-        while len(self._workers) < most + self._reserve:
+        while len(self._workers) < self._node.side_by_side + self._reserve:
             self._workers.append(worker := _Worker())
             thread = threading.Thread(target=self._watch, args=(worker,), daemon=True)
             self._threads = [*(other for other in self._threads if other.is_alive()), thread]
@@ -131,7 +144,7 @@ class Pool:
         except WorkerLost as error:
             with self.changed:
                 self._problem = str(error)
-                self.changed.notify_all()
+                self._dispatch()
             if not self._closed.wait(_RESPAWN_S):
                 log.error("%s", printable(str(error)))
         finally:
@@ -145,7 +158,7 @@ class Pool:
     def _serve(self, worker: _Worker, process: WorkerProcess) -> bool:
         """Run tasks on a worker until it retires (True) or is lost."""
         with self.changed:
-            worker.ready = True
+            worker.ready, self._problem = True, ""
             self._dispatch()
         while worker.ready:
             try:
@@ -174,7 +187,7 @@ class Pool:
             answer = process.run(order, max(left_s, 0.0) + self._node.kill_after_s)
         except WorkerLost as error:
             log.warning("a task of %r failed: %s", service, error)
-            return RunResponse(outcome=task_pb2.OUTCOME_FAILED, error=str(error)), False
+            return _failed(str(error)), False
         if answer.kind == "raised":
             trace = "\n  ".join(map(printable, answer.trace.splitlines()))
             log.warning("the handler of %r raised an error:\n  %s", service, trace)
@@ -190,8 +203,8 @@ class Pool:
             self._closed.set()
             self.backlog.draining = True
             for attempt in (*self.backlog.waiting.values(), *self.backlog.running.values()):
-                stopped = RunResponse(outcome=task_pb2.OUTCOME_FAILED, error="the node stopped")
-                self.backlog.end(attempt, stopped, time.monotonic())
+                self.backlog.end(attempt, _failed("the node stopped"), time.monotonic())
+            self.changed.notify_all()
             idle = self._idle()
             for worker in self._workers:
                 worker.inbox.put(None)

@@ -36,7 +36,7 @@ _UNSENT_REPORTS = 16_384  # through a long outage the oldest are dropped
 _REPORT_AFTER_S = 0.1
 _CALL_TIMEOUT_S = 2.0
 _LAST_REPORT_TIMEOUT_S = 1.0
-_SETTLING_S = 2.0  # after a restart, for the nodes to register again
+_SETTLING_S = 2.0  # after an outage, for the nodes to be heard again
 
 
 @dataclass(slots=True)
@@ -71,8 +71,8 @@ class ControllerLink:
         return statistics.median_low(self._round_trips_s or [0.0])
 
     @property
-    def just_restarted(self) -> bool:
-        """The controller may not have heard from its nodes yet."""
+    def just_returned(self) -> bool:
+        """The controller may not have heard from its nodes since its restart or pause."""
         return time.monotonic() < self._settled_s
 
     async def ask(
@@ -107,7 +107,7 @@ class ControllerLink:
         self._keep_reporting()
 
     def _heard(self, epoch: str) -> None:
-        if self._epoch and epoch != self._epoch:
+        if self.down or (self._epoch and epoch != self._epoch):
             self._settled_s = time.monotonic() + _SETTLING_S
         self.down, self._epoch = False, epoch
 

@@ -69,7 +69,7 @@ class Decisions:
         if response is not None and (first := _place(response)) is not None:
             places = [first, *filter(None, map(_place, response.fallbacks))]
             self._remember(request.service, places)
-        elif response is None or self._link.just_restarted:
+        elif response is None or self._link.just_returned:
             response, places = None, self._own_choice(request)
         if request.can_run_locally and LOCAL not in places:
             places.append(LOCAL)
