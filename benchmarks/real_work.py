@@ -24,8 +24,11 @@ import numpy as np
 import real_work_site as site
 
 import offramp
+from offramp.channel import connect
 from offramp.files import write_atomically
 from offramp.output import note, print_table
+from offramp.v1.operator_pb2 import StatusRequest
+from offramp.v1.operator_pb2_grpc import OperatorServiceStub
 from offramp_controller.policies import load_policy
 from offramp_sim.run import Run
 from offramp_sim.scenario import Scenario
@@ -35,6 +38,7 @@ from offramp_sim.trace import Trace
 POLICIES = ("d3qn", "lookahead", "least-loaded", "round-robin", "local")
 LEARNING_POLICIES = ("d3qn", "lookahead")  # run again with nothing declared
 LEARNING_TASKS = 500
+CALIBRATION_TASKS, CALIBRATION_SEED = 400, 10_000  # a seed that no measured run has
 SERVICES = list(site.FILTER_SIZES)
 START_S = 300.0  # the first start on a host compiles the kernels
 
@@ -123,16 +127,38 @@ async def send_tasks(target: str, trace: Trace, declared: bool) -> list[bool]:
         return await asyncio.gather(*sent)
 
 
-def measure(policy: str, declared: bool, seed: int, trace: Trace, rate: float) -> Measurement:
-    scenario = Scenario.model_validate(site.scenario_fields(rate, trace.duration_s))
-    predicted = simulate(Run(scenario, seed, trace), load_policy(policy).policy)
+@contextmanager
+def running_site(policy: str, speeds_hz: dict[str, float]) -> Iterator[str]:
+    """Yields the daemon's address. Nodes declare the speeds given."""
     with ExitStack() as stack:
         serve = ("serve", "--policy", policy, "--listen", "127.0.0.1:0", "--metrics", "off")
         target = stack.enter_context(process(r"serving policy .* on (\S+)\n", *serve))[1]
-        for name, speed in site.NODE_SPEEDS.items():
-            flags = ("--speed", speed * site.REFERENCE_HZ) if declared else ()
+        for name in site.NODE_SPEEDS:
+            flags = ("--speed", speeds_hz[name]) if speeds_hz else ()
             node = ("node", f"real_work_site:{name}", "--target", target, *flags)
             stack.enter_context(process("registered with", *node))
+        yield target
+
+
+def calibrate(trace: Trace) -> dict[str, float]:
+    """The nodes' speeds under load, which the host's other work and each task's handling lower."""
+    with running_site("least-loaded", {}) as target, connect(target) as channel:
+        asyncio.run(send_tasks(target, trace, declared=True))
+        status = OperatorServiceStub(channel).Status(StatusRequest(), timeout=10)
+    learned = [speed for service in status.learned for speed in service.speeds]
+    return {
+        name: statistics.harmonic_mean([s.speed_hz for s in learned if s.name == name])
+        for name in site.NODE_SPEEDS
+    }
+
+
+def measure(
+    policy: str, declared: bool, seed: int, trace: Trace, speeds_hz: dict[str, float]
+) -> Measurement:
+    fields = site.scenario_fields(speeds_hz, len(trace) / trace.duration_s, trace.duration_s)
+    run = Run(Scenario.model_validate(fields), seed, trace)
+    predicted = simulate(run, load_policy(policy).policy)
+    with running_site(policy, speeds_hz if declared else {}) as target:
         dropped = asyncio.run(send_tasks(target, trace, declared))
         return Measurement(
             policy=policy,
@@ -176,9 +202,12 @@ def main() -> None:
     runs: list[Measurement] = []
     for seed in range(options.seeds):
         row_s = {service: site.seconds_per_row(service) for service in SERVICES}
+        warm_up = draw_tasks(CALIBRATION_SEED + seed, CALIBRATION_TASKS, options.rate, row_s)
+        speeds_hz = calibrate(warm_up)
+        note(", ".join(f"{name} {hz / 1e9:.3f} GHz" for name, hz in speeds_hz.items()))
         trace = draw_tasks(seed, options.tasks, options.rate, row_s)
         for policy, declared in kinds:
-            runs.append(measure(policy, declared, seed, trace, options.rate))
+            runs.append(measure(policy, declared, seed, trace, speeds_hz))
             note(str(runs[-1]))
             if options.out:
                 write_atomically(options.out, json.dumps([asdict(run) for run in runs], indent=2))

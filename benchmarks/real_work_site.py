@@ -15,7 +15,7 @@ from PIL import Image, ImageFilter
 
 import offramp
 
-REFERENCE_HZ = 1e9  # the node that computes, by definition
+REFERENCE_HZ = 1e9  # this host, with nothing else to do, by definition
 NODE_SPEEDS = {"fast": 2.0, "computing": 1.0, "slow": 0.5, "slowest": 0.35}  # times the reference
 FILTER_SIZES = {"denoise": 7, "despeckle": 5}  # median filters, by service
 NODE_SERVICES = dict.fromkeys(NODE_SPEEDS, tuple(FILTER_SIZES)) | {"slow": ("despeckle",)}
@@ -69,10 +69,16 @@ def seconds_per_row(service: str) -> float:
     return statistics.median(times_s) / rows
 
 
+def _cancels(name: str) -> bool:
+    """A filter is one call into C, which nothing can interrupt."""
+    return name != "computing"
+
+
 def _node(name: str) -> offramp.Node:
     return offramp.Node(
         name=name,
         discipline="deadline",
+        cancels_running=_cancels(name),
         handlers={
             service: Computes(service) if name == "computing" else Waits(NODE_SPEEDS[name])
             for service in NODE_SERVICES[name]
@@ -83,7 +89,9 @@ def _node(name: str) -> offramp.Node:
 fast, computing, slow, slowest = map(_node, NODE_SPEEDS)
 
 
-def scenario_fields(rate_per_s: float, duration_s: float) -> dict[str, object]:
+def scenario_fields(
+    speeds_hz: dict[str, float], rate_per_s: float, duration_s: float
+) -> dict[str, object]:
     """What the simulator is told. A trace of the same tasks replaces `tasks`."""
     low_s, high_s = DEADLINE_RANGE_S
     return {
@@ -102,11 +110,12 @@ def scenario_fields(rate_per_s: float, duration_s: float) -> dict[str, object]:
         "nodes": [
             {
                 "name": name,
-                "speed_hz": speed * REFERENCE_HZ,
+                "speed_hz": speed_hz,
+                "cancels_running": _cancels(name),
                 "services": NODE_SERVICES[name],
                 "discipline": "deadline",
             }
-            for name, speed in NODE_SPEEDS.items()
+            for name, speed_hz in speeds_hz.items()
         ],
         # Round figures for gRPC in Python over loopback.
         "links": {"uplink_bits_per_s": 500e6},
