@@ -12,7 +12,7 @@ from offramp.channel import DEFAULT_TARGET, Target
 from offramp.errors import UsageError
 from offramp.files import write_atomically
 from offramp.output import JsonFlag, note, print_json
-from offramp_controller.service.config import split_address
+from offramp.wire import split_address
 from offramp_controller.service.metrics import serve_metrics
 from offramp_sim.commands.options import takes_run
 from offramp_sim.commands.simulate import print_result, result
