@@ -33,7 +33,37 @@ def test_a_burst_between_heartbeats_is_spread_and_passes_no_limit():
     assert story.booked() == {"a": 2, "b": 3}
     assert [reply.placement for reply in replies[5:]] == [LOCAL, LOCAL]
     assert story.decide(7, can_run_locally=False).placement == REJECT
-    assert story.outcomes() == {"refused": 1}
+
+
+def test_a_rejected_task_is_refused_unless_its_terminal_reports_otherwise():
+    story = Story(heartbeat_interval_s=1)
+    for task_id in ("quiet", "lucky"):
+        story.decide(task_id, can_run_locally=False)
+    story.report(1, "lucky")
+    story.now = 111.0
+    story.report(2, "quiet", REFUSED)
+    assert story.outcomes() == {"on_time": 1, "refused": 1}
+
+
+@pytest.mark.parametrize("successor", ["a", "c"])
+def test_the_failures_of_a_node_that_is_gone_count_against_no_other(successor):
+    story = Story("a", spec("b", services=[]))
+    for task_id in range(3):
+        story.decide(task_id)
+    story.controller.leave("a", story.incarnations["a"], 0.0)
+    story.register(spec(successor))
+    for task_id in range(3):
+        story.report(task_id + 1, task_id, FAILED, node="a")
+    assert story.decide("next").node == successor
+
+
+def test_a_task_that_turns_up_while_it_waits_for_its_window_is_booked_once():
+    story = Story("a", "b", policy="softmax", window_s=1)
+    story.decide(1)
+    story.beat("a", held=[held(1)])
+    story.now = 2.0
+    assert story.booked() == {"a": 1, "b": 0}
+    assert story.decide(1).node == "a"
 
 
 def test_work_drains_by_dead_reckoning_and_makes_room():
@@ -196,7 +226,7 @@ def test_a_refused_task_moves_its_booking_and_counts_once():
 
 
 def test_reports_count_once_with_or_without_a_booking():
-    story = Story("a")
+    story = Story("a", heartbeat_interval_s=1)
     story.decide(1)
     assert story.decide(2, reports=reports(2, 1, MISSED)).acknowledged == [2]
     assert story.report(1, "never decided") == [1]
@@ -208,7 +238,7 @@ def test_reports_count_once_with_or_without_a_booking():
 
 
 def test_a_task_with_no_outcome_is_unreported_after_the_grace_period():
-    story = Story("a")
+    story = Story("a", heartbeat_interval_s=1)
     story.decide(1, work_cycles=500)
     story.now = 109.0
     assert (story.booked(), story.outcomes(), story.status().open_tasks) == ({"a": 0}, {}, 1)

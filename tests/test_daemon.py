@@ -22,6 +22,7 @@ from offramp.v1.operator_pb2_grpc import OperatorServiceStub
 from offramp.v1.replay_pb2_grpc import ReplayServiceStub
 from offramp.v1.terminal_pb2_grpc import TerminalServiceStub
 from offramp_controller.service.config import Config
+from offramp_controller.service.daemon import Daemon
 from processes import daemon_process
 from stories import EDGE, LOCAL, reports, request, spec
 
@@ -194,3 +195,19 @@ def test_grpcurl_calls_decide_as_the_readme_shows_and_sigterm_stops_the_daemon(p
         assert reply["placement"] == "PLACEMENT_EDGE"
         process.send_signal(signal.SIGTERM)
         assert process.wait(30) == 0
+
+
+def test_a_stall_of_the_daemon_is_not_taken_for_its_nodes_silence():
+    now = [0.0]
+    daemon = Daemon(Config(policy="least-loaded"), clock=lambda: now[0])
+    try:
+        with daemon.locked() as (controller, now_s):
+            controller.register(spec("a"), now_s)
+        now[0] = 5.0
+        assert daemon.decide(request(1), print).placement == EDGE
+        for step in range(1, 5):
+            now[0] = 5.0 + 0.1 * step
+            last = daemon.decide(request(1 + step), print)
+        assert last.placement == LOCAL
+    finally:
+        daemon.stop()

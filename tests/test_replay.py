@@ -13,6 +13,7 @@ from offramp_sim.run import Run
 from offramp_sim.simulator import simulate
 from offramp_sim.trace import read_trace
 from offramp_sim.tuning import tuned
+from offramp_sim.variations import slowed
 from processes import daemon_process
 from worlds import any_run, built_in, play
 
@@ -40,6 +41,14 @@ def test_lockstep_equals_the_simulator_on_any_site(run, policy):
     with Server(Config(policy=policy, placement=run.placement, **fields)) as server:
         replayed = replay(run, server.address, speed=None)
     assert replayed.figures == play(run, policy)[0]
+    assert replayed.counts_agree
+
+
+def test_lockstep_holds_in_a_slow_world_with_a_long_outage(serve):
+    events = [{"at_s": 0.01, "node": "node-3", "action": "fail"}]
+    run = Run(slowed(built_in(duration_s=1.2, events=events).scenario, 1000))
+    replayed = replay(run, serve(policy="greedy", clock="replay").address, speed=None)
+    assert replayed.figures == play(run, "greedy")[0]
     assert replayed.counts_agree
 
 

@@ -24,6 +24,7 @@ from offramp_controller.core.tasks import Key, Task, Tasks, key_of
 from offramp_controller.core.totals import OTHER_SERVICE, Totals
 from offramp_controller.core.work_curve import Run
 
+_GRACE_BEATS = 3  # a node cannot report sooner than its heartbeats come
 _ATTEMPTS = 16  # the ended attempts remembered for one task
 _TIMED = (task_pb2.OUTCOME_ON_TIME, task_pb2.OUTCOME_MISSED)  # these say how long a task takes
 
@@ -41,7 +42,9 @@ class Books:
     def __init__(self, settings: Settings) -> None:
         self.totals = Totals()
         self.nodes = Nodes(settings)
-        self.tasks = Tasks(self.totals, settings.grace_s)
+        self.tasks = Tasks(
+            self.totals, max(settings.grace_s, _GRACE_BEATS * settings.heartbeat_interval_s)
+        )
         self.learner = Learner(self.nodes, settings.default_speed_hz)
 
     def check_room(self, keys: int) -> None:
@@ -55,6 +58,11 @@ class Books:
     def _heard_of(self, key: task_pb2.TaskKey, service: str, now_s: float) -> Task:
         return self.remember(key_of(key), service, 0.0, now_s)
 
+    def _tried(self, task: Task, name: str) -> Node | None:
+        """The incarnation of a node that a task went to, which may since have restarted."""
+        known = (node for node in (task.node, *task.left) if node and node.spec.name == name)
+        return next(known, self.nodes.by_name.get(name))
+
     def _leave(self, task: Task, node: Node, outcome: int, now_s: float) -> bool:
         """End a task's attempt on a node. False: it had ended already."""
         if node in task.left:
@@ -67,7 +75,7 @@ class Books:
         return True
 
     def release(self, task: Task, node: Node, now_s: float) -> None:
-        if self.nodes.by_handle.get(node.handle) is node:
+        if self.nodes.is_current(node):
             reconcile.release(self.nodes.belief, node.handle, task.handle, now_s)
 
     def apply_reports(self, reports: terminal_pb2.Reports, now_s: float) -> list[int]:
@@ -81,7 +89,7 @@ class Books:
     def _apply_report(self, report: terminal_pb2.Report, now_s: float) -> None:
         task = self._heard_of(report.key, report.service, now_s)
         for given_up in report.given_up:
-            node = self.nodes.by_name.get(given_up.node)
+            node = self._tried(task, given_up.node)
             if node and self._leave(task, node, given_up.outcome, now_s):
                 self.release(task, node, now_s)
         if not report.outcome:
@@ -92,7 +100,7 @@ class Books:
             self._learn_from_report(task, report)
         if report.outcome == task_pb2.OUTCOME_MISSED and now_s >= task.due_s:
             return  # its node has cancelled it by now, or cannot, and is still busy with it
-        for node in (task.node, self.nodes.by_name.get(report.node)):
+        for node in (task.node, self._tried(task, report.node)):
             if node is not None:
                 outcome = report.outcome if node.spec.name == report.node else 0
                 if self._leave(task, node, outcome, now_s):

@@ -77,10 +77,13 @@ class Controller:
         self.books.tasks.forget_old(now_s)
 
     def tick(self, now_s: float) -> None:
-        """Once a heartbeat interval: sample the load CV, and forget long-silent nodes."""
+        """Sample the load CV, once a heartbeat interval."""
         self.advance(now_s)
         self.books.totals.load_cv_sum += load_cv(self.books.nodes.look(now_s))
         self.books.totals.load_cv_samples += 1
+
+    def forget_silent_nodes(self, now_s: float) -> None:
+        self.advance(now_s)
         for node in self.books.nodes.long_silent(now_s):
             self._remove(node, now_s)
 

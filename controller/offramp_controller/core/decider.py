@@ -10,7 +10,7 @@ from offramp.v1 import task_pb2
 from offramp.v1.terminal_pb2 import DecideRequest, DecideResponse
 from offramp_controller.core import limits
 from offramp_controller.core.books import Books
-from offramp_controller.core.kernels import decision, readings, scheduler
+from offramp_controller.core.kernels import decision, readings, reconcile, scheduler
 from offramp_controller.core.kernels.records import LOCAL, OFFLOAD, REJECT, Array, Belief
 from offramp_controller.core.kernels.survey import survey
 from offramp_controller.core.policy import NamedPolicy, View, ask
@@ -182,24 +182,33 @@ class Decider:
         for index in belief.order[:count].tolist():
             task, response = waiting[index]
             response.ClearField("closes_clock_s")
-            self._place(task, response, answers[index], now_s)
-            if task.counted and task.node is not None:  # it ended while it waited
-                self._books.release(task, task.node, now_s)
+            self._place(task, response, self._unless_overtaken(task, answers[index], now_s), now_s)
             if task is not asking:
                 self.on_release(task, now_s)
+
+    def _unless_overtaken(self, task: Task, answer: Answer, now_s: float) -> Answer:
+        """A terminal may stop waiting for its window. If the task has since turned up on a node,
+        or ended, the scheduler's booking is undone."""
+        nodes, (handle, *_) = self._books.nodes, answer
+        held_by = task.node if task.node and nodes.is_current(task.node) else None
+        if held_by is None and not task.counted and nodes.by_handle.get(handle) not in task.left:
+            return answer
+        if handle >= 0:
+            reconcile.unbook(nodes.belief, handle, task.handle)
+        return (held_by.handle if held_by else REJECT), 1.0, 0.0, 0, 0
 
     def _place(self, task: Task, response: DecideResponse, answer: Answer, now_s: float) -> None:
         handle, share, predicted_s, response.window, fell_back = answer
         books = self._books
         response.placement = _PLACEMENTS.get(handle, task_pb2.PLACEMENT_EDGE)
         if handle == REJECT:
-            books.tasks.count(task, "refused")
+            task.rejected = True
+            if task.node_decides:
+                books.tasks.count(task, "refused")
         else:
             response.cpu_share, response.predicted_delay_s = share, predicted_s
             response.at_risk = predicted_s > _AT_RISK * (task.due_s - now_s)
         if handle >= 0:
-            if task.node is not None and task.node.handle != handle:
-                books.release(task, task.node, now_s)
             node = task.node = books.nodes.by_handle[handle]
             response.node, response.address = node.spec.name, node.spec.address
             if not node.incarnation:

@@ -74,6 +74,10 @@ class Nodes:
             raise UnknownNode(f"no node is registered as {name!r}")
         return self.by_name[name]
 
+    def is_current(self, node: Node) -> bool:
+        """False once a node has left or restarted, when its handle may be another's."""
+        return self.by_handle.get(node.handle) is node
+
     def check_room(self, spec: NodeSpec) -> None:
         if spec.name not in self.by_name and len(self.by_name) >= limits.NODES:
             raise LimitReached(f"the site already has {limits.NODES} nodes")
@@ -149,6 +153,11 @@ class Nodes:
         silent = (rows["registered"] == 1) & (rows["silent_after_s"] < now_s - _FORGET_SILENT_S)
         return [self.by_handle[int(handle)] for handle in np.flatnonzero(silent)]
 
+    def excuse(self, since_s: float, now_s: float) -> None:
+        """The controller heard nothing between these times, so no node was silent in them."""
+        silent_after_s = self.belief.nodes["silent_after_s"]
+        silent_after_s[silent_after_s >= since_s] += now_s - since_s
+
     def drain(self, name: str, draining: bool) -> None:
         node = self.named(name)
         (self._drained.add if draining else self._drained.discard)(name)
@@ -160,7 +169,7 @@ class Nodes:
 
     def attempted(self, node: Node, failed: bool, now_s: float) -> None:
         """Set aside a node that keeps failing, for a growing time, but never most nodes."""
-        if now_s < node.set_aside_until_s:
+        if now_s < node.set_aside_until_s or not self.is_current(node):
             return
         if not failed:
             node.failures = node.times_set_aside = 0

@@ -4,7 +4,7 @@ The rules that it keeps:
 
 - A task is counted once. The first outcome stands, whoever reports it.
 - A task that was decided here and has no outcome a grace period after its deadline is
-  unreported. Its key is remembered that long.
+  unreported, or refused if it was rejected. Its key is remembered that long.
 - A report counts even for a task that was never seen here, and never counts twice.
 """
 
@@ -41,6 +41,7 @@ class Task:
     left: tuple[Node, ...] = ()  # where its attempts have ended
     counted: bool = False
     measured: bool = False  # its run time has been learnt from
+    rejected: bool = False  # unless its terminal reports otherwise, it was refused
     node_decides: bool = False  # its terminal will not report
     timed_on: Node | None = None  # the last node whose run time for it was learnt from
     unqueued: bool = False  # it was booked on a server with no agent that had a core free
@@ -113,7 +114,9 @@ class Tasks:
                 heapq.heappush(self._to_forget, (task.due_s + self._grace_s, task.handle, task))
                 continue
             del self.by_key[task.key]
-            if task.asked is not None and self.count(task, UNREPORTED):
+            if task.asked is not None and self.count(
+                task, "refused" if task.rejected else UNREPORTED
+            ):
                 self._unreported[task.key] = None
                 if len(self._unreported) > _UNREPORTED_KEYS:
                     self._unreported.popitem(last=False)

@@ -49,7 +49,8 @@ class Daemon:
         self._policy = load_policy(config.policy, provider=config.provider)
         warm_up(self._policy)
         self._clock = clock
-        self._started_s = clock()
+        self._started_s, self._awake_s = clock(), 0.0
+        self._tick_s = min(max(config.heartbeat_interval_s, _LEAST_TICK_S), 1.0)
         self._lock = threading.Lock()
         self._timer_changed = threading.Condition(self._lock)
         self._reloading = threading.Lock()
@@ -70,7 +71,15 @@ class Daemon:
         self._released: list[replay_pb2.Released] = []
 
     def _now_s(self) -> float:
-        return self._replay_s if self.replaying else self._clock() - self._started_s
+        """Call it under the lock."""
+        if self.replaying:
+            return self._replay_s
+        since_s, self._awake_s = self._awake_s, self._clock() - self._started_s
+        # The timer looks at least once a tick, so a longer gap was a stall: a huge batch, a slow
+        # policy or a paused process. The heartbeats that it held up are not their nodes' fault.
+        if self._awake_s - since_s > 1.5 * self._tick_s:
+            self.controller.books.nodes.excuse(since_s, self._awake_s)
+        return self._awake_s
 
     @contextmanager
     def locked(self) -> Iterator[tuple[Controller, float]]:
@@ -79,8 +88,8 @@ class Daemon:
             yield self.controller, self._now_s()
 
     def _log_policy_error(self, error: Exception) -> None:
-        if self._now_s() >= self._logged_s + _ERROR_LOG_INTERVAL_S:
-            self._logged_s = self._now_s()
+        if (now_s := self._clock() - self._started_s) >= self._logged_s + _ERROR_LOG_INTERVAL_S:
+            self._logged_s = now_s
             log.warning("the policy failed, and a rule answered: %r", error)
 
     def _release(self, task: Task, now_s: float) -> None:
@@ -147,7 +156,8 @@ class Daemon:
                 now_s = self._now_s()
                 if now_s >= tick_s:
                     self.controller.tick(now_s)
-                    tick_s = now_s + min(max(self.config.heartbeat_interval_s, _LEAST_TICK_S), 1.0)
+                    self.controller.forget_silent_nodes(now_s)
+                    tick_s = now_s + self._tick_s
                 self.controller.advance(now_s)
                 self._timer_changed.wait(min(tick_s, self.controller.decider.closes_s) - now_s)
 

@@ -2,6 +2,7 @@
 
 from offramp.v1 import node_pb2, task_pb2, terminal_pb2
 from offramp_controller.core.controller import Controller
+from offramp_controller.core.kernels import reconcile
 from offramp_controller.core.policy import NamedPolicy
 from offramp_controller.core.settings import Settings
 from offramp_controller.policies import named_rule
@@ -36,3 +37,4 @@ def warm_up(policy: NamedPolicy) -> None:
     reports.reports.add(sequence=1, key=keys[2], service="service", outcome=on_time)
     controller.report(reports, 0.0)
     controller.tick(0.0)
+    reconcile.unbook(controller.books.nodes.belief, 0, 0)

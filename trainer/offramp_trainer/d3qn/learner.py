@@ -105,7 +105,7 @@ class D3qn(Learner):
         self._updates += 1
         if self._updates % self.settings.target_every == 0:
             self.copy_to_targets()
-        return loss.item()
+        return float(loss.item())
 
     def step(self, progress: float) -> dict[str, float]:
         settings = self.settings

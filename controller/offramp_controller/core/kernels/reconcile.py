@@ -105,3 +105,13 @@ def release(belief: Belief, handle: int, task_handle: int, now_s: float) -> None
     ledger.advance(node, held, now_s)
     ended(belief, handle, task_handle)
     ledger.sweep(node, held)
+
+
+@kernel
+def unbook(belief: Belief, handle: int, task_handle: int) -> None:
+    """Undo a booking just made, and leave any entry of that task that the node has listed."""
+    node, held = belief.nodes[handle], belief.held[handle]
+    for i in range(node.count):
+        if held[i].handle == task_handle and not held[i].listed:
+            held[i].state = CANCELLED
+    ledger.sweep(node, held)
