@@ -52,7 +52,7 @@ class _Seat:
             harm = np.zeros(here.sum())
             harms(site, node, held, tasks[here], harm)
             costs[here] += harm
-        rewards: Array = -costs / features.cost_scale(site)
+        rewards: Array = -costs / max(site["delay_weight"] + site["drop_weight"], 1e-9)
         return rewards
 
     def episode(self) -> Episode:

@@ -18,7 +18,7 @@ def _others_cost(site: Record, node: Record, held: Array, tasks: Array, i: int, 
     if kept:
         node.count -= 1
         held[i] = held[node.count]
-    return cost.queue_cost(site, node, held, 0.0, 0.0)
+    return cost.queue_cost(site, node, held, 0.0, 0.0, 1.0)
 
 
 @kernel

@@ -37,9 +37,10 @@ def observe(site: Record, task: Record, edge_cost: float, ran_locally: bool) -> 
     run_s = task.work_cycles / task.speed_hz
     energy_ratio = 1.0 if task.energy_j_per_cycle > 0.0 else 0.0
     late = run_s / task.deadline_s
-    if_idle = cost.task_cost(site, min(late, 1.0), energy_ratio, 1.0 if late > 1.0 else 0.0)
+    if_idle = cost.task_cost(site, min(late, 1.0), energy_ratio, cost.MISS_EMPHASIS * (late > 1.0))
     if_idle += _per_second(site) * _held_s(task, run_s)
-    loss = min(task.local_cost + price(site, task), edge_cost) - min(if_idle, edge_cost)
+    as_it_is = cost.local_cost(site, task, 0.0, cost.MISS_EMPHASIS) + price(site, task)
+    loss = min(as_it_is, edge_cost) - min(if_idle, edge_cost)
     held_s = ran_locally * _held_s(task, task.local_delay_s)
     site.queued_requests += 1
     site.blocked_cost = demand.toward(site.blocked_cost, max(loss, 0.0), site.queued_requests)

@@ -87,6 +87,8 @@ TERMINAL_FEATURES = (
     "remote_energy",
 )
 _QUEUE_WIDTH = len(QUEUE_FEATURES)
+# Between nodes that are nearly as good, `d3qn` leans to the emptier, at almost no cost.
+_EVENNESS = 16.0
 
 
 @kernel.inner
@@ -98,8 +100,8 @@ def _squash(value: float) -> float:
 
 @kernel
 def cost_scale(site: Record) -> float:
-    """The cost of a dropped task, in which a learned policy counts all costs."""
-    return float(max(site.delay_weight + site.drop_weight, 1e-9))
+    """The cost of a dropped task, in which `d3qn` counts all costs."""
+    return float(max(site.delay_weight + cost.MISS_EMPHASIS * site.drop_weight, 1e-9))
 
 
 @kernel.inner
@@ -226,13 +228,17 @@ def option_features(
     site, task, trial = belief.site[0], belief.task[0], belief.trial_held
     asked = belief.demand[option.node]
     _context(site, queue, asked, out)
-    marginal = site.energy_weight * option.energy_ratio
+    mean = min(task.mean_load, 0.5)
+    uneven = mean * option.added_load * (ledger.load_ratio(queue) - task.mean_load)
+    marginal = site.energy_weight * option.energy_ratio + _EVENNESS * site.load_weight * uneven
     for added in range(2):
         node = cost.copy_queue(belief, queue, held)
         if added:
             ledger.book(node, trial, task, option.work_cycles, task.arrival_s + option.upload_s)
         _run_out(site, node, trial, out[added])
-        projected = cost.queue_cost(site, node, trial, work_error(site), asked.task_s)
+        projected = cost.queue_cost(
+            site, node, trial, work_error(site), asked.task_s, cost.MISS_EMPHASIS
+        )
         marginal += (2 * added - 1) * projected
     return float(marginal / cost_scale(site))
 
@@ -241,7 +247,9 @@ def option_features(
 def local_cost(belief: Belief) -> float:
     """The expected cost of local execution, over `cost_scale`."""
     site, task = belief.site[0], belief.task[0]
-    total = cost.local_cost(site, task, work_error(site)) + blocking.price(site, task)
+    total = cost.local_cost(site, task, work_error(site), cost.MISS_EMPHASIS) + blocking.price(
+        site, task
+    )
     return total / cost_scale(site)
 
 

@@ -88,6 +88,7 @@ TASK = record(
     " channel_gain"
     # set by the survey
     " arrival_s local_delay_s local_cost local_score"
+    " mean_load"  # of its options
     # set by the decision
     " share upload_s predicted_s",
     "handle service waiting_tasks local_allowed links options node window fell_back",

@@ -40,7 +40,7 @@ def survey(belief: Belief, now_s: float) -> None:
     if task.battery_level <= 0.0:
         task.local_allowed = 0
     task.local_delay_s = cost.local_delay_s(task, 1.0)
-    task.local_cost = cost.local_cost(site, task, 0.0)
+    task.local_cost = cost.local_cost(site, task, 0.0, 1.0)
     if not task.local_allowed:
         task.local_cost = cost.task_cost(site, 1.0, 0.0, 1.0)
     task.local_score = -task.local_cost
@@ -55,4 +55,7 @@ def survey(belief: Belief, now_s: float) -> None:
         if link.masked == ELIGIBLE:
             describe(belief, belief.options[task.options], link, work_cycles)
             task.options += 1
+    task.mean_load = 0.0
+    for k in range(task.options):
+        task.mean_load += belief.options[k].load / task.options
     demand.observe(belief)
