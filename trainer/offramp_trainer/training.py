@@ -19,9 +19,10 @@ from offramp_trainer.export import load_weights
 from offramp_trainer.learner import Learner
 from offramp_trainer.plan import Plan
 
-_VALIDATIONS = 8  # in a whole run, but no closer together than `_LEAST_BETWEEN`
+_VALIDATIONS = 4  # in a whole run, but no closer together than `_LEAST_BETWEEN`
 _LEAST_BETWEEN = 1000  # updates, which is also the time between checkpoints
 _CURVE_EVERY = 100
+_VALIDATION_NOISE = 0.01  # within this much of the best cost, the later model is the safer one
 
 
 def _resumed(plan: Plan, folder: Path, resume: bool) -> Checkpoint | None:
@@ -74,8 +75,10 @@ class _Training:
             f"{checkpoint.plan.settings.updates:,}: validation cost {cost:.4f}, "
             f"drop rate {drop_rate:.4f}"
         )
-        if cost < checkpoint.best_cost:
-            checkpoint.best_cost, checkpoint.best_update = cost, checkpoint.update
+        allowance = 0.0 if checkpoint.plan.start else _VALIDATION_NOISE * abs(cost)
+        if cost - allowance < checkpoint.best_cost:
+            checkpoint.best_cost = min(cost, checkpoint.best_cost)
+            checkpoint.best_update = checkpoint.update
             checkpoint.best_model = copy.deepcopy(self._learner.model.state_dict())
 
     def step(self) -> None:
