@@ -4,6 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 from offramp.errors import (
+    AccessDenied,
     ControllerUnavailable,
     DeadlineMissed,
     OfframpError,
@@ -15,6 +16,7 @@ from offramp.errors import (
 from offramp.node.app import Node
 
 __all__ = [
+    "AccessDenied",
     "Agent",
     "AsyncTerminal",
     "ControllerUnavailable",

@@ -8,12 +8,22 @@ from typing import Annotated
 import grpc
 import typer
 
-from offramp.errors import OfframpError
+from offramp.access.credentials import NO_CREDENTIALS, Credentials
+from offramp.access.guard import NO_GUARD, Guard
+from offramp.errors import AccessDenied, OfframpError, UsageError
+from offramp.output import printable
 from offramp.wire import DEFAULT_TARGET, MAX_MESSAGE_BYTES, split_address
 
 __all__ = ["DEFAULT_TARGET", "MAX_MESSAGE_BYTES", "Target", "connect", "listen", "open_channel"]
 
 Target = Annotated[str, typer.Option(metavar="HOST:PORT", help="The daemon's address.")]
+
+DENIED = (grpc.StatusCode.UNAUTHENTICATED, grpc.StatusCode.PERMISSION_DENIED)
+UNANSWERED = (
+    grpc.StatusCode.UNAVAILABLE,
+    grpc.StatusCode.DEADLINE_EXCEEDED,
+    grpc.StatusCode.CANCELLED,  # by a server that is stopping
+)
 
 CHANNEL_OPTIONS = [
     # gRPC's own backoff grows to two minutes, long after a daemon has come back.
@@ -41,33 +51,56 @@ AGENT_SERVER_OPTIONS = [
 ]
 
 
-def open_channel(target: str, *, to_agent: bool = False) -> grpc.Channel:
+def open_channel(
+    target: str, credentials: Credentials = NO_CREDENTIALS, *, to_agent: bool = False
+) -> grpc.Channel:
     options = CHANNEL_OPTIONS + _AGENT_CHANNEL_OPTIONS if to_agent else CHANNEL_OPTIONS
-    return grpc.insecure_channel(target, options=options)
+    if credentials.tls is None:
+        return grpc.insecure_channel(target, options=options)
+    channel = grpc.secure_channel(target, credentials.tls, options=options)
+    return grpc.intercept_channel(channel, credentials.bearer) if credentials.bearer else channel
 
 
-def listen(server: grpc.Server, address: str) -> str:
+def listen(server: grpc.Server, address: str, guard: Guard = NO_GUARD) -> str:
     """Bind, and return the address with the port that was given."""
     host, port = split_address(address)
+    guard.check_address(address)
     try:
         # gRPC does not say why a bind failed, so ask the system first.
         family = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0][0]
         socket.create_server((host, port), family=family).close()
-        return f"{address.rpartition(':')[0]}:{server.add_insecure_port(address)}"
+        if guard.tls is None:
+            port = server.add_insecure_port(address)
+        else:
+            port = server.add_secure_port(address, guard.tls)
     except (OSError, RuntimeError, UnicodeError) as error:
         cause = str(getattr(error, "strerror", None) or error).partition(" (while")[0]
         raise OfframpError(f"cannot listen on {address}: {cause}") from None
+    return f"{address.rpartition(':')[0]}:{port}"
+
+
+def _unanswered(target: str, details: str, credentials: Credentials) -> str:
+    if "Connection refused" in details:
+        return f"no daemon answers at {target}; start one with `offramp serve`"
+    if credentials.tls is None:
+        return f"no daemon answers at {target}; if one serves TLS there, give --tls-ca"
+    return (
+        f"no daemon answers at {target} over TLS; its certificate must name that host and be "
+        f"signed by --tls-ca ({printable(details.rpartition('last error: ')[2])})"
+    )
 
 
 @contextmanager
-def connect(target: str) -> Iterator[grpc.Channel]:
+def connect(target: str, credentials: Credentials = NO_CREDENTIALS) -> Iterator[grpc.Channel]:
     """A channel on which a failed call raises OfframpError."""
-    with open_channel(target) as channel:
+    if "," in target:
+        raise UsageError(f"--target: this command takes one daemon at a time, found {target!r}")
+    with open_channel(target, credentials) as channel:
         try:
             yield channel
         except grpc.RpcError as error:
-            if error.code() in (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.DEADLINE_EXCEEDED):
-                message = f"no daemon answers at {target}; start one with `offramp serve`"
-            else:
-                message = f"the daemon at {target} refused: {error.details()}"
-            raise OfframpError(message) from error
+            details = error.details() or ""
+            if error.code() in UNANSWERED:
+                raise OfframpError(_unanswered(target, details, credentials)) from error
+            kind = AccessDenied if error.code() in DENIED else OfframpError
+            raise kind(f"the daemon at {target} refused: {details}") from error

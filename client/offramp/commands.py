@@ -9,6 +9,7 @@ from google.protobuf.descriptor import FieldDescriptor
 from google.protobuf.message import Message
 
 from offramp import words
+from offramp.access.credentials import Credentials, TlsCa, TokenFile
 from offramp.channel import DEFAULT_TARGET, Target, connect
 from offramp.output import JsonFlag, print_json, print_table, printable
 from offramp.v1 import operator_pb2, task_pb2, terminal_pb2
@@ -91,9 +92,14 @@ def _print_status(reply: operator_pb2.StatusResponse) -> None:
         _print_learned(learned)
 
 
-def status(target: Target = DEFAULT_TARGET, json: JsonFlag = False) -> None:
+def status(
+    target: Target = DEFAULT_TARGET,
+    tls_ca: TlsCa = None,
+    token_file: TokenFile = None,
+    json: JsonFlag = False,
+) -> None:
     """Show a daemon's policy, outcomes and nodes, and the work and speeds it has learned."""
-    with connect(target) as channel:
+    with connect(target, Credentials(tls_ca, token_file)) as channel:
         stub = OperatorServiceStub(channel)
         reply = stub.Status(operator_pb2.StatusRequest(), timeout=_TIMEOUT_S)
     if json:
@@ -134,6 +140,8 @@ def decide(
     local: Annotated[bool, typer.Option(help="Whether it may run locally.")] = True,
     explain: Annotated[bool, typer.Option("--explain", help="Show each node's score.")] = False,
     target: Target = DEFAULT_TARGET,
+    tls_ca: TlsCa = None,
+    token_file: TokenFile = None,
     json: JsonFlag = False,
 ) -> None:
     """Ask where one task would run. It is booked like any other, and ends as unreported."""
@@ -148,7 +156,7 @@ def decide(
         can_run_locally=local,
         explain=explain,
     )
-    with connect(target) as channel:
+    with connect(target, Credentials(tls_ca, token_file)) as channel:
         reply = TerminalServiceStub(channel).Decide(request, timeout=_TIMEOUT_S)
     if json:
         print_json(as_dict(reply))
@@ -161,11 +169,13 @@ def reload(
         str, typer.Option(help="A rule, a shipped bundle or a bundle's path. [the current one]")
     ] = "",
     target: Target = DEFAULT_TARGET,
+    tls_ca: TlsCa = None,
+    token_file: TokenFile = None,
 ) -> None:
     """Replace a daemon's policy. If the new one is bad, the old one serves on."""
     if policy.endswith(".onnx") and Path(policy).is_file():
         policy = str(Path(policy).resolve())  # the daemon has a folder of its own
-    with connect(target) as channel:
+    with connect(target, Credentials(tls_ca, token_file)) as channel:
         reply = OperatorServiceStub(channel).ReloadPolicy(
             operator_pb2.ReloadPolicyRequest(policy=policy), timeout=_RELOAD_TIMEOUT_S
         )
@@ -176,9 +186,11 @@ def drain(
     node: Annotated[str, typer.Argument(help="The node's name.")],
     resume: Annotated[bool, typer.Option("--resume", help="End the drain instead.")] = False,
     target: Target = DEFAULT_TARGET,
+    tls_ca: TlsCa = None,
+    token_file: TokenFile = None,
 ) -> None:
     """Stop sending new tasks to a node."""
-    with connect(target) as channel:
+    with connect(target, Credentials(tls_ca, token_file)) as channel:
         request = operator_pb2.DrainNodeRequest(node=node, resume=resume)
         OperatorServiceStub(channel).DrainNode(request, timeout=_TIMEOUT_S)
     print(printable(f"{node} {'takes tasks again' if resume else 'is draining'}"))

@@ -12,6 +12,10 @@ class UsageError(OfframpError):
     """A command or function was called wrongly."""
 
 
+class AccessDenied(OfframpError):
+    """The token is missing or unknown, or does not allow the call."""
+
+
 class TaskError(OfframpError):
     """A task ended with no result."""
 

@@ -1,5 +1,7 @@
 """What the protocol allows, so that terminals and agents never send what would be refused."""
 
+from collections.abc import Sequence
+
 from offramp.errors import UsageError
 
 DEFAULT_TARGET = "127.0.0.1:50051"
@@ -24,6 +26,18 @@ def check_address(field: str, value: str) -> None:
         split_address(value if isinstance(value, str) else "")
     except ValueError as error:
         raise UsageError(f"{field}: {error}, found {value!r}") from None
+
+
+def split_targets(target: str | Sequence[str]) -> list[str]:
+    """A site's controllers in order, from a list of addresses or from one string with commas."""
+    addresses = []
+    for entry in target if isinstance(target, list | tuple) and target else [target]:
+        if not isinstance(entry, str):
+            raise UsageError(f"target: expected HOST:PORT, found {entry!r:.60}")
+        addresses += [address.strip() for address in entry.split(",")]
+    for address in addresses:
+        check_address("target", address)
+    return list(dict.fromkeys(addresses))
 
 
 def check_name(field: str, value: str) -> None:

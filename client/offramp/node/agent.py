@@ -15,6 +15,8 @@ import grpc
 from grpc_health.v1 import health, health_pb2_grpc
 
 from offramp import wire, words
+from offramp.access.credentials import Credentials
+from offramp.access.guard import Guard
 from offramp.channel import AGENT_SERVER_OPTIONS, listen
 from offramp.errors import OfframpError, UsageError
 from offramp.node.app import Node
@@ -63,6 +65,9 @@ class Agent:
         if not node.handlers:
             raise UsageError("the node has no services; register a function with `@app.service`")
         node = self._node = dataclasses.replace(node, handlers=dict(node.handlers))
+        credentials = Credentials(node.tls_ca, node.token_file)
+        guard = Guard(node.tls_cert, node.tls_key, node.access_file, node.insecure)
+        guard.check_address(node.listen)
         self._events: SimpleQueue[str] = SimpleQueue()  # why to stop; empty for a signal
         self._closing = threading.Lock()
         self._pool = Pool(node, imported_from or source_of(node))
@@ -71,16 +76,19 @@ class Agent:
             self._pool.start()
             threads = ThreadPoolExecutor(node.queue_limit_tasks + _SPARE_THREADS, "offramp-task")
             stack.callback(threads.shutdown, wait=False)
-            self._server = grpc.server(threads, options=AGENT_SERVER_OPTIONS)
+            self._server = grpc.server(
+                threads, interceptors=guard.interceptors, options=AGENT_SERVER_OPTIONS
+            )
             self._health = health.HealthServicer()
             health_pb2_grpc.add_HealthServicer_to_server(self._health, self._server)
             agent_pb2_grpc.add_AgentServiceServicer_to_server(Servicer(self._pool), self._server)
-            self.address = _advertised(node, listen(self._server, node.listen))
+            self.address = _advertised(node, listen(self._server, node.listen, guard))
             self.name = node.name or f"{socket.gethostname()[:64]}-{self.address.split(':')[-1]}"
             self._server.start()
             stack.callback(lambda: self._server.stop(_REPLY_GRACE_S).wait())
             spec = _spec(node, self.name, self.address)
-            self._heartbeats = Heartbeats(node.target, spec, self._pool, self._rejected)
+            targets = wire.split_targets(node.target)
+            self._heartbeats = Heartbeats(targets, credentials, spec, self._pool, self._rejected)
             stack.callback(self._heartbeats.close)
             stack.callback(self._pool.close)  # first of all, so that no call is left waiting
             # multiprocessing would otherwise wait for the workers for ever.

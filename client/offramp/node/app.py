@@ -1,7 +1,8 @@
 """A node as its user describes it: its services and its settings."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from os import PathLike
 from typing import TYPE_CHECKING, Literal, TypeVar, get_args, overload
 
 from offramp import wire
@@ -22,9 +23,15 @@ class Node:
     """Functions from bytes to bytes, offered as services. Every setting is optional."""
 
     name: str | None = None  # unset: the host's name and the port
-    target: str = wire.DEFAULT_TARGET  # the controller
+    target: str | Sequence[str] = wire.DEFAULT_TARGET  # the controller, and any standbys
     listen: str = "127.0.0.1:0"  # for tasks; port 0 picks a free one
     advertise: str | None = None  # the address that terminals are given; unset: `listen`
+    tls_ca: str | PathLike[str] | None = None  # the authority of the controllers' certificates
+    token_file: str | PathLike[str] | None = None  # the node's own token, for the controllers
+    tls_cert: str | PathLike[str] | None = None  # shown to terminals
+    tls_key: str | PathLike[str] | None = None
+    access_file: str | PathLike[str] | None = None  # the tokens that may send tasks
+    insecure: bool = False  # listen beyond loopback without TLS and tokens
     discipline: Discipline = "deadline"
     cores: int = 1
     workers: int | None = None  # `shares` only: the tasks run side by side; unset: 4 a core
@@ -43,7 +50,7 @@ class Node:
     def check(self) -> None:
         if self.name is not None:
             wire.check_name("name", self.name)
-        wire.check_address("target", self.target)
+        wire.split_targets(self.target)
         wire.check_address("listen", self.listen)
         if self.advertise is not None:
             wire.check_address("advertise", self.advertise)

@@ -5,13 +5,14 @@ The rules that it keeps:
 - A task is refused if its service is not offered, the node is draining, or a limit would be
   passed.
 - Tasks start in the order of the discipline. Ties go in arrival order.
-- Every attempt ends once, and its end is listed until a heartbeat with it is acknowledged.
+- Every attempt ends once, and its end is listed to each controller until that acknowledges it.
 - A running task is served at its share of the cores, and never by more than one core.
 """
 
 import threading
 from collections import deque
 from dataclasses import dataclass, field
+from itertools import islice
 
 from offramp.node.app import Node
 from offramp.v1 import node_pb2, task_pb2
@@ -128,11 +129,12 @@ class Backlog:
         attempt.response = response
         attempt.ended.set()
 
-    def report(self, beat: node_pb2.HeartbeatRequest, now_s: float) -> int:
-        """Fill in a heartbeat. Returns what to `acknowledge` once the controller has."""
+    def report(self, beat: node_pb2.HeartbeatRequest, acknowledged: int, now_s: float) -> int:
+        """Fill in a heartbeat. Returns the next `acknowledged`, should the controller answer."""
         self._serve(now_s)
         beat.node.draining = self.draining
-        beat.ended.extend(self._ended)
+        news = list(islice(reversed(self._ended), self._ended_so_far - acknowledged))
+        beat.ended.extend(reversed(news))
         for attempt in (*self.running.values(), *self.waiting.values()):
             beat.held.add(
                 key=attempt.request.key,
@@ -145,7 +147,3 @@ class Backlog:
                 size_bytes=attempt.size_bytes,
             )
         return self._ended_so_far
-
-    def acknowledge(self, mark: int) -> None:
-        while len(self._ended) > self._ended_so_far - mark:
-            self._ended.popleft()

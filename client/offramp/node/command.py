@@ -6,6 +6,8 @@ from typing import Annotated, Any
 
 import typer
 
+from offramp.access.credentials import TlsCa, TokenFile
+from offramp.access.guard import AccessFileOption, Insecure, TlsCert, TlsKey
 from offramp.errors import UsageError
 from offramp.imports import import_object
 from offramp.node.agent import Agent
@@ -21,7 +23,9 @@ def node(
         str, typer.Argument(metavar="MODULE:OBJECT", help="An offramp.Node with its services.")
     ],
     name: Annotated[str | None, typer.Option(help="Unique in the site. [HOSTNAME-PORT]")] = None,
-    target: Annotated[str | None, _address("The daemon's address. [127.0.0.1:50051]")] = None,
+    target: Annotated[
+        list[str] | None, _address("The daemon; repeat it for standbys. [127.0.0.1:50051]")
+    ] = None,
     listen: Annotated[str | None, _address("For tasks. [127.0.0.1, a free port]")] = None,
     advertise: Annotated[str | None, _address("What terminals are told. [as --listen]")] = None,
     discipline: Annotated[
@@ -40,6 +44,12 @@ def node(
     drain: Annotated[
         float | None, typer.Option(metavar="SECONDS", help="The longest wait at SIGTERM. [30]")
     ] = None,
+    tls_ca: TlsCa = None,
+    token_file: TokenFile = None,
+    tls_cert: TlsCert = None,
+    tls_key: TlsKey = None,
+    access_file: AccessFileOption = None,
+    insecure: Insecure = False,
 ) -> None:
     """Run a node's services. Flags override the object's settings. SIGTERM drains it."""
     found = import_object(app)
@@ -49,7 +59,7 @@ def node(
     logging.getLogger("offramp").setLevel(logging.INFO)
     flags: dict[str, Any] = {
         "name": name,
-        "target": target,
+        "target": target or None,
         "listen": listen,
         "advertise": advertise,
         "discipline": discipline,
@@ -58,6 +68,12 @@ def node(
         "queue_limit_tasks": queue_limit,
         "speed_hz": speed,
         "drain_s": drain,
+        "tls_ca": tls_ca,
+        "token_file": token_file,
+        "tls_cert": tls_cert,
+        "tls_key": tls_key,
+        "access_file": access_file,
+        "insecure": insecure or None,
     }
     given = {key: value for key, value in flags.items() if value is not None}
     Agent(dataclasses.replace(found, **given), imported_from=app).run_until_signalled()

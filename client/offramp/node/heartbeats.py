@@ -1,13 +1,14 @@
-"""Keeps a node registered with its controller, through the restarts of either."""
+"""Keeps a node registered with each of its controllers, through the restarts of any."""
 
 import logging
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import grpc
 
-from offramp.channel import open_channel
+from offramp.access.credentials import Credentials
+from offramp.channel import DENIED, open_channel
 from offramp.node.pool import Pool
 from offramp.output import printable
 from offramp.v1 import node_pb2
@@ -17,31 +18,57 @@ log = logging.getLogger("offramp.node")
 
 _CALL_TIMEOUT_S = 2.0
 _RETRY_S = 0.1
-_FOR_GOOD = (grpc.StatusCode.FAILED_PRECONDITION, grpc.StatusCode.INVALID_ARGUMENT)
+_REFUSED_RETRY_S = 1.0
+_REFUSALS = (*DENIED, grpc.StatusCode.INVALID_ARGUMENT)
 
 
 class Heartbeats:
-    """All of an agent's dealings with a controller. `on_rejected` is told why they cannot go on."""
+    """All of an agent's dealings with its controllers. Each has a thread, so none delays another.
+
+    `on_rejected` is told why the node cannot go on: its name was taken, or every one refuses it.
+    """
 
     def __init__(
-        self, target: str, spec: node_pb2.NodeSpec, pool: Pool, on_rejected: Callable[[str], None]
+        self,
+        targets: Sequence[str],
+        credentials: Credentials,
+        spec: node_pb2.NodeSpec,
+        pool: Pool,
+        on_rejected: Callable[[str], None],
     ) -> None:
-        self.registered = threading.Event()
-        self._target = target
-        self._spec = spec
-        self._pool = pool
-        self._on_rejected = on_rejected
-        self._channel = open_channel(target)
-        self._stub = NodeServiceStub(self._channel)
-        self._incarnation = self._sequence = 0
-        self._wake = threading.Event()
-        self._closing = False
-        self._in_touch = True
-        self._thread = threading.Thread(target=self._run, name="offramp-heartbeats", daemon=True)
-        self._thread.start()
+        self.registered = threading.Event()  # with any of them
+        self.spec, self.pool, self.on_rejected = spec, pool, on_rejected
+        self.closing = False
+        self._links = [_Link(target, credentials, self) for target in targets]
+        for link in self._links:
+            link.thread.start()
+
+    def all_refuse(self) -> bool:
+        return all(link.refused for link in self._links)
 
     def beat_now(self) -> None:
-        self._wake.set()
+        for link in self._links:
+            link.wake.set()
+
+    def close(self) -> None:
+        """Report the last outcomes, and leave the site."""
+        self.closing = True
+        self.beat_now()
+        for link in self._links:
+            link.thread.join()
+
+
+class _Link:
+    def __init__(self, target: str, credentials: Credentials, owner: Heartbeats) -> None:
+        self.refused = False
+        self.wake = threading.Event()
+        self.thread = threading.Thread(target=self._run, name="offramp-heartbeats", daemon=True)
+        self._target = target
+        self._owner, self._spec, self._pool = owner, owner.spec, owner.pool
+        self._channel = open_channel(target, credentials)
+        self._stub = NodeServiceStub(self._channel)
+        self._incarnation = self._sequence = self._acknowledged = 0
+        self._in_touch = True
 
     def _register(self) -> None:
         request = node_pb2.RegisterRequest(node=self._spec)
@@ -57,10 +84,9 @@ class Heartbeats:
             node=self._spec, incarnation=self._incarnation, sequence=self._sequence
         )
         with self._pool.changed:
-            mark = self._pool.backlog.report(beat, time.monotonic())
+            mark = self._pool.backlog.report(beat, self._acknowledged, time.monotonic())
         reply = self._stub.Heartbeat(beat, timeout=_CALL_TIMEOUT_S)
-        with self._pool.changed:
-            self._pool.backlog.acknowledge(mark)
+        self._acknowledged = mark
         return reply.heartbeat_interval_s
 
     def _step(self) -> float | None:
@@ -73,27 +99,34 @@ class Heartbeats:
             if error.code() == grpc.StatusCode.NOT_FOUND and self._incarnation:
                 self._incarnation = 0
                 return 0.0
-            details = printable(error.details() or "")
-            if error.code() in _FOR_GOOD:
-                self._on_rejected(f"the controller at {self._target} refused the node: {details}")
-                return None
-            if self._in_touch:
-                log.warning("no controller answers at %s; still trying (%s)", self._target, details)
-            self._in_touch = False
-            return _RETRY_S
-        self._in_touch = True
-        self.registered.set()
+            return self._failed(error.code(), printable(error.details() or ""))
+        self._in_touch, self.refused = True, False
+        self._owner.registered.set()
         return interval_s
 
+    def _failed(self, code: grpc.StatusCode, details: str) -> float | None:
+        refusal = f"the controller at {self._target} refused the node: {details}"
+        was_refused, self.refused = self.refused, code in _REFUSALS
+        if code == grpc.StatusCode.FAILED_PRECONDITION or self._owner.all_refuse():
+            self._owner.on_rejected(refusal)
+            return None
+        if self.refused and not was_refused:
+            log.warning("%s; still trying", refusal)
+        elif self._in_touch:
+            log.warning("no controller answers at %s; still trying (%s)", self._target, details)
+        self._in_touch = False
+        return _REFUSED_RETRY_S if self.refused else _RETRY_S
+
     def _run(self) -> None:
-        while not self._closing:
-            began_s = time.monotonic()
-            if (interval_s := self._step()) is None:
-                return
-            self._wake.wait(min(began_s + interval_s - time.monotonic(), threading.TIMEOUT_MAX))
-            self._wake.clear()
-        if self._incarnation and self._in_touch:
-            self._leave()
+        with self._channel:
+            while not self._owner.closing:
+                began_s = time.monotonic()
+                if (interval_s := self._step()) is None:
+                    return
+                self.wake.wait(min(began_s + interval_s - time.monotonic(), threading.TIMEOUT_MAX))
+                self.wake.clear()
+            if self._incarnation and self._in_touch:
+                self._leave()
 
     def _leave(self) -> None:
         try:
@@ -102,10 +135,3 @@ class Heartbeats:
             self._stub.Leave(request, timeout=_CALL_TIMEOUT_S)
         except grpc.RpcError as error:
             log.info("left without telling the controller: %s", error.code().name)
-
-    def close(self) -> None:
-        """Report the last outcomes, and leave the site."""
-        self._closing = True
-        self._wake.set()
-        self._thread.join()
-        self._channel.close()

@@ -5,7 +5,8 @@ import time
 import grpc
 
 from offramp import wire
-from offramp.errors import UsageError
+from offramp.access.guard import caller
+from offramp.errors import AccessDenied, UsageError
 from offramp.node.backlog import Attempt
 from offramp.node.pool import Pool, missed
 from offramp.v1 import agent_pb2_grpc
@@ -33,6 +34,10 @@ class Servicer(agent_pb2_grpc.AgentServiceServicer):
         arrived_s = time.monotonic()
         try:
             _check(request)
+            if grant := caller():
+                grant.check_name("key.terminal", request.key.terminal)
+        except AccessDenied as error:
+            context.abort(grpc.StatusCode.PERMISSION_DENIED, str(error))
         except UsageError as error:
             context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error))
         # The call's deadline has been running since before the upload.

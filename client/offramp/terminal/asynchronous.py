@@ -5,11 +5,12 @@ import itertools
 import secrets
 import socket
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Self, get_args
 
 from offramp import wire
+from offramp.access.credentials import Credentials, File
 from offramp.errors import ControllerUnavailable, UsageError, suggest
 from offramp.terminal.controller_link import ControllerLink
 from offramp.terminal.decisions import Decisions
@@ -28,6 +29,7 @@ _MISSED = task_pb2.OUTCOME_MISSED
 class AsyncTerminal:
     """Offloads tasks through the controller at `target`. It belongs to one event loop.
 
+    `target` may list standbys after the first. `tls_ca` and `token_file` serve for nodes too.
     `name` is that of the host unless given; the controller learns a terminal's speed by it.
     `patience` is the part of a deadline, up to a second, that a task waits for the controller.
     `local_workers` local functions run at once. The rest describe the terminal, if known.
@@ -35,9 +37,11 @@ class AsyncTerminal:
 
     def __init__(
         self,
-        target: str = wire.DEFAULT_TARGET,
+        target: str | Sequence[str] = wire.DEFAULT_TARGET,
         *,
         name: str | None = None,
+        tls_ca: File | None = None,
+        token_file: File | None = None,
         patience: float = 0.2,
         local_workers: int = 1,
         speed_hz: float | None = None,
@@ -45,7 +49,7 @@ class AsyncTerminal:
         transmit_power_w: float = 0.0,
     ) -> None:
         self.name = socket.gethostname()[: wire.NAME_CHARACTERS] if name is None else name
-        wire.check_address("target", target)
+        targets = wire.split_targets(target)
         wire.check_name("name", self.name)
         wire.check_number("patience", patience, high=1.0)
         wire.check_count("local_workers", local_workers, _MOST_LOCAL_WORKERS)
@@ -57,11 +61,14 @@ class AsyncTerminal:
             energy_j_per_cycle=energy_j_per_cycle,
             transmit_power_w=transmit_power_w,
         )
+        credentials = Credentials(tls_ca, token_file)
         self._incarnation = secrets.randbits(63)
         self._task_ids = itertools.count(1)
         self._local = LocalQueue(local_workers)
-        self._nodes = NodeLinks()
-        self._link = ControllerLink(target, self.name, self._incarnation, self._describe)
+        self._nodes = NodeLinks(credentials)
+        self._link = ControllerLink(
+            targets, credentials, self.name, self._incarnation, self._describe
+        )
         self._decisions = Decisions(self._link, patience)
         self._loop: asyncio.AbstractEventLoop | None = None
         self._closed = False

@@ -3,10 +3,11 @@
 import asyncio
 import atexit
 import threading
-from collections.abc import Coroutine
+from collections.abc import Coroutine, Sequence
 from typing import Any, Self, TypeVar
 
 from offramp import wire
+from offramp.access.credentials import File
 from offramp.errors import UsageError
 from offramp.terminal.asynchronous import AsyncTerminal
 from offramp.terminal.local_queue import LocalFunction
@@ -23,9 +24,11 @@ class Terminal:
 
     def __init__(
         self,
-        target: str = wire.DEFAULT_TARGET,
+        target: str | Sequence[str] = wire.DEFAULT_TARGET,
         *,
         name: str | None = None,
+        tls_ca: File | None = None,
+        token_file: File | None = None,
         patience: float = 0.2,
         local_workers: int = 1,
         speed_hz: float | None = None,
@@ -35,6 +38,8 @@ class Terminal:
         self._terminal = AsyncTerminal(
             target,
             name=name,
+            tls_ca=tls_ca,
+            token_file=token_file,
             patience=patience,
             local_workers=local_workers,
             speed_hz=speed_hz,

@@ -1,4 +1,4 @@
-"""All of a terminal's dealings with a controller.
+"""All of a terminal's dealings with its controllers.
 
 The rules that it keeps:
 
@@ -15,18 +15,18 @@ import logging
 import statistics
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import grpc
 
 from offramp import wire
-from offramp.channel import open_channel
-from offramp.errors import UsageError
-from offramp.terminal.calls import call
+from offramp.access.credentials import Credentials
+from offramp.channel import DENIED
+from offramp.errors import AccessDenied, UsageError
+from offramp.terminal.controllers import Controllers
 from offramp.v1 import terminal_pb2
 from offramp.v1.terminal_pb2 import DecideRequest, DecideResponse, Report, Reports
-from offramp.v1.terminal_pb2_grpc import TerminalServiceStub
 
 log = logging.getLogger("offramp.terminal")
 
@@ -50,14 +50,18 @@ class ControllerLink:
     """`describe` adds the terminal's state to a request just before it is sent."""
 
     def __init__(
-        self, target: str, sender: str, incarnation: int, describe: Callable[[DecideRequest], None]
+        self,
+        targets: Sequence[str],
+        credentials: Credentials,
+        sender: str,
+        incarnation: int,
+        describe: Callable[[DecideRequest], None],
     ) -> None:
-        self.target = target
+        self.target = " or ".join(targets)
         self.down = False
         self._sender, self._incarnation = sender, incarnation
         self._describe = describe
-        self._channel = open_channel(target)
-        self._stub = TerminalServiceStub(self._channel)
+        self._controllers = Controllers(targets, credentials)
         self._questions: deque[_Question] = deque()
         self._unsent: deque[Report] = deque(maxlen=_UNSENT_REPORTS)
         self._sequence = 0
@@ -126,17 +130,25 @@ class ControllerLink:
                 await self._send_batch(batch)
                 await asyncio.sleep(0)  # tasks sent here take their place in the local queue
 
-    async def _send_batch(self, batch: list[_Question]) -> None:
-        began_s, round_trip_s = time.monotonic(), self.round_trip_s
+    def _compose(self, batch: list[_Question], reports: Reports) -> terminal_pb2.DecideBatchRequest:
+        now_s, round_trip_s = time.monotonic(), self.round_trip_s
         for question in batch:
-            left_s = question.due_s - began_s
+            left_s = question.due_s - now_s
             question.request.deadline_s = max(left_s - round_trip_s, 0.1 * left_s, wire.LEAST)
             self._describe(question.request)
         message = terminal_pb2.DecideBatchRequest(requests=[q.request for q in batch])
-        if (reports := self._take_reports()).reports:
+        if reports.reports:
             message.requests[0].reports.CopyFrom(reports)
+        return message
+
+    async def _send_batch(self, batch: list[_Question]) -> None:
+        began_s, reports = time.monotonic(), self._take_reports()
         try:
-            reply = await call(self._stub.DecideBatch, message, _CALL_TIMEOUT_S)
+            reply = await self._controllers.call(
+                lambda stub: stub.DecideBatch,
+                lambda: self._compose(batch, reports),
+                _CALL_TIMEOUT_S,
+            )
         except asyncio.CancelledError:
             self._put_back(reports)
             raise
@@ -152,9 +164,10 @@ class ControllerLink:
 
     def _fail(self, batch: list[_Question], error: grpc.RpcError) -> None:
         waiting = [question.reply for question in batch if not question.reply.done()]
-        if error.code() == grpc.StatusCode.INVALID_ARGUMENT:
+        if error.code() in (*DENIED, grpc.StatusCode.INVALID_ARGUMENT):
+            kind = AccessDenied if error.code() in DENIED else UsageError
             for reply in waiting:
-                reply.set_exception(UsageError(f"the controller refused: {error.details()}"))
+                reply.set_exception(kind(f"the controller refused: {error.details()}"))
             return
         self._lost(error.details() or error.code().name)
         for reply in waiting:
@@ -164,13 +177,18 @@ class ControllerLink:
         """Send a call's worth of reports, or none, just to see whether it is answered."""
         request = terminal_pb2.ReportOutcomesRequest(reports=self._take_reports())
         try:
-            self._heard((await call(self._stub.ReportOutcomes, request, timeout_s)).epoch)
+            reply = await self._controllers.call(
+                lambda stub: stub.ReportOutcomes, lambda: request, timeout_s
+            )
         except asyncio.CancelledError:
             self._put_back(request.reports)
             raise
-        except grpc.RpcError:
+        except grpc.RpcError as error:
             self._put_back(request.reports)
+            if error.code() in DENIED:
+                self.down = False  # so that the next task asks, and its caller hears why
             return False
+        self._heard(reply.epoch)
         return True
 
     async def _send_reports(self) -> None:
@@ -188,4 +206,4 @@ class ControllerLink:
                 await task
         while self._unsent and await self._flush(_LAST_REPORT_TIMEOUT_S):
             pass
-        self._channel.close()
+        await self._controllers.close()

@@ -12,7 +12,8 @@ from urllib.parse import quote, urlsplit
 import grpc
 
 from offramp import wire
-from offramp.channel import open_channel
+from offramp.access.credentials import Credentials
+from offramp.channel import DENIED, open_channel
 from offramp.terminal.calls import call
 from offramp.terminal.results import Place
 from offramp.terminal.uplinks import Uplinks
@@ -60,7 +61,8 @@ def _post(address: str, service: str, payload: bytes, due_s: float) -> RunRespon
 
 
 class NodeLinks:
-    def __init__(self) -> None:
+    def __init__(self, credentials: Credentials) -> None:
+        self._credentials = credentials
         self.uplinks = Uplinks()
         self._agents: OrderedDict[str, _Agent] = OrderedDict()
         self._http = ThreadPoolExecutor(_HTTP_CALLS, "offramp-http")
@@ -84,7 +86,7 @@ class NodeLinks:
     def _agent(self, address: str) -> _Agent:
         agent = self._agents.pop(address, None)
         if agent is None:
-            channel = open_channel(address, to_agent=True)
+            channel = open_channel(address, self._credentials, to_agent=True)
             agent = _Agent(channel, AgentServiceStub(channel))
         self._agents[address] = agent
         if len(self._agents) > _CHANNELS:
@@ -99,7 +101,10 @@ class NodeLinks:
             late = time.monotonic() >= began_s + request.deadline_s
             if late or error.code() == grpc.StatusCode.DEADLINE_EXCEEDED:
                 return RunResponse(outcome=OUTCOME_MISSED)
-            return RunResponse(outcome=OUTCOME_FAILED, error=error.details() or error.code().name)
+            # A node that turns this terminal away is not broken, and must not be set aside.
+            refused = error.code() in (*DENIED, grpc.StatusCode.RESOURCE_EXHAUSTED)
+            outcome = OUTCOME_REFUSED if refused else OUTCOME_FAILED
+            return RunResponse(outcome=outcome, error=error.details() or error.code().name)
         if connected and place.node:  # a first call also sets up its connection
             now_s = time.monotonic()
             took_s = now_s - began_s - response.held_s

@@ -7,7 +7,7 @@ The rules that it keeps:
 - An attempt that has ended is never booked again.
 - A task that turns up on a node is booked there, and nowhere else.
 - The terminal's report decides the outcome. A node's does so only for a terminal that
-  said it would not report.
+  said it would not report, and only if the reply named that node.
 - A run time is learnt from once: from the node's report, or from the terminal's where there
   is no agent.
 """
@@ -36,6 +36,11 @@ def _size_bytes(
     if task.asked is not None:
         return task.asked[1]
     return message.size_bytes if message.HasField("size_bytes") else None
+
+
+def _was_named(task: Task, node: Node) -> bool:
+    reply = task.response()
+    return node.spec.name in (reply.node, *(fallback.node for fallback in reply.fallbacks))
 
 
 class Books:
@@ -154,7 +159,7 @@ class Books:
             work_cycles = self.nodes.cycles_on(node, attempt.service, work_cycles)
             reconcile.measured(belief, node.handle, work_cycles, attempt.served_s)
         self._learn_from_attempt(task, node, attempt)
-        if task.node_decides:
+        if task.node_decides and _was_named(task, node):
             self.tasks.count(task, OUTCOMES[attempt.outcome])
 
     def _apply_held(self, node: Node, held: node_pb2.HeldTask, now_s: float) -> None:

@@ -9,6 +9,7 @@ from typing import Annotated, Any, Literal
 
 import typer
 
+from offramp.access.guard import AccessFileOption, Insecure, TlsCert, TlsKey
 from offramp.errors import OfframpError, UsageError
 from offramp_controller import toml_files
 from offramp_controller.core.settings import PlacementName
@@ -61,6 +62,10 @@ def serve(
         typer.Option(help="`replay` takes the time from requests, for replay --lockstep. [wall]"),
     ] = None,
     provider: Annotated[Provider | None, typer.Option(help="Where bundles run. [cpu]")] = None,
+    tls_cert: TlsCert = None,
+    tls_key: TlsKey = None,
+    access_file: AccessFileOption = None,
+    insecure: Insecure = False,
 ) -> None:
     """Run the daemon. SIGHUP reloads the policy; SIGTERM finishes the calls in flight."""
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
@@ -73,6 +78,10 @@ def serve(
         "window_s": window,
         "clock": clock,
         "provider": provider,
+        "tls_cert": tls_cert,
+        "tls_key": tls_key,
+        "access_file": access_file,
+        "insecure": insecure or None,
     }
     settings = _layered(scenario, config, flags)
     log.info("loading; the first start on a host compiles the kernels, which takes a while")
@@ -82,7 +91,8 @@ def serve(
             if hasattr(signal, name):
                 signal.signal(getattr(signal, name), lambda number, _: signals.put(number))
         if server.metrics_address:
-            log.info("metrics on http://%s/metrics", server.metrics_address)
+            scheme = "https" if settings.tls_cert else "http"
+            log.info("metrics on %s://%s/metrics", scheme, server.metrics_address)
         log.info("serving policy %r on %s", settings.policy, server.address)
         while signals.get() not in (signal.SIGINT, signal.SIGTERM):
             try:

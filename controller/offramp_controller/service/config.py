@@ -83,6 +83,10 @@ class Config(Settings):
     listen: Annotated[str, AfterValidator(_address)] = DEFAULT_TARGET
     metrics: Annotated[str, AfterValidator(_address_or_off)] = "127.0.0.1:9464"
     clock: Literal["wall", "replay"] = "wall"
+    tls_cert: Path | None = None
+    tls_key: Path | None = None
+    access_file: Path | None = None
+    insecure: bool = False  # listen beyond loopback without TLS and tokens
     nodes: tuple[ConfiguredNode, ...] = ()
 
     @model_validator(mode="after")
@@ -95,4 +99,7 @@ class Config(Settings):
 
 
 def load_config(path: Path) -> Config:
-    return toml_files.load(Config, path, FORMAT_VERSION)
+    """The credentials' paths are relative to the file."""
+    config = toml_files.load(Config, path, FORMAT_VERSION)
+    files = config.model_dump(include={"tls_cert", "tls_key", "access_file"}, exclude_none=True)
+    return config.model_copy(update={key: path.parent / file for key, file in files.items()})

@@ -3,9 +3,8 @@
 import copy
 from collections.abc import Iterable, Iterator, Mapping
 from itertools import accumulate
-from wsgiref.simple_server import WSGIServer
 
-from prometheus_client import CollectorRegistry, Metric, start_http_server
+from prometheus_client import Metric
 from prometheus_client.core import (
     CounterMetricFamily,
     GaugeMetricFamily,
@@ -14,9 +13,7 @@ from prometheus_client.core import (
 )
 from prometheus_client.registry import Collector
 
-from offramp.errors import OfframpError
 from offramp.v1 import task_pb2
-from offramp.wire import split_address
 from offramp.words import MASK_REASONS, PLACEMENTS
 from offramp_controller.core.totals import OTHER_SERVICE, OUTCOME_WORDS, Histogram
 from offramp_controller.service.daemon import Daemon
@@ -34,15 +31,6 @@ def histogram(name: str, documentation: str, values: Histogram) -> Metric:
     bounds = [*map(str, values.bounds), "+Inf"]
     buckets = list(zip(bounds, accumulate(values.counts), strict=True))
     return HistogramMetricFamily(name, documentation, buckets, values.total)
-
-
-def serve_metrics(registry: CollectorRegistry, address: str) -> WSGIServer:
-    host, port = split_address(address)
-    try:
-        server, _ = start_http_server(port, host, registry)
-    except OSError as error:
-        raise OfframpError(f"cannot serve metrics on {address}: {error.strerror}") from None
-    return server
 
 
 class DaemonMetrics(Collector):

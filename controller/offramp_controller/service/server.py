@@ -10,12 +10,14 @@ from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 from prometheus_client import CollectorRegistry, ProcessCollector
 
+from offramp.access.guard import Guard
 from offramp.channel import MAX_MESSAGE_BYTES, listen
 from offramp.v1 import node_pb2_grpc, operator_pb2_grpc, replay_pb2_grpc, terminal_pb2_grpc
 from offramp_controller.service import servicers
 from offramp_controller.service.config import Config
 from offramp_controller.service.daemon import Daemon
-from offramp_controller.service.metrics import DaemonMetrics, serve_metrics
+from offramp_controller.service.metrics import DaemonMetrics
+from offramp_controller.service.metrics_port import serve_metrics
 from offramp_controller.service.probes import start_probes
 
 _SERVICES = [f"offramp.v1.{name}Service" for name in ("Terminal", "Node", "Operator", "Replay")]
@@ -31,16 +33,20 @@ class Server:
     """Serves from when it is made until `close`. Port 0 picks a free one."""
 
     def __init__(self, config: Config, registry: CollectorRegistry | None = None) -> None:
+        guard = Guard(config.tls_cert, config.tls_key, config.access_file, config.insecure)
+        for address in (config.listen, config.metrics):
+            if address != "off":
+                guard.check_address(address)
         with ExitStack() as stack:
             self.daemon = Daemon(config)
             stack.callback(self.daemon.stop)
             self.registry = registry or CollectorRegistry()
             self.registry.register(DaemonMetrics(self.daemon))
             self.metrics_address = None
-            self._start_grpc(stack)
+            self._start_grpc(stack, guard)
             if config.metrics != "off":
                 ProcessCollector(namespace="offramp", registry=self.registry)
-                metrics = serve_metrics(self.registry, config.metrics)
+                metrics = serve_metrics(self.registry, config.metrics, guard)
                 stack.callback(metrics.server_close)
                 stack.callback(metrics.shutdown)
                 self.metrics_address = _with_port(config.metrics, metrics.server_port)
@@ -49,7 +55,7 @@ class Server:
             start_probes(self.daemon, stop_probes)
             self._stack = stack.pop_all()
 
-    def _start_grpc(self, stack: ExitStack) -> None:
+    def _start_grpc(self, stack: ExitStack, guard: Guard) -> None:
         threads = servicers.CALLS_IN_FLIGHT + servicers.OPEN_STREAMS + _SPARE_THREADS
         pool = ThreadPoolExecutor(threads, "offramp-call")
         stack.callback(pool.shutdown, wait=False)
@@ -57,7 +63,8 @@ class Server:
             ("grpc.so_reuseport", 0),  # or a second daemon would silently share the port
             ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES),
         ]
-        server, daemon = grpc.server(pool, options=options), self.daemon
+        daemon = self.daemon
+        server = grpc.server(pool, interceptors=guard.interceptors, options=options)
         terminal_pb2_grpc.add_TerminalServiceServicer_to_server(servicers.Terminals(daemon), server)
         node_pb2_grpc.add_NodeServiceServicer_to_server(servicers.Nodes(daemon), server)
         operator_pb2_grpc.add_OperatorServiceServicer_to_server(servicers.Operators(daemon), server)
@@ -68,7 +75,7 @@ class Server:
             checker.set(name, health_pb2.HealthCheckResponse.SERVING)
         names = [*_SERVICES, health.SERVICE_NAME, reflection.SERVICE_NAME]
         reflection.enable_server_reflection(names, server)
-        self.address = listen(server, daemon.config.listen)
+        self.address = listen(server, daemon.config.listen, guard)
         server.start()
         stack.callback(lambda: server.stop(_STOP_GRACE_S).wait())
         stack.callback(checker.enter_graceful_shutdown)

@@ -10,7 +10,8 @@ import grpc
 from google.rpc import error_details_pb2, status_pb2
 from grpc_status import rpc_status
 
-from offramp.errors import OfframpError
+from offramp.access.guard import caller
+from offramp.errors import AccessDenied, OfframpError
 from offramp.v1 import (
     node_pb2,
     node_pb2_grpc,
@@ -23,6 +24,7 @@ from offramp.v1 import (
 )
 from offramp.v1.terminal_pb2 import DecideResponse
 from offramp_controller.core.refusals import BadRequest, LimitReached, UnknownNode, WrongState
+from offramp_controller.service import ownership
 from offramp_controller.service.daemon import Daemon
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -34,6 +36,7 @@ OPEN_STREAMS = 128
 _UNREAD_REPLIES = 1024  # a stream is not read further until its caller takes some
 
 _CODES = {
+    AccessDenied: grpc.StatusCode.PERMISSION_DENIED,
     UnknownNode: grpc.StatusCode.NOT_FOUND,
     WrongState: grpc.StatusCode.FAILED_PRECONDITION,
     LimitReached: grpc.StatusCode.RESOURCE_EXHAUSTED,
@@ -87,6 +90,7 @@ class _Stream:
         self._room = threading.Semaphore(_UNREAD_REPLIES)
         self._error: OfframpError | None = None
         self._context = context
+        self._grant = caller()
         context.add_callback(self._room.release)
 
     def _read(self, requests: Iterator[terminal_pb2.DecideStreamRequest]) -> None:
@@ -96,6 +100,7 @@ class _Stream:
                 self._room.acquire()
                 if not self._context.is_active():
                     break
+                ownership.check_requests(self._grant, message.request)
                 if response := self._daemon.decide(message.request, self._replies.put):
                     self._replies.put(response)
                 count += 1
@@ -133,6 +138,7 @@ class Terminals(terminal_pb2_grpc.TerminalServiceServicer):
     def Decide(self, request: terminal_pb2.DecideRequest, context: Context) -> DecideResponse:
         with self._calls:
             later: SimpleQueue[DecideResponse] = SimpleQueue()
+            ownership.check_requests(caller(), request)
             return self._daemon.decide(request, later.put) or later.get()
 
     @_refusing
@@ -141,7 +147,9 @@ class Terminals(terminal_pb2_grpc.TerminalServiceServicer):
     ) -> terminal_pb2.DecideBatchResponse:
         with self._calls:
             later: SimpleQueue[DecideResponse] = SimpleQueue()
-            responses, waiting = self._daemon.decide_batch(list(request.requests), later.put)
+            requests = list(request.requests)
+            ownership.check_requests(caller(), *requests)
+            responses, waiting = self._daemon.decide_batch(requests, later.put)
             for _ in range(waiting):
                 later.get()
             return terminal_pb2.DecideBatchResponse(responses=responses)
@@ -159,6 +167,7 @@ class Terminals(terminal_pb2_grpc.TerminalServiceServicer):
     def ReportOutcomes(
         self, request: terminal_pb2.ReportOutcomesRequest, context: Context
     ) -> terminal_pb2.ReportOutcomesResponse:
+        ownership.check_reports(caller(), request.reports)
         with self._calls, self._daemon.locked() as (controller, now_s):
             return terminal_pb2.ReportOutcomesResponse(
                 acknowledged=controller.report(request.reports, now_s), epoch=controller.epoch
@@ -173,6 +182,7 @@ class Nodes(node_pb2_grpc.NodeServiceServicer):
     def Register(
         self, request: node_pb2.RegisterRequest, context: Context
     ) -> node_pb2.RegisterResponse:
+        ownership.check_node(caller(), request.node.name)
         with self._daemon.locked() as (controller, now_s):
             return node_pb2.RegisterResponse(
                 incarnation=controller.register(request.node, now_s),
@@ -184,6 +194,7 @@ class Nodes(node_pb2_grpc.NodeServiceServicer):
     def Heartbeat(
         self, request: node_pb2.HeartbeatRequest, context: Context
     ) -> node_pb2.HeartbeatResponse:
+        ownership.check_node(caller(), request.node.name)
         with self._daemon.locked() as (controller, now_s):
             return node_pb2.HeartbeatResponse(
                 acknowledged=controller.heartbeat(request, now_s),
@@ -193,6 +204,7 @@ class Nodes(node_pb2_grpc.NodeServiceServicer):
 
     @_refusing
     def Leave(self, request: node_pb2.LeaveRequest, context: Context) -> node_pb2.LeaveResponse:
+        ownership.check_node(caller(), request.node)
         with self._daemon.locked() as (controller, now_s):
             controller.leave(request.node, request.incarnation, now_s)
         return node_pb2.LeaveResponse()

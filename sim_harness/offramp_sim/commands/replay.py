@@ -8,12 +8,14 @@ from typing import Annotated
 import typer
 from prometheus_client import CollectorRegistry, generate_latest
 
+from offramp.access.credentials import Credentials, TlsCa, TokenFile
+from offramp.access.guard import Guard
 from offramp.channel import DEFAULT_TARGET, Target
 from offramp.errors import UsageError
 from offramp.files import write_atomically
 from offramp.output import JsonFlag, note, print_json
 from offramp.wire import split_address
-from offramp_controller.service.metrics import serve_metrics
+from offramp_controller.service.metrics_port import serve_metrics
 from offramp_sim.commands.options import takes_run
 from offramp_sim.commands.simulate import print_result, result
 from offramp_sim.replay import harness
@@ -41,6 +43,8 @@ def _remark_on(replayed: harness.Replayed) -> None:
 def replay(
     run: Run,
     target: Target = DEFAULT_TARGET,
+    tls_ca: TlsCa = None,
+    token_file: TokenFile = None,
     speed: Annotated[
         float | None, typer.Option(help="On the wall clock, this many times as fast. [1]")
     ] = None,
@@ -53,6 +57,9 @@ def replay(
     metrics_file: Annotated[
         Path | None, typer.Option(help="Write what the terminals saw, in Prometheus's format.")
     ] = None,
+    insecure: Annotated[
+        bool, typer.Option("--insecure", help="Let --metrics listen beyond loopback.")
+    ] = False,
     json: JsonFlag = False,
 ) -> None:
     """Run simulated terminals and nodes against a live daemon."""
@@ -60,6 +67,7 @@ def replay(
         raise UsageError("give --speed or --lockstep, not both")
     if speed is not None and not 1e-4 <= speed <= 1e4:
         raise UsageError(f"--speed must be from 0.0001 to 10000, found {speed:g}")
+    credentials = Credentials(tls_ca, token_file)
     seen, registry = Seen([service.name for service in run.scenario.services]), CollectorRegistry()
     registry.register(seen)
     with ExitStack() as stack:
@@ -68,10 +76,12 @@ def replay(
                 split_address(metrics)
             except ValueError as error:
                 raise UsageError(f"--metrics: {error}, found {metrics!r}") from None
-            stack.callback(serve_metrics(registry, metrics).shutdown)
+            stack.callback(serve_metrics(registry, metrics, Guard(insecure=insecure)).shutdown)
         if not lockstep:
             note(f"Replaying for about {run.duration_s / (speed or 1.0):.3g} s.")
-        replayed = harness.replay(run, target, None if lockstep else speed or 1.0, seen)
+        replayed = harness.replay(
+            run, target, None if lockstep else speed or 1.0, seen, credentials
+        )
     _remark_on(replayed)
     values = result(run, replayed.policy, replayed.policy_revision, replayed.figures) | {
         "daemon_outcomes": replayed.daemon_outcomes,

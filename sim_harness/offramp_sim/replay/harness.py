@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass, replace
 
+from offramp.access.credentials import NO_CREDENTIALS, Credentials
 from offramp.channel import connect
 from offramp.errors import OfframpError
 from offramp.output import note
@@ -50,10 +51,16 @@ def _check_clock(status: StatusResponse, target: str, lockstep: bool) -> None:
         )
 
 
-def replay(run: Run, target: str, speed: float | None, seen: Seen | None = None) -> Replayed:
+def replay(
+    run: Run,
+    target: str,
+    speed: float | None,
+    seen: Seen | None = None,
+    credentials: Credentials = NO_CREDENTIALS,
+) -> Replayed:
     """On the wall clock, `speed` times as fast as the scenario; in lockstep if it is None."""
     seen = seen or Seen([service.name for service in run.scenario.services])
-    with connect(target) as channel:
+    with connect(target, credentials) as channel:
 
         def status() -> StatusResponse:
             return OperatorServiceStub(channel).Status(StatusRequest(), timeout=_STATUS_TIMEOUT_S)

@@ -1,0 +1,124 @@
+"""What a server asks of its callers: TLS, and a token with the right role."""
+
+import ipaddress
+import socket
+import ssl
+from collections.abc import Callable, Mapping
+from contextvars import ContextVar
+from pathlib import Path
+from typing import Annotated, Any
+
+import grpc
+import typer
+
+from offramp.access.credentials import File
+from offramp.access.grants import AccessFile, Grant, Role
+from offramp.errors import OfframpError, UsageError
+from offramp.files import read_bytes
+from offramp.wire import split_address
+
+TlsCert = Annotated[Path | None, typer.Option(help="Serve TLS with this certificate (PEM).")]
+TlsKey = Annotated[Path | None, typer.Option(help="The certificate's private key (PEM).")]
+AccessFileOption = Annotated[
+    Path | None, typer.Option(help="Let in only the tokens listed here. It needs TLS.")
+]
+Insecure = Annotated[
+    bool, typer.Option("--insecure", help="Listen beyond loopback without TLS and tokens.")
+]
+
+_ROLES: Mapping[str, Role] = {
+    "offramp.v1.TerminalService": "terminal",
+    "offramp.v1.AgentService": "terminal",
+    "offramp.v1.NodeService": "node",
+}  # any other service of ours is the operator's
+_HEALTH_CHECK = "/grpc.health.v1.Health/Check"  # probes carry no token
+
+_caller: ContextVar[Grant | None] = ContextVar("caller", default=None)
+
+
+def caller() -> Grant | None:
+    """The grant of the call that this thread serves; None on a server that asks for no tokens."""
+    return _caller.get()
+
+
+def refusal(code: grpc.StatusCode, message: str) -> "grpc.RpcMethodHandler[Any, Any]":
+    """Ends a call of any shape, without waiting for its request."""
+    return grpc.stream_stream_rpc_method_handler(lambda _, context: context.abort(code, message))
+
+
+class _Tokens(grpc.ServerInterceptor):
+    def __init__(self, access: AccessFile) -> None:
+        self._access = access
+
+    def intercept_service(self, continuation: Callable[[Any], Any], details: Any) -> Any:
+        if details.method == _HEALTH_CHECK:
+            return continuation(details)
+        header = dict(details.invocation_metadata).get("authorization", "")
+        if (grant := self._access.grant_of(header)) is None:
+            problem = "the token is not in the access file" if header else "a token is needed"
+            return refusal(grpc.StatusCode.UNAUTHENTICATED, problem)
+        service = details.method.lstrip("/").partition("/")[0]
+        role = _ROLES.get(service, "operator")
+        if role not in grant.roles and not service.startswith("grpc."):
+            return refusal(grpc.StatusCode.PERMISSION_DENIED, f"this needs the role {role}")
+        _caller.set(grant)  # gRPC gives each call a context of its own
+        return continuation(details)
+
+
+def _tls_context(certificate: Path, key: Path) -> ssl.SSLContext:
+    """It also finds what is wrong with the files, which gRPC would not say."""
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    try:
+        context.load_cert_chain(certificate, key, password="")
+    except OSError:
+        raise OfframpError(
+            f"{certificate} and {key}: expected a certificate and its own private key, "
+            "in PEM format and with no passphrase"
+        ) from None
+    return context
+
+
+def _is_loopback(address: str) -> bool:
+    try:
+        found = socket.getaddrinfo(*split_address(address), type=socket.SOCK_STREAM)
+    except (OSError, UnicodeError) as error:
+        cause = getattr(error, "strerror", error)
+        raise OfframpError(f"cannot listen on {address}: {cause}") from None
+    return all(ipaddress.ip_address(entry[4][0]).is_loopback for entry in found)
+
+
+class Guard:
+    """A server's credentials, read and checked."""
+
+    def __init__(
+        self,
+        tls_cert: File | None = None,
+        tls_key: File | None = None,
+        access_file: File | None = None,
+        insecure: bool = False,
+    ) -> None:
+        if (tls_cert is None) != (tls_key is None):
+            raise UsageError("give --tls-cert and --tls-key together")
+        if access_file is not None and tls_cert is None:
+            raise UsageError("--access-file needs --tls-cert and --tls-key, to keep tokens secret")
+        self._insecure = insecure
+        self.tls: grpc.ServerCredentials | None = None
+        self.https: ssl.SSLContext | None = None
+        if tls_cert is not None and tls_key is not None:
+            pair = read_bytes(Path(tls_key)), read_bytes(Path(tls_cert))
+            self.https = _tls_context(Path(tls_cert), Path(tls_key))
+            self.tls = grpc.ssl_server_credentials([pair])
+        self.access = None if access_file is None else AccessFile(Path(access_file))
+        self.interceptors: list[grpc.ServerInterceptor] = (
+            [_Tokens(self.access)] if self.access else []
+        )
+
+    def check_address(self, address: str) -> None:
+        if not (self.access or self._insecure or _is_loopback(address)):
+            raise UsageError(
+                f"{address} is beyond loopback, where anyone could call it: give --tls-cert, "
+                "--tls-key and --access-file, or else --insecure"
+            )
+
+
+NO_GUARD = Guard()
