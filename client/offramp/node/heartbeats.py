@@ -1,6 +1,7 @@
 """Keeps a node registered with each of its controllers, through the restarts of any."""
 
 import logging
+import secrets
 import threading
 import time
 from collections.abc import Callable, Sequence
@@ -67,14 +68,14 @@ class _Link:
         self._owner, self._spec, self._pool = owner, owner.spec, owner.pool
         self._channel = open_channel(target, credentials)
         self._stub = NodeServiceStub(self._channel)
+        self._instance = 1 + secrets.randbits(63)
         self._incarnation = self._sequence = self._acknowledged = 0
         self._in_touch = True
 
     def _register(self) -> None:
-        request = node_pb2.RegisterRequest(node=self._spec)
+        request = node_pb2.RegisterRequest(node=self._spec, instance=self._instance)
         request.node.draining = self._pool.backlog.draining
         self._incarnation = self._stub.Register(request, timeout=_CALL_TIMEOUT_S).incarnation
-        self._sequence = 0
         log.info("registered with %s", self._target)
 
     def _beat(self) -> float:

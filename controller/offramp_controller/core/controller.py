@@ -154,13 +154,18 @@ class Controller:
 
     # Nodes
 
-    def register(self, spec: node_pb2.NodeSpec, now_s: float) -> int:
-        """Returns the node's new incarnation."""
+    def register(self, spec: node_pb2.NodeSpec, now_s: float, instance: int = 0) -> int:
+        """Returns the node's incarnation, which is new unless this instance has one already."""
         checks.nested("node", spec, checks.node_spec)
+        known = self.books.nodes.by_name.get(spec.name)
+        if instance and known and known.instance == instance:
+            return known.incarnation
         self.books.nodes.check_room(spec)
         self.advance(now_s)
         self._incarnation += 1
-        return self.books.nodes.enrol(spec, self._incarnation, now_s).incarnation
+        node = self.books.nodes.enrol(spec, self._incarnation, now_s)
+        node.instance = instance
+        return node.incarnation
 
     def _current(self, name: str, incarnation: int) -> Node:
         node = self.books.nodes.named(name)

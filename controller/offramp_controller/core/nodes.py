@@ -46,6 +46,7 @@ class Node:
     handle: int
     spec: NodeSpec
     incarnation: int  # 0 for a configured node, which sends no heartbeats
+    instance: int = 0  # the number that its process registered with
     sequence: int = 0
     failures: int = 0
     times_set_aside: int = 0

@@ -114,7 +114,9 @@ class _Stream:
     def replies(
         self, requests: Iterator[terminal_pb2.DecideStreamRequest]
     ) -> Iterator[terminal_pb2.DecideStreamResponse]:
-        threading.Thread(target=self._read, args=(requests,), daemon=True).start()
+        threading.Thread(
+            target=self._read, args=(requests,), name="offramp-stream", daemon=True
+        ).start()
         sent, due = 0, None
         while sent != due:
             reply = self._replies.get()
@@ -185,7 +187,7 @@ class Nodes(node_pb2_grpc.NodeServiceServicer):
         ownership.check_node(caller(), request.node.name)
         with self._daemon.locked() as (controller, now_s):
             return node_pb2.RegisterResponse(
-                incarnation=controller.register(request.node, now_s),
+                incarnation=controller.register(request.node, now_s, request.instance),
                 heartbeat_interval_s=controller.settings.heartbeat_interval_s,
                 epoch=controller.epoch,
             )
