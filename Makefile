@@ -5,7 +5,7 @@ DEVICE ?= cpu
 POLICIES ?= d3qn bilevel
 STUBS ?= client
 
-.PHONY: help demo test lint train export bundles suite proto
+.PHONY: help demo test soak lint train export bundles suite proto
 
 help: ## List these targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "  make %-12s %s\n", $$1, $$2}' $(MAKEFILE_LIST)
@@ -24,6 +24,11 @@ demo: .venv/base ## Serve the shipped policies, replay terminals against them, w
 
 test: .venv/full ## Run the tests
 	$(BIN)/python -m pytest -n 2 --dist loadfile
+
+soak: .venv/full ## Play 10,000 seeds of faults, send a million decisions, and time a failover
+	OFFRAMP_FAULT_SEEDS=10000 $(BIN)/python -m pytest -q -n 2 tests/test_faulty_site.py
+	$(BIN)/python benchmarks/soak.py
+	$(BIN)/python benchmarks/soak_failover.py
 
 lint: .venv/full ## Run ruff, mypy and the import rules
 	$(BIN)/ruff check .

@@ -18,6 +18,8 @@ __all__ = ["DEFAULT_TARGET", "MAX_MESSAGE_BYTES", "Target", "connect", "listen",
 
 Target = Annotated[str, typer.Option(metavar="HOST:PORT", help="The daemon's address.")]
 
+MAX_CALLS = 16_384  # that a server holds at once, running or waiting for a thread
+
 DENIED = (grpc.StatusCode.UNAUTHENTICATED, grpc.StatusCode.PERMISSION_DENIED)
 UNANSWERED = (
     grpc.StatusCode.UNAVAILABLE,

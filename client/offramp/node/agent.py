@@ -12,13 +12,14 @@ from queue import SimpleQueue
 from typing import Self
 
 import grpc
-from grpc_health.v1 import health, health_pb2_grpc
+from grpc_health.v1 import health_pb2_grpc
 
 from offramp import wire, words
 from offramp.access.credentials import Credentials
 from offramp.access.guard import Guard
-from offramp.channel import AGENT_SERVER_OPTIONS, listen
+from offramp.channel import AGENT_SERVER_OPTIONS, MAX_CALLS, listen
 from offramp.errors import OfframpError, UsageError
+from offramp.health import Health
 from offramp.node.app import Node
 from offramp.node.heartbeats import Heartbeats
 from offramp.node.pool import Pool
@@ -77,9 +78,12 @@ class Agent:
             threads = ThreadPoolExecutor(node.queue_limit_tasks + _SPARE_THREADS, "offramp-task")
             stack.callback(threads.shutdown, wait=False)
             self._server = grpc.server(
-                threads, interceptors=guard.interceptors, options=AGENT_SERVER_OPTIONS
+                threads,
+                interceptors=guard.interceptors,
+                options=AGENT_SERVER_OPTIONS,
+                maximum_concurrent_rpcs=MAX_CALLS,
             )
-            self._health = health.HealthServicer()
+            self._health = Health()
             health_pb2_grpc.add_HealthServicer_to_server(self._health, self._server)
             agent_pb2_grpc.add_AgentServiceServicer_to_server(Servicer(self._pool), self._server)
             self.address = _advertised(node, listen(self._server, node.listen, guard))

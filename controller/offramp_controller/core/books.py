@@ -8,9 +8,12 @@ The rules that it keeps:
 - A task that turns up on a node is booked there, and nowhere else.
 - The terminal's report decides the outcome. A node's does so only for a terminal that
   said it would not report, and only if the reply named that node.
+- A heartbeat is never refused for lack of room; the tasks that do not fit are passed over.
 - A run time is learnt from once: from the node's report, or from the terminal's where there
   is no agent.
 """
+
+from collections.abc import Iterable
 
 from offramp.v1 import node_pb2, task_pb2, terminal_pb2
 from offramp.words import OUTCOMES
@@ -46,15 +49,30 @@ def _was_named(task: Task, node: Node) -> bool:
 class Books:
     def __init__(self, settings: Settings) -> None:
         self.totals = Totals()
+        self.reserved_keys = 0  # for the rest of the batches that are being decided
         self.nodes = Nodes(settings)
         self.tasks = Tasks(
             self.totals, max(settings.grace_s, _GRACE_BEATS * settings.heartbeat_interval_s)
         )
         self.learner = Learner(self.nodes, settings.default_speed_hz)
 
-    def check_room(self, keys: int) -> None:
-        if len(self.tasks.by_key) + keys > limits.REMEMBERED_TASKS:
+    def _has_room(self, keys: int) -> bool:
+        return len(self.tasks.by_key) + self.reserved_keys + keys <= limits.REMEMBERED_TASKS
+
+    def check_room(self, keys: Iterable[Key]) -> int:
+        """Returns how many of the keys are new. Retries and reports of known tasks always fit."""
+        new = len({key for key in keys if key not in self.tasks.by_key})
+        if new and not self._has_room(new):
             raise LimitReached(f"the controller remembers {limits.REMEMBERED_TASKS} tasks already")
+        return new
+
+    def _can_remember(self, key: task_pb2.TaskKey) -> bool:
+        return self._has_room(1) or key_of(key) in self.tasks.by_key
+
+    def forget_unoffered_services(self, now_s: float) -> None:
+        for service in self.nodes.services.forget_unoffered(self.nodes.offered(), now_s):
+            self.learner.forget(service)
+        self.totals.keep_services(self.nodes.services)
 
     def remember(self, key: Key, service: str, deadline_s: float, now_s: float) -> Task:
         label = service if service in self.nodes.services else OTHER_SERVICE
@@ -142,14 +160,28 @@ class Books:
         if beat.node != node.spec:
             self.nodes.describe(node, beat.node)
         for attempt in beat.ended:
-            self._apply_ended(node, attempt, now_s)
+            if self._can_remember(attempt.key):
+                self._apply_ended(node, attempt, now_s)
+        room = limits.ENTRIES_PER_NODE - int(self.nodes.belief.nodes["count"][node.handle])
         for held in beat.held:
-            self._apply_held(node, held, now_s)
+            if len(beat.held) > room and not self._has_entry_for(node, held.key):
+                continue
+            if self._can_remember(held.key):
+                self._apply_held(node, held, now_s)
         reconcile.finish(self.nodes.belief, node.handle)
+
+    def _has_entry_for(self, node: Node, key: task_pb2.TaskKey) -> bool:
+        """Whether the node's ledger holds the task already, or has room for it."""
+        belief = self.nodes.belief
+        count, task = belief.nodes["count"][node.handle], self.tasks.by_key.get(key_of(key))
+        if count < limits.ENTRIES_PER_NODE:
+            return True
+        return task is not None and task.handle in belief.held["handle"][node.handle, :count]
 
     def _apply_ended(self, node: Node, attempt: node_pb2.EndedAttempt, now_s: float) -> None:
         task, belief = self._heard_of(attempt.key, attempt.service, now_s), self.nodes.belief
-        self._leave(task, node, attempt.outcome, now_s)
+        if self._leave(task, node, attempt.outcome, now_s) and task.asked is None:
+            self.tasks.ended(task)  # a standby never hears its outcome
         reconcile.ended(belief, node.handle, task.handle)
         if attempt.outcome == task_pb2.OUTCOME_ON_TIME and not task.measured:
             task.measured = True

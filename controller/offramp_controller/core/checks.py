@@ -94,6 +94,14 @@ def decide(request: terminal_pb2.DecideRequest) -> None:
         nested("reports", request.reports, reports)
 
 
+def batch(requests: Sequence[terminal_pb2.DecideRequest]) -> None:
+    each("requests", requests, limits.TASKS_PER_BATCH, decide)
+    if sum(request.explain for request in requests) > limits.EXPLAINED_TASKS:
+        raise BadRequest("requests", f"expected at most {limits.EXPLAINED_TASKS} with explain")
+    if sum(len(request.reports.reports) for request in requests) > limits.REPORTS_PER_CALL:
+        raise BadRequest("requests", f"expected at most {limits.REPORTS_PER_CALL} reports in all")
+
+
 def _given_up(given_up: terminal_pb2.GivenUp) -> None:
     name("node", given_up.node)
     _enum("outcome", given_up.outcome, OUTCOMES)

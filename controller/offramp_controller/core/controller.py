@@ -11,7 +11,8 @@ The rules that it keeps:
 Times never run backwards. The caller keeps calls from overlapping.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 
 from offramp.v1 import node_pb2, operator_pb2, task_pb2, terminal_pb2
 from offramp.v1.terminal_pb2 import DecideRequest, DecideResponse
@@ -23,12 +24,18 @@ from offramp_controller.core.nodes import Node, load_cv
 from offramp_controller.core.policy import NamedPolicy
 from offramp_controller.core.refusals import BadRequest, UnknownNode, WrongState
 from offramp_controller.core.settings import Settings, Weights
-from offramp_controller.core.tasks import Key
+from offramp_controller.core.tasks import Key, key_of
 from offramp_controller.core.totals import UNREPORTED
+
+_SWEEP_SERVICES_S = 60.0
 
 
 def _key(request: DecideRequest) -> Key:
     return request.terminal, request.terminal_incarnation, request.task_id
+
+
+def _reported(reports: terminal_pb2.Reports) -> list[Key]:
+    return [key_of(report.key) for report in reports.reports]
 
 
 def _asked(request: DecideRequest) -> tuple[str, float, float]:
@@ -60,6 +67,7 @@ class Controller:
         self.use_policy(policy)
         # Incarnations start from the epoch, so that none from before a restart is taken for new.
         self._incarnation = (epoch % 2**31) << 32
+        self._sweep_s = _SWEEP_SERVICES_S
         self._configured = {spec.name: spec for spec in configured}
         for spec in self._configured.values():
             checks.nested(f"node {spec.name!r}", spec, checks.node_spec)
@@ -83,14 +91,17 @@ class Controller:
         self.books.totals.load_cv_samples += 1
 
     def forget_silent_nodes(self, now_s: float) -> None:
+        """And, in time, the services that only they offered."""
         self.advance(now_s)
         for node in self.books.nodes.long_silent(now_s):
             self._remove(node, now_s)
+        if now_s >= self._sweep_s:
+            self._sweep_s = now_s + _SWEEP_SERVICES_S
+            self.books.forget_unoffered_services(now_s)
 
     # Terminals
 
     def _check(self, request: DecideRequest, earlier: dict[Key, tuple[str, float, float]]) -> None:
-        checks.decide(request)
         key, asked = _key(request), _asked(request)
         task = self.books.tasks.by_key.get(key)
         before = task.asked if task and task.asked else earlier.setdefault(key, asked)
@@ -100,26 +111,46 @@ class Controller:
 
     def decide(self, request: DecideRequest, now_s: float) -> DecideResponse:
         """The reply is PLACEMENT_DEFERRED until `decider.on_release` is called with the task."""
+        checks.decide(request)
         self._check(request, {})
-        self.books.check_room(1 + len(request.reports.reports))
+        self.books.check_room((_key(request), *_reported(request.reports)))
         return self._decide(request, now_s)
 
     def decide_batch(
         self, requests: Sequence[DecideRequest], times_s: Sequence[float]
     ) -> list[DecideResponse]:
+        checks.batch(requests)
+        with self.batch(requests) as decide:
+            return [decide(*each) for each in zip(requests, times_s, strict=True)]
+
+    @contextmanager
+    def batch(
+        self, requests: Sequence[DecideRequest]
+    ) -> Iterator[Callable[[DecideRequest, float], DecideResponse]]:
+        """Admits requests that have passed `checks.batch`, and gives the call that decides each.
+
+        Other events may come between those calls, so the batch's room is reserved.
+        """
         earlier: dict[Key, tuple[str, float, float]] = {}
         checks.each("requests", requests, limits.TASKS_PER_BATCH, lambda r: self._check(r, earlier))
-        self.books.check_room(sum(1 + len(request.reports.reports) for request in requests))
-        responses = []
+        reported = [key for request in requests for key in _reported(request.reports)]
+        reserved = self.books.check_room((*map(_key, requests), *reported))
         busy_s: dict[str, float] = {}  # until the last task placed on each terminal ends
-        for request, now_s in zip(requests, times_s, strict=True):
+
+        def decide(request: DecideRequest, now_s: float) -> DecideResponse:
             timed_queue = request.terminal_state.HasField("queue_s")
             if timed_queue and request.terminal in busy_s:
                 request = _behind(request, busy_s[request.terminal])
-            responses.append(response := self._decide(request, now_s))
+            response = self._decide(request, now_s)
             if timed_queue and response.placement == task_pb2.PLACEMENT_LOCAL:
                 busy_s[request.terminal] = response.predicted_delay_s
-        return responses
+            return response
+
+        self.books.reserved_keys += reserved
+        try:
+            yield decide
+        finally:
+            self.books.reserved_keys -= reserved
 
     def _decide(self, request: DecideRequest, now_s: float) -> DecideResponse:
         self.advance(now_s)
@@ -144,11 +175,7 @@ class Controller:
 
     def report(self, reports: terminal_pb2.Reports, now_s: float) -> list[int]:
         checks.nested("reports", reports, checks.reports)
-        known = self.books.tasks.by_key
-        keys = (
-            (r.key.terminal, r.key.terminal_incarnation, r.key.task_id) for r in reports.reports
-        )
-        self.books.check_room(sum(key not in known for key in keys))
+        self.books.check_room(_reported(reports))
         self.advance(now_s)
         return self.books.apply_reports(reports, now_s)
 

@@ -1,6 +1,7 @@
 """Turns a checked request into a decision, and the decision into a reply."""
 
 import math
+from collections import deque
 from collections.abc import Callable
 from typing import cast
 
@@ -45,6 +46,7 @@ class Decider:
         self._settings = settings
         self._epoch = epoch
         self._waiting: list[tuple[Task, DecideResponse]] = []
+        self._explained: deque[Task] = deque()
         self._fallbacks = np.zeros(_FALLBACKS + 1, np.int64)
         self._view(books.nodes.belief)
 
@@ -225,6 +227,17 @@ class Decider:
         books.totals.decisions[response.placement] += 1
         books.totals.fallbacks += fell_back
         task.reply = response.SerializeToString()
+        if response.explanations:
+            self._keep_explanation(task)
+
+    def _keep_explanation(self, task: Task) -> None:
+        """Only the latest stay for retries, since each is as large as the site."""
+        self._explained.append(task)
+        if len(self._explained) > limits.EXPLAINED_TASKS:
+            oldest = self._explained.popleft()
+            response = oldest.response()
+            response.ClearField("explanations")
+            oldest.reply = response.SerializeToString()
 
     def _explain(self, response: DecideResponse) -> None:
         belief, task = self._belief, self._belief.task[0]

@@ -182,6 +182,11 @@ class Learner:
         for node in offering:
             self._nodes.write_offer(node, service)
 
+    def forget(self, service: str) -> None:
+        if known := self._services.pop(service, None):
+            for place in known.speeds:
+                del self._by_age[service, place]
+
     def learned(self) -> list[LearnedService]:
         services = {
             name: LearnedService(service=name, runs=known.runs, **known.curve._asdict())

@@ -12,6 +12,7 @@ from offramp_controller.core.belief import grown, new_belief
 from offramp_controller.core.kernels import readings, reconcile
 from offramp_controller.core.kernels.records import FIFO, LOOK, SILENT, Array, Record
 from offramp_controller.core.refusals import LimitReached, UnknownNode
+from offramp_controller.core.services import Services
 from offramp_controller.core.settings import Settings
 
 _FAILURES_TO_SET_ASIDE = 3  # in a row
@@ -63,11 +64,11 @@ class Nodes:
         self.by_name: dict[str, Node] = {}
         self.by_handle: dict[int, Node] = {}
         self.handles = np.zeros(0, np.int64)
-        self.services: dict[str, int] = {}  # handle 0 is every service that nobody offers
+        self.services = Services()
         # A node's speed for a service, by their names; 0 while nothing is known.
         self.learned_hz: Callable[[str, str], float] = lambda node, service: 0.0
         self._default_speed_hz = settings.default_speed_hz
-        self._drained: set[str] = set()
+        self._drained: dict[str, None] = {}  # the oldest first
         self._free: list[int] = []
 
     def named(self, name: str) -> Node:
@@ -113,7 +114,7 @@ class Nodes:
         node.spec = NodeSpec()
         node.spec.CopyFrom(spec)  # a part of a message would keep the whole of it alive
         for offer in spec.services:
-            self.services.setdefault(offer.service, len(self.services) + 1)
+            self.services.offer(offer.service)
         if len(self.services) >= self.belief.offers.shape[1]:
             self.belief = grown(self.belief, services=len(self.services) + 1)
         row = self.belief.nodes[node.handle]
@@ -129,6 +130,9 @@ class Nodes:
         own_hz = node.spec.speed_hz or self._default_speed_hz
         speed_hz = node.declared_hz[service] or self.learned_hz(node.spec.name, service) or own_hz
         self.belief.offers[node.handle, self.services[service]] = own_hz / speed_hz
+
+    def offered(self) -> set[str]:
+        return set().union(*(node.declared_hz for node in self.by_name.values()))
 
     def fastest_hz(self, service: str) -> float:
         """The highest speed at which any node offers a service; 0 if none does."""
@@ -160,9 +164,16 @@ class Nodes:
         silent_after_s[silent_after_s >= since_s] += now_s - since_s
 
     def drain(self, name: str, draining: bool) -> None:
-        node = self.named(name)
-        (self._drained.add if draining else self._drained.discard)(name)
-        self.describe(node, node.spec)
+        """A drain outlasts its node, until the names of absent nodes fill the list."""
+        if draining or name not in self._drained:
+            self.named(name)
+        self._drained.pop(name, None)
+        if draining:
+            self._drained[name] = None
+        if len(self._drained) > limits.DRAINED_NAMES:
+            del self._drained[next(old for old in self._drained if old not in self.by_name)]
+        if node := self.by_name.get(name):
+            self.describe(node, node.spec)
 
     def probed(self, node: Node, healthy: bool) -> None:
         node.probe_fails = not healthy

@@ -5,22 +5,22 @@ The rules that it keeps:
 - A task is counted once. The first outcome stands, whoever reports it.
 - A task that was decided here and has no outcome a grace period after its deadline is
   unreported, or refused if it was rejected. Its key is remembered that long.
+- A task with an outcome is forgotten a grace period later, however far off its deadline is.
 - A report counts even for a task that was never seen here, and never counts twice.
 """
 
 import heapq
-from collections import OrderedDict
-from dataclasses import dataclass, field
+from collections import OrderedDict, deque
+from dataclasses import dataclass
 
 from offramp.v1.task_pb2 import TaskKey
 from offramp.v1.terminal_pb2 import DecideResponse
+from offramp_controller.core import limits
 from offramp_controller.core.nodes import Node
 from offramp_controller.core.totals import UNREPORTED, Totals
 
 Key = tuple[str, int, str]
 
-_SENDERS = 65_536  # whose numbering is remembered; the longest unheard is forgotten first
-_GAPS = 4096  # how far a sender's reports may overtake one another
 _UNREPORTED_KEYS = 65_536  # kept, so that a very late report is not counted as well
 
 
@@ -54,17 +54,19 @@ class Task:
 @dataclass(slots=True)
 class _Numbering:
     floor: int = 0  # every report up to this one has been seen
-    above: set[int] = field(default_factory=set)
+    above: int = 0  # bit n: report floor + 1 + n has been seen
 
     def is_new(self, sequence: int) -> bool:
-        if sequence <= self.floor or sequence in self.above:
+        if (excess := sequence - self.floor - limits.REPORT_SPREAD) > 0:
+            self.floor += excess
+            self.above >>= min(excess, limits.REPORT_SPREAD)
+        bit = sequence - self.floor - 1
+        if bit < 0 or self.above >> bit & 1:
             return False
-        self.above.add(sequence)
-        if len(self.above) > _GAPS:
-            self.floor = min(self.above) - 1
-        while self.floor + 1 in self.above:
-            self.floor += 1
-            self.above.remove(self.floor)
+        self.above |= 1 << bit
+        unbroken = (self.above ^ (self.above + 1)).bit_length() - 1
+        self.floor += unbroken
+        self.above >>= unbroken
         return True
 
 
@@ -75,6 +77,8 @@ class Tasks:
         self._grace_s = grace_s
         self._handles = 0
         self._to_forget: list[tuple[float, int, Task]] = []
+        self._ended_early: deque[tuple[float, Task]] = deque()  # with the time to forget each
+        self._now_s = 0.0
         self._senders: OrderedDict[tuple[str, int], _Numbering] = OrderedDict()
         self._unreported: OrderedDict[Key, None] = OrderedDict()
 
@@ -93,7 +97,7 @@ class Tasks:
         name = sender, incarnation
         if name not in self._senders:
             self._senders[name] = _Numbering()
-            if len(self._senders) > _SENDERS:
+            if len(self._senders) > limits.SENDERS:
                 self._senders.popitem(last=False)
         self._senders.move_to_end(name)
         return self._senders[name].is_new(sequence)
@@ -105,11 +109,36 @@ class Tasks:
         task.counted = True
         self._totals.outcomes[outcome, task.service] += 1
         self._totals.open_tasks -= task.asked is not None
+        self.ended(task)
         return True
 
+    def ended(self, task: Task) -> None:
+        """Forget it in a grace period, unless it then awaits an outcome or is on a node again."""
+        if self._now_s < task.due_s:
+            self._ended_early.append((self._now_s + self._grace_s, task))
+
+    def _is_remembered(self, task: Task) -> bool:
+        return self.by_key.get(task.key) is task
+
+    def _forget_ended(self, now_s: float) -> None:
+        while self._ended_early and self._ended_early[0][0] < now_s:
+            _, task = self._ended_early.popleft()
+            over = task.counted or (task.asked is None and task.node is None)
+            if over and self._is_remembered(task):
+                del self.by_key[task.key]
+        # The heap would hold on to them until their deadlines.
+        if len(self._to_forget) > 2 * len(self.by_key):
+            self._to_forget = [entry for entry in self._to_forget if self._is_remembered(entry[2])]
+            heapq.heapify(self._to_forget)
+
     def forget_old(self, now_s: float) -> None:
+        self._now_s = now_s
+        if self._ended_early and self._ended_early[0][0] < now_s:
+            self._forget_ended(now_s)
         while self._to_forget and self._to_forget[0][0] < now_s:
             _, _, task = heapq.heappop(self._to_forget)
+            if not self._is_remembered(task):
+                continue
             if task.due_s + self._grace_s >= now_s:  # its deadline was learnt later
                 heapq.heappush(self._to_forget, (task.due_s + self._grace_s, task.handle, task))
                 continue

@@ -2,7 +2,7 @@
 
 from bisect import bisect_left
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -40,6 +40,12 @@ class Totals:
     open_tasks: int = 0
     load_cv_sum: float = 0.0
     load_cv_samples: int = 0
+
+    def keep_services(self, services: Container[str]) -> None:
+        """Move the counts of any other service to OTHER_SERVICE."""
+        for outcome, service in list(self.outcomes):
+            if service not in services and service != OTHER_SERVICE:
+                self.outcomes[outcome, OTHER_SERVICE] += self.outcomes.pop((outcome, service))
 
     def by_outcome(self) -> dict[str, int]:
         counts = dict.fromkeys(OUTCOME_WORDS, 0)

@@ -27,6 +27,9 @@ log = logging.getLogger("offramp")
 
 LATENCY_BOUNDS_S = tuple(float(f"{step}e{power}") for power in range(-5, 0) for step in (1, 2, 5))
 _LEAST_TICK_S = 0.05
+_TURN_S = 0.02  # a batch holds the lock so long at a time,
+_TURN_TASKS = 16  # and for at least so many tasks
+_PAUSE_S = 2e-4  # between its turns; a lock that is taken again at once wakes nobody
 _ERROR_LOG_INTERVAL_S = 10.0
 _NOT_REPLAY = "this needs a daemon started with --clock replay"
 
@@ -134,20 +137,53 @@ class Daemon:
     ) -> tuple[list[DecideResponse], int]:
         """The replies, and how many of them are yet to be filled in and given to `deliver`."""
         began_s = time.perf_counter()
+        checks.batch(requests)
         with self._lock:
-            now_s, times_s = self._now_s(), []
-            for index, request in enumerate(requests):
-                try:
-                    now_s = self._time_of(request, now_s)
-                except BadRequest as error:
-                    raise error.within(f"requests[{index}]") from None
-                times_s.append(now_s)
-            responses = self.controller.decide_batch(requests, times_s)
-            self._replay_s = now_s
+            times_s = self._times_of(requests)
+            with self.controller.batch(requests) as decide:
+                if self.replaying:
+                    responses, waiting = list(map(decide, requests, times_s)), 0
+                    self._replay_s = max(times_s, default=self._replay_s)
+                else:
+                    responses, waiting = self._in_turns(requests, decide, deliver)
             if responses:
                 each_s = (time.perf_counter() - began_s) / len(responses)
                 self.latency_s.observe(each_s, len(responses))
-            return responses, sum(self._defer(response, deliver) for response in responses)
+            return responses, waiting
+
+    def _times_of(self, requests: Sequence[DecideRequest]) -> list[float]:
+        now_s, times_s = self._now_s(), []
+        for index, request in enumerate(requests):
+            try:
+                now_s = self._time_of(request, now_s)
+            except BadRequest as error:
+                raise error.within(f"requests[{index}]") from None
+            times_s.append(now_s)
+        return times_s
+
+    def _in_turns(
+        self,
+        requests: Sequence[DecideRequest],
+        decide: Callable[[DecideRequest, float], DecideResponse],
+        deliver: Deliver,
+    ) -> tuple[list[DecideResponse], int]:
+        """Call it under the lock, which it lets go of now and then for heartbeats and others."""
+        responses: list[DecideResponse] = []
+        waiting = 0
+        while True:
+            first, now_s, ends_s = len(responses), self._now_s(), time.perf_counter() + _TURN_S
+            while part := requests[len(responses) : len(responses) + _TURN_TASKS]:
+                responses += [decide(request, now_s) for request in part]
+                if time.perf_counter() >= ends_s:
+                    break
+            waiting += sum(self._defer(response, deliver) for response in responses[first:])
+            if len(responses) == len(requests):
+                return responses, waiting
+            self._lock.release()
+            try:
+                time.sleep(_PAUSE_S)
+            finally:
+                self._lock.acquire()
 
     def _keep_time(self) -> None:
         tick_s = 0.0

@@ -7,11 +7,12 @@ from typing import Self
 
 import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
-from grpc_reflection.v1alpha import reflection
+from grpc_reflection.v1alpha import reflection, reflection_pb2_grpc
 from prometheus_client import CollectorRegistry, ProcessCollector
 
 from offramp.access.guard import Guard
-from offramp.channel import MAX_MESSAGE_BYTES, listen
+from offramp.channel import MAX_CALLS, MAX_MESSAGE_BYTES, listen
+from offramp.health import Health
 from offramp.v1 import node_pb2_grpc, operator_pb2_grpc, replay_pb2_grpc, terminal_pb2_grpc
 from offramp_controller.service import servicers
 from offramp_controller.service.config import Config
@@ -21,7 +22,8 @@ from offramp_controller.service.metrics_port import serve_metrics
 from offramp_controller.service.probes import start_probes
 
 _SERVICES = [f"offramp.v1.{name}Service" for name in ("Terminal", "Node", "Operator", "Replay")]
-_SPARE_THREADS = 32
+_SPARE_THREADS = 64
+_NODE_THREADS = 32
 _STOP_GRACE_S = 5.0
 
 
@@ -59,22 +61,30 @@ class Server:
         threads = servicers.CALLS_IN_FLIGHT + servicers.OPEN_STREAMS + _SPARE_THREADS
         pool = ThreadPoolExecutor(threads, "offramp-call")
         stack.callback(pool.shutdown, wait=False)
+        node_pool = ThreadPoolExecutor(_NODE_THREADS, "offramp-node")
+        stack.callback(node_pool.shutdown, wait=False)
         options = [
             ("grpc.so_reuseport", 0),  # or a second daemon would silently share the port
             ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES),
         ]
         daemon = self.daemon
-        server = grpc.server(pool, interceptors=guard.interceptors, options=options)
+        server = grpc.server(
+            pool,
+            interceptors=guard.interceptors,
+            options=options,
+            maximum_concurrent_rpcs=MAX_CALLS,
+        )
         terminal_pb2_grpc.add_TerminalServiceServicer_to_server(servicers.Terminals(daemon), server)
-        node_pb2_grpc.add_NodeServiceServicer_to_server(servicers.Nodes(daemon), server)
+        node_pb2_grpc.add_NodeServiceServicer_to_server(servicers.Nodes(daemon, node_pool), server)
         operator_pb2_grpc.add_OperatorServiceServicer_to_server(servicers.Operators(daemon), server)
         replay_pb2_grpc.add_ReplayServiceServicer_to_server(servicers.Replays(daemon), server)
-        checker = health.HealthServicer()
+        checker = Health()
         health_pb2_grpc.add_HealthServicer_to_server(checker, server)
         for name in _SERVICES:
             checker.set(name, health_pb2.HealthCheckResponse.SERVING)
         names = [*_SERVICES, health.SERVICE_NAME, reflection.SERVICE_NAME]
-        reflection.enable_server_reflection(names, server)
+        mirror = servicers.Reflection(names)
+        reflection_pb2_grpc.add_ServerReflectionServicer_to_server(mirror, server)
         self.address = listen(server, daemon.config.listen, guard)
         server.start()
         stack.callback(lambda: server.stop(_STOP_GRACE_S).wait())

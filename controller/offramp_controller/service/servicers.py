@@ -3,11 +3,13 @@
 import functools
 import threading
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from queue import SimpleQueue
 from typing import Any, NoReturn, TypeVar, cast
 
 import grpc
 from google.rpc import error_details_pb2, status_pb2
+from grpc_reflection.v1alpha import reflection
 from grpc_status import rpc_status
 
 from offramp.access.guard import caller
@@ -30,9 +32,11 @@ from offramp_controller.service.daemon import Daemon
 F = TypeVar("F", bound=Callable[..., Any])
 Context = grpc.ServicerContext
 
-# Terminals may take this many of the server's threads. The rest stay free for heartbeats.
+# Terminals may take this many of the server's threads. The rest refuse the excess, and serve
+# operators. Nodes have threads of their own.
 CALLS_IN_FLIGHT = 256
 OPEN_STREAMS = 128
+REFLECTION_STREAMS = 16
 _UNREAD_REPLIES = 1024  # a stream is not read further until its caller takes some
 
 _CODES = {
@@ -177,8 +181,14 @@ class Terminals(terminal_pb2_grpc.TerminalServiceServicer):
 
 
 class Nodes(node_pb2_grpc.NodeServiceServicer):
-    def __init__(self, daemon: Daemon) -> None:
+    """Runs on `pool`, since callers that withhold their requests can tie up any shared one."""
+
+    def __init__(self, daemon: Daemon, pool: ThreadPoolExecutor) -> None:
         self._daemon = daemon
+        for name in ("Register", "Heartbeat", "Leave"):
+            method: Any = functools.partial(getattr(self, name))
+            method.experimental_thread_pool = pool
+            setattr(self, name, method)
 
     @_refusing
     def Register(
@@ -243,6 +253,19 @@ class Operators(operator_pb2_grpc.OperatorServiceServicer):
         with self._daemon.locked() as (controller, _):
             controller.drain(request.node, not request.resume)
         return operator_pb2.DrainNodeResponse()
+
+
+class Reflection(reflection.ReflectionServicer):  # type: ignore[misc]
+    def __init__(self, services: list[str]) -> None:
+        super().__init__(services)
+        self._streams = _Admission(REFLECTION_STREAMS, "open reflection streams")
+
+    def ServerReflectionInfo(self, requests: Iterator[Any], context: Context) -> Iterator[Any]:
+        try:
+            with self._streams:
+                yield from super().ServerReflectionInfo(requests, context)
+        except OfframpError as error:
+            _abort(context, error)
 
 
 class Replays(replay_pb2_grpc.ReplayServiceServicer):
