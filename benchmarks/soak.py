@@ -87,6 +87,7 @@ class Load:
             size_bytes=1e4,
             work_cycles=2e6,
             deadline_s=DEADLINE_S,
+            can_run_locally=number % 4 == 0,
         )
 
     def _report(self, replies: list[DecideResponse]) -> None:

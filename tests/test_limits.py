@@ -160,7 +160,7 @@ def test_oversized_messages_and_batches_are_refused(serve):
 
 
 def test_a_long_batch_lets_other_calls_in(serve):
-    daemon, overtaken = serve(policy="local").daemon, threading.Event()
+    daemon, overtaken = serve(nodes=[NODE]).daemon, threading.Event()
     decided = []
 
     class Slow:
