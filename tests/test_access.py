@@ -180,7 +180,7 @@ def test_a_guarded_site_runs_tasks_for_its_own_and_logs_no_secret(serve, keys, c
 def test_commands_take_credentials_and_say_what_is_missing(serve, keys, capsys):
     target = "--target", serve(**keys.server, clock="replay").address
     assert command("status", *target, *keys.flags("admin")) == 0
-    small = "--scenario", "iot", "--rate", 0.5
+    small = "--scenario", "iot", "--duration", 2
     assert command("replay", "--lockstep", *small, *target, *keys.flags("replay")) == 0
     for flags, message in {
         keys.flags("camera"): "needs the role operator",
