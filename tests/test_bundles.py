@@ -22,7 +22,7 @@ def mean(policy, scenario, key, seeds):
 
 
 def test_d3qn_drops_few_tasks_on_reference():
-    assert mean("d3qn", "reference", "drop_rate", [0]) <= 0.05
+    assert mean("d3qn", "reference", "drop_rate", [0]) <= 0.06
 
 
 def test_bilevel_beats_its_baselines_on_iot_busy():

@@ -278,3 +278,16 @@ def test_the_site_grows_past_its_first_arrays():
     for task_id in range(100):
         assert story.decide(task_id, service="s39", deadline_s=5000).node == "n39"
     assert story.booked()["n39"] == 100
+
+
+def test_a_node_may_ask_for_a_longer_heartbeat_interval_but_not_a_shorter_one():
+    story = Story(heartbeat_interval_s=1)
+    for name, asked_s in (("slow", 10.0), ("eager", 0.1)):
+        story.specs[name] = spec(name)
+        story.incarnations[name] = story.controller.register(spec(name), 0.0, interval_s=asked_s)
+        story.beat(name)
+    assert [story.controller.heartbeat_interval_s(name) for name in story.specs] == [10, 1]
+    story.now = 30.0
+    assert [bool(status.masked) for status in story.status().nodes] == [False, True]
+    story.now = 36.0
+    assert story.status().nodes[0].masked

@@ -171,9 +171,14 @@ class RegisterRequest(_message.Message):
 
     NODE_FIELD_NUMBER: _builtins.int
     INSTANCE_FIELD_NUMBER: _builtins.int
+    HEARTBEAT_INTERVAL_S_FIELD_NUMBER: _builtins.int
     instance: _builtins.int
     """A random number that the node picks when it starts. A repeat with the same
     one gets the same incarnation. 0: every call starts a new incarnation.
+    """
+    heartbeat_interval_s: _builtins.float
+    """Asks for a longer time between heartbeats than the controller's own, up to a
+    minute. The reply says what it is.
     """
     @_builtins.property
     def node(self) -> Global___NodeSpec: ...
@@ -182,10 +187,11 @@ class RegisterRequest(_message.Message):
         *,
         node: Global___NodeSpec | None = ...,
         instance: _builtins.int = ...,
+        heartbeat_interval_s: _builtins.float = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["node", b"node"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["instance", b"instance", "node", b"node"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["heartbeat_interval_s", b"heartbeat_interval_s", "instance", b"instance", "node", b"node"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

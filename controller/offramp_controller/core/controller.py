@@ -181,9 +181,12 @@ class Controller:
 
     # Nodes
 
-    def register(self, spec: node_pb2.NodeSpec, now_s: float, instance: int = 0) -> int:
+    def register(
+        self, spec: node_pb2.NodeSpec, now_s: float, instance: int = 0, interval_s: float = 0.0
+    ) -> int:
         """Returns the node's incarnation, which is new unless this instance has one already."""
         checks.nested("node", spec, checks.node_spec)
+        checks.number("heartbeat_interval_s", interval_s)
         known = self.books.nodes.by_name.get(spec.name)
         if instance and known and known.instance == instance:
             return known.incarnation
@@ -192,7 +195,14 @@ class Controller:
         self._incarnation += 1
         node = self.books.nodes.enrol(spec, self._incarnation, now_s)
         node.instance = instance
+        interval_s = min(interval_s, limits.ASKED_HEARTBEAT_INTERVAL_S)
+        if interval_s > self.settings.heartbeat_interval_s:
+            node.interval_s = interval_s
+            self.books.nodes.heard(node, now_s)
         return node.incarnation
+
+    def heartbeat_interval_s(self, name: str) -> float:
+        return self.books.nodes.named(name).interval_s or self.settings.heartbeat_interval_s
 
     def _current(self, name: str, incarnation: int) -> Node:
         node = self.books.nodes.named(name)
@@ -211,6 +221,7 @@ class Controller:
             self.advance(now_s)
             node.sequence = request.sequence
             self.books.apply_heartbeat(node, request, now_s)
+            self.books.nodes.heard(node, now_s)
         return node.sequence
 
     def leave(self, name: str, incarnation: int, now_s: float) -> None:

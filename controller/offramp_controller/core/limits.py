@@ -17,5 +17,6 @@ REMEMBERED_TASKS = 1_000_000
 SENDERS = 65_536  # whose numbering is remembered; the longest unheard is forgotten first
 REPORT_SPREAD = REPORTS_PER_CALL  # how far a sender's reports may overtake one another
 DRAINED_NAMES = NODES
+ASKED_HEARTBEAT_INTERVAL_S = 60.0
 DEADLINE_S = wire.DEADLINE_S
 LEARNED_SPEEDS = 32_768  # one for each service on each node or terminal

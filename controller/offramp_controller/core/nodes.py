@@ -10,7 +10,14 @@ from offramp.v1.node_pb2 import NodeSpec
 from offramp_controller.core import limits
 from offramp_controller.core.belief import grown, new_belief
 from offramp_controller.core.kernels import readings, reconcile
-from offramp_controller.core.kernels.records import FIFO, LOOK, SILENT, Array, Record
+from offramp_controller.core.kernels.records import (
+    FIFO,
+    LOOK,
+    MISSED_HEARTBEATS,
+    SILENT,
+    Array,
+    Record,
+)
 from offramp_controller.core.refusals import LimitReached, UnknownNode
 from offramp_controller.core.services import Services
 from offramp_controller.core.settings import Settings
@@ -49,6 +56,7 @@ class Node:
     incarnation: int  # 0 for a configured node, which sends no heartbeats
     instance: int = 0  # the number that its process registered with
     sequence: int = 0
+    interval_s: float = 0.0  # between its heartbeats, if longer than the site's
     failures: int = 0
     times_set_aside: int = 0
     set_aside_until_s: float = 0.0
@@ -157,6 +165,12 @@ class Nodes:
         rows = self.belief.nodes
         silent = (rows["registered"] == 1) & (rows["silent_after_s"] < now_s - _FORGET_SILENT_S)
         return [self.by_handle[int(handle)] for handle in np.flatnonzero(silent)]
+
+    def heard(self, node: Node, now_s: float) -> None:
+        """Give a node with an interval of its own that much longer before it is silent."""
+        if node.interval_s:
+            silent_s = (MISSED_HEARTBEATS + 0.5) * node.interval_s
+            self.belief.nodes["silent_after_s"][node.handle] = now_s + silent_s
 
     def excuse(self, since_s: float, now_s: float) -> None:
         """The controller heard nothing between these times, so no node was silent in them."""

@@ -15,6 +15,7 @@ from offramp_controller import toml_files
 from offramp_controller.core.settings import PlacementName
 from offramp_controller.policies.bundle import Provider
 from offramp_controller.service.config import Config, load_config
+from offramp_controller.service.promptness import prompt
 from offramp_controller.service.server import Server
 
 log = logging.getLogger("offramp")
@@ -86,7 +87,7 @@ def serve(
     settings = _layered(scenario, config, flags)
     log.info("loading; the first start on a host compiles the kernels, which takes a while")
     signals: SimpleQueue[int] = SimpleQueue()
-    with Server(settings) as server:
+    with Server(settings) as server, prompt():
         for name in ("SIGINT", "SIGTERM", "SIGHUP"):
             if hasattr(signal, name):
                 signal.signal(getattr(signal, name), lambda number, _: signals.put(number))

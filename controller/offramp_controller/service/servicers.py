@@ -197,8 +197,10 @@ class Nodes(node_pb2_grpc.NodeServiceServicer):
         ownership.check_node(caller(), request.node.name)
         with self._daemon.locked() as (controller, now_s):
             return node_pb2.RegisterResponse(
-                incarnation=controller.register(request.node, now_s, request.instance),
-                heartbeat_interval_s=controller.settings.heartbeat_interval_s,
+                incarnation=controller.register(
+                    request.node, now_s, request.instance, request.heartbeat_interval_s
+                ),
+                heartbeat_interval_s=controller.heartbeat_interval_s(request.node.name),
                 epoch=controller.epoch,
             )
 
@@ -210,7 +212,7 @@ class Nodes(node_pb2_grpc.NodeServiceServicer):
         with self._daemon.locked() as (controller, now_s):
             return node_pb2.HeartbeatResponse(
                 acknowledged=controller.heartbeat(request, now_s),
-                heartbeat_interval_s=controller.settings.heartbeat_interval_s,
+                heartbeat_interval_s=controller.heartbeat_interval_s(request.node.name),
                 epoch=controller.epoch,
             )
 

@@ -21,8 +21,8 @@ class _Registration:
 
 
 class Reporter:
-    def __init__(self, channel: grpc.Channel) -> None:
-        self.interval_s = 0.0  # between heartbeats, as the daemon asks
+    def __init__(self, channel: grpc.Channel, interval_s: float = 0.0) -> None:
+        self.interval_s = interval_s  # between heartbeats: as asked for, then as the daemon says
         self._nodes = NodeServiceStub(channel)
         self._terminals = TerminalServiceStub(channel)
         self._registered: dict[str, _Registration] = {}
@@ -32,7 +32,8 @@ class Reporter:
         known = self._registered.get(request.node.name)
         if known is None or known.restarts != heartbeat.restarts:
             reply = self._nodes.Register(
-                node_pb2.RegisterRequest(node=request.node), timeout=CALL_TIMEOUT_S
+                node_pb2.RegisterRequest(node=request.node, heartbeat_interval_s=self.interval_s),
+                timeout=CALL_TIMEOUT_S,
             )
             known = _Registration(heartbeat.restarts, reply.incarnation)
             self._registered[request.node.name] = known

@@ -1,6 +1,5 @@
 """Replays a run in real time. Tasks arrive on schedule, whether or not replies have come."""
 
-import gc
 import math
 import time
 from collections import deque
@@ -15,6 +14,7 @@ import grpc
 from offramp.v1 import task_pb2, terminal_pb2
 from offramp.v1.terminal_pb2 import DecideRequest, DecideResponse
 from offramp.v1.terminal_pb2_grpc import TerminalServiceStub
+from offramp_controller.service.promptness import prompt
 from offramp_sim.figures import Figures
 from offramp_sim.kernels import events
 from offramp_sim.replay.reporter import CALL_TIMEOUT_S, Reporter
@@ -24,6 +24,7 @@ from offramp_sim.run import Run
 
 _CALLS_IN_FLIGHT = 128
 _BATCH_TASKS = 512
+_LONGEST_REPORT_S = 3.0  # between reports, so that none comes after the daemon's grace period
 _LATE = 0.05  # of its deadline: a task sent later than this was held up by the harness
 _TOLERATED_LATE_SHARE = 0.01
 
@@ -72,10 +73,12 @@ class WallClock:
     def __init__(self, channel: grpc.Channel, run: Run, seen: Seen, speed: float) -> None:
         _rehearse(run)
         self._site, self._seen, self._speed = Site(run, speed), seen, speed
-        self._reporter = Reporter(channel)
+        self._reporter = Reporter(
+            channel, min(run.scenario.report_interval_s / speed, _LONGEST_REPORT_S)
+        )
         self._terminals = TerminalServiceStub(channel)
         self._answered: SimpleQueue[Future[_Answered]] = SimpleQueue()
-        self._round_trip_s = 0.0  # on the wire, smoothed
+        self._round_trip_s = self._jitter_s = 0.0  # on the wire, smoothed
         self._lag_s = self._max_lag_s = self._max_behind_s = 0.0
         self._tasks = self._late = self._shed = 0
 
@@ -90,12 +93,12 @@ class WallClock:
         return _Answered(arrivals_s, responses, time.monotonic() - began_s)
 
     def _request(self, behind_s: float) -> DecideRequest:
-        """The next task, with the time lost so far and a round trip taken off its deadline."""
+        """The next task, with the time lost so far and a slow round trip taken off its deadline."""
         request = self._site.request()
         self._tasks += 1
         self._late += behind_s / self._speed > _LATE * request.deadline_s
         self._max_behind_s = max(self._max_behind_s, behind_s)
-        lost_s = behind_s / self._speed + self._round_trip_s
+        lost_s = behind_s / self._speed + self._round_trip_s + 2.0 * self._jitter_s
         request.deadline_s = max(request.deadline_s - lost_s, 0.01 * request.deadline_s)
         return request
 
@@ -108,16 +111,17 @@ class WallClock:
             self._max_lag_s = max(self._max_lag_s, now_s - arrival_s)
         # The controller allows for its own window, so a call that waited in one says nothing.
         if not answered.shed and not any(response.window for response in answered.responses):
-            self._round_trip_s += 0.05 * (answered.call_s - self._round_trip_s)
+            error_s = answered.call_s - self._round_trip_s
+            self._round_trip_s += 0.05 * error_s
+            self._jitter_s += 0.05 * (abs(error_s) - self._jitter_s)
 
     def _register(self) -> None:
         self._site.next_event(math.inf)
         self._reporter.send(self._site.news())
         world = self._site.world.truth.world[0]
         world["exact"] = 0  # calls take time, so a node may rightly refuse a task
-        if self._reporter.interval_s:
-            world["report_interval_s"] = self._reporter.interval_s * self._speed
-            world["report_lag_s"] = min(world["report_lag_s"], 0.9 * world["report_interval_s"])
+        world["report_interval_s"] = self._reporter.interval_s * self._speed
+        world["report_lag_s"] = min(world["report_lag_s"], 0.9 * world["report_interval_s"])
 
     def _play(self, callers: ThreadPoolExecutor, reporter: ThreadPoolExecutor) -> None:
         site, started_s = self._site, time.monotonic()
@@ -154,11 +158,10 @@ class WallClock:
     def run(self) -> tuple[Figures, Timing]:
         self._register()
         callers, reporter = ThreadPoolExecutor(_CALLS_IN_FLIGHT), ThreadPoolExecutor(1)
-        gc.freeze()  # or each full collection walks all of numba, and stalls the arrivals
         try:
-            self._play(callers, reporter)
+            with prompt():
+                self._play(callers, reporter)
         finally:
-            gc.unfreeze()
             callers.shutdown(cancel_futures=True)
             reporter.shutdown(cancel_futures=True)
             with suppress(grpc.RpcError):
