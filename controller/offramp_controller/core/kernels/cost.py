@@ -13,7 +13,7 @@ from offramp_controller.core.kernels.records import (
 
 # The logistic curve with this slope stays within 0.01 of the normal distribution.
 _NORMAL_SLOPE = 1.702
-# `d3qn` counts a miss this many times, which trades about 1% of cost for a tenth fewer drops.
+# `d3qn` counts a miss this many times, which trades a little cost for fewer drops.
 MISS_EMPHASIS = 1.4
 
 
