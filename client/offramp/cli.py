@@ -1,5 +1,6 @@
 """The `offramp` command. Each package adds its subcommands as entry points."""
 
+import io
 import sys
 from importlib.metadata import entry_points, version
 from typing import Annotated
@@ -27,6 +28,8 @@ def _root(
 def main(arguments: list[str] | None = None) -> None:
     """Run a subcommand. A failure exits with 1, a wrong call with 2."""
     arguments = sys.argv[1:] if arguments is None else arguments
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a name may not fit the locale's encoding
+        sys.stdout.reconfigure(errors="backslashreplace")
     app = typer.Typer(
         callback=_root,
         no_args_is_help=True,
