@@ -108,13 +108,13 @@ class _Training:
 def train(plan: Plan, folder: Path, device: str = "cpu", resume: bool = False) -> Checkpoint:
     """Train into `folder`. A resumed run refills its replay memory, which is not saved."""
     torch.set_num_threads(1)  # networks this small gain nothing from more
-    torch.set_flush_denormal(True)
     checkpoint, total = _resumed(plan, folder, resume), plan.settings.updates
     if checkpoint and checkpoint.update >= total:
         note(f"The run in {folder} is finished already; delete it to train again.")
         return checkpoint
     training = _Training(plan, folder, device, checkpoint)
     columns = (*Progress.get_default_columns(), MofNCompleteColumn())
+    torch.set_flush_denormal(True)  # they are slow, and far too small to matter
     try:
         with Progress(
             *columns, console=Console(stderr=True), disable=not sys.stderr.isatty()
@@ -124,5 +124,6 @@ def train(plan: Plan, folder: Path, device: str = "cpu", resume: bool = False) -
                 training.step()
                 bar.advance(line)
     finally:
+        torch.set_flush_denormal(False)
         training.close()
     return training.checkpoint
