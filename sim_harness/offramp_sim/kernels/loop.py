@@ -32,19 +32,20 @@ def _heartbeat(truth: Truth, belief: Belief, node: int, now_s: float) -> bool:
     belief.nodes[node].speed_hz = host.told_speed_hz
     for row in range(world.oldest, world.arrived):
         task = truth.tasks[row]
-        if task.node != node:
-            continue
-        if task.attempt_news == TELL_HELD:
+        if task.node == node and task.attempt_news == TELL_ENDED:
+            reconcile.ended(belief, node, task.handle)
+            task.attempt_known = 1
+            if task.attempt == ON_TIME:
+                reconcile.measured(belief, node, task.work_cycles, task.served_s)
+    # After the ended ones, as in the daemon: what they show of the work error is used here.
+    for row in range(world.oldest, world.arrived):
+        task = truth.tasks[row]
+        if task.node == node and task.attempt_news == TELL_HELD:
             stated.handle, stated.work_cycles = task.handle, task.work_cycles
             stated.priority, stated.share = task.priority, task.share
             stated.deadline_s = task.sent_deadline_s
             left_s = task.arrival_s + task.deadline_s - world.gathered_s
             reconcile.listed(belief, node, left_s, task.told_served_s)
-        elif task.attempt_news == TELL_ENDED:
-            reconcile.ended(belief, node, task.handle)
-            task.attempt_known = 1
-            if task.attempt == ON_TIME:
-                reconcile.measured(belief, node, task.work_cycles, task.served_s)
     reconcile.finish(belief, node)
     return True
 
