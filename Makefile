@@ -16,7 +16,7 @@ help: ## List these targets
 	touch $@
 
 .venv/full: .venv/base
-	$(BIN)/python -m pip install --quiet -c constraints.txt -e '.[train,dev]'
+	$(BIN)/python -m pip install --quiet -c constraints.txt -e '.[train,cluster,dev]'
 	touch $@
 
 demo: .venv/base ## Serve the shipped policies, replay terminals against them, write a report
