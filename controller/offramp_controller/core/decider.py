@@ -3,7 +3,7 @@
 import math
 from collections import deque
 from collections.abc import Callable
-from typing import cast
+from typing import NamedTuple, cast
 
 import numpy as np
 
@@ -16,7 +16,7 @@ from offramp_controller.core.kernels.records import LOCAL, OFFLOAD, REJECT, Arra
 from offramp_controller.core.kernels.survey import survey
 from offramp_controller.core.policy import NamedPolicy, View, ask
 from offramp_controller.core.settings import Settings
-from offramp_controller.core.tasks import Task
+from offramp_controller.core.tasks import Key, Task
 
 _FALLBACKS = 3
 _AT_RISK = 0.9  # of the deadline
@@ -31,9 +31,28 @@ _ASKED = [
     *("local_allowed", "links", "speed_hz", "energy_j_per_cycle", "transmit_power_w"),
     *("free_share", "queue_cycles", "waiting_tasks", "battery_level", "channel_gain"),
 ]
-_ANSWERED = ["node", "share", "predicted_s", "window", "fell_back"]
+_ANSWERED = ["node", "share", "predicted_s", "window", "fell_back", "arrival_s", "work_cycles"]
 
-Answer = tuple[int, float, float, int, int]
+Answer = tuple[int, float, float, int, int, float, float]
+
+
+class Placed(NamedTuple):
+    """A decision once it is final."""
+
+    key: Key
+    service: str
+    size_bytes: float
+    work_cycles: float
+    work_declared: bool
+    arrival_s: float
+    deadline_s: float
+    priority: float
+    placement: int
+    node: str
+    cpu_share: float
+    predicted_delay_s: float
+    fell_back: bool
+    policy_revision: str
 
 
 class Decider:
@@ -42,6 +61,7 @@ class Decider:
         self.closes_s = math.inf
         self.on_release: Callable[[Task, float], None] = lambda task, now_s: None
         self.on_policy_error: Callable[[Exception], None] = lambda error: None
+        self.on_placed: Callable[[Placed], None] | None = None
         self._books = books
         self._settings = settings
         self._epoch = epoch
@@ -197,10 +217,10 @@ class Decider:
             return answer
         if handle >= 0:
             reconcile.unbook(nodes.belief, handle, task.handle)
-        return (held_by.handle if held_by else REJECT), 1.0, 0.0, 0, 0
+        return (held_by.handle if held_by else REJECT), 1.0, 0.0, 0, 0, *answer[5:]
 
     def _place(self, task: Task, response: DecideResponse, answer: Answer, now_s: float) -> None:
-        handle, share, predicted_s, response.window, fell_back = answer
+        handle, share, predicted_s, response.window, fell_back, arrival_s, work_cycles = answer
         books = self._books
         response.placement = _PLACEMENTS.get(handle, task_pb2.PLACEMENT_EDGE)
         if handle == REJECT:
@@ -229,6 +249,26 @@ class Decider:
         task.reply = response.SerializeToString()
         if response.explanations:
             self._keep_explanation(task)
+        if self.on_placed and task.asked:
+            service, size_bytes, declared_cycles = task.asked
+            self.on_placed(
+                Placed(
+                    task.key,
+                    service,
+                    size_bytes,
+                    work_cycles,
+                    declared_cycles > 0.0,
+                    arrival_s,
+                    task.deadline_s,
+                    response.priority,
+                    response.placement,
+                    response.node,
+                    response.cpu_share,
+                    response.predicted_delay_s,
+                    fell_back != 0,
+                    response.policy_revision,
+                )
+            )
 
     def _keep_explanation(self, task: Task) -> None:
         """Only the latest stay for retries, since each is as large as the site."""

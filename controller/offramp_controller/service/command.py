@@ -63,6 +63,9 @@ def serve(
         typer.Option(help="`replay` takes the time from requests, for replay --lockstep. [wall]"),
     ] = None,
     provider: Annotated[Provider | None, typer.Option(help="Where bundles run. [cpu]")] = None,
+    decision_log: Annotated[
+        Path | None, typer.Option(help="Append a line of JSON to this file for each decision.")
+    ] = None,
     tls_cert: TlsCert = None,
     tls_key: TlsKey = None,
     access_file: AccessFileOption = None,
@@ -79,6 +82,7 @@ def serve(
         "window_s": window,
         "clock": clock,
         "provider": provider,
+        "decision_log": decision_log,
         "tls_cert": tls_cert,
         "tls_key": tls_key,
         "access_file": access_file,

@@ -83,6 +83,7 @@ class Config(Settings):
     listen: Annotated[str, AfterValidator(_address)] = DEFAULT_TARGET
     metrics: Annotated[str, AfterValidator(_address_or_off)] = "127.0.0.1:9464"
     clock: Literal["wall", "replay"] = "wall"
+    decision_log: Path | None = None
     tls_cert: Path | None = None
     tls_key: Path | None = None
     access_file: Path | None = None
@@ -99,7 +100,8 @@ class Config(Settings):
 
 
 def load_config(path: Path) -> Config:
-    """The credentials' paths are relative to the file."""
+    """The paths of the credentials and the decision log are relative to the file."""
     config = toml_files.load(Config, path, FORMAT_VERSION)
-    files = config.model_dump(include={"tls_cert", "tls_key", "access_file"}, exclude_none=True)
+    paths = {"tls_cert", "tls_key", "access_file", "decision_log"}
+    files = config.model_dump(include=paths, exclude_none=True)
     return config.model_copy(update={key: path.parent / file for key, file in files.items()})

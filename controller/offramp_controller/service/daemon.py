@@ -21,6 +21,7 @@ from offramp_controller.core.totals import Histogram
 from offramp_controller.policies import load_policy, named_rule
 from offramp_controller.policies.rules import Rule
 from offramp_controller.service.config import Config
+from offramp_controller.service.decision_log import DecisionLog
 from offramp_controller.service.warm_up import warm_up
 
 log = logging.getLogger("offramp")
@@ -60,6 +61,9 @@ class Daemon:
         self._stopping = False
         self._waiters: dict[Key, list[tuple[DecideResponse, Deliver]]] = defaultdict(list)
         self._logged_s = -_ERROR_LOG_INTERVAL_S
+        self.decision_log = (
+            DecisionLog(config.decision_log, self._origin_s) if config.decision_log else None
+        )
         self._restart(config, self._policy)
         self._timer = threading.Thread(target=self._keep_time, name="offramp-timer", daemon=True)
         if not self.replaying:
@@ -70,8 +74,14 @@ class Daemon:
         self.controller = Controller(config, policy, nodes, epoch=secrets.randbits(32))
         self.controller.decider.on_release = self._release
         self.controller.decider.on_policy_error = self._log_policy_error
+        if self.decision_log:
+            self.controller.decider.on_placed = self.decision_log.add
         self._replay_s = 0.0
         self._released: list[replay_pb2.Released] = []
+
+    def _origin_s(self) -> float:
+        """The time since the epoch at which the controller's clock read 0."""
+        return 0.0 if self.replaying else time.time() - (self._clock() - self._started_s)
 
     def _now_s(self) -> float:
         """Call it under the lock."""
@@ -204,6 +214,8 @@ class Daemon:
             self._timer_changed.notify()
         if self._timer.is_alive():
             self._timer.join()
+        if self.decision_log:
+            self.decision_log.close()
 
     def reload(self, spec: str = "") -> NamedPolicy:
         """Swap in a policy that has loaded and answered. If it does not, the old one serves on."""

@@ -108,6 +108,11 @@ class DaemonMetrics(Collector):
             "Decisions that a rule made because the policy failed or chose against the mask.",
             totals.fallbacks,
         )
+        yield CounterMetricFamily(
+            "offramp_decision_log_lost_lines",
+            "Decisions missing from the decision log because its disk stalled or failed.",
+            self._daemon.decision_log.lost_lines if self._daemon.decision_log else 0,
+        )
         yield labelled(
             GaugeMetricFamily(
                 "offramp_policy_info", "The policy that serves.", labels=["policy", "revision"]
