@@ -1,15 +1,25 @@
 """Loads a user's own object from `module:object`."""
 
 import importlib
+import importlib.util
 import re
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
+from typing import NamedTuple
 
 from offramp.errors import OfframpError, UsageError, suggest
+from offramp.files import read_bytes
 
 
 def names_object(spec: str) -> bool:
     return re.fullmatch(r"\w[\w.]*:\w+", spec) is not None
+
+
+def _look_here_too() -> None:
+    if (here := str(Path.cwd())) not in sys.path:
+        sys.path.insert(0, here)
 
 
 def import_object(spec: str) -> object:
@@ -17,8 +27,7 @@ def import_object(spec: str) -> object:
     if not names_object(spec):
         raise UsageError(f"expected MODULE:OBJECT, found {spec!r}")
     module_name, _, name = spec.partition(":")
-    if (here := str(Path.cwd())) not in sys.path:
-        sys.path.insert(0, here)
+    _look_here_too()
     try:
         module = importlib.import_module(module_name)
     except Exception as error:
@@ -28,3 +37,39 @@ def import_object(spec: str) -> object:
         raise UsageError(f"{module_name} has no {name!r}; {suggest(name, public)}")
     found: object = getattr(module, name)
     return found
+
+
+class ModuleSource(NamedTuple):
+    """A module's own file, for a machine that does not have it. What it imports is not here."""
+
+    name: str
+    path: str
+    source: bytes
+
+    @classmethod
+    def of(cls, name: str) -> "ModuleSource | None":
+        """From a module that has been imported. None: it has no Python file."""
+        path = getattr(sys.modules[name], "__file__", None) or ""
+        if not path.endswith(".py") or not Path(path).is_file():
+            return None
+        return cls(name, path, read_bytes(Path(path)))
+
+    @contextmanager
+    def imported(self) -> Iterator[None]:
+        """Run the source anew. Within, importing the module's name gives that copy."""
+        _look_here_too()
+        spec = importlib.util.spec_from_file_location(self.name, self.path)
+        assert spec is not None
+        before = sys.modules.get(self.name)
+        module = sys.modules[self.name] = importlib.util.module_from_spec(spec)
+        try:
+            try:
+                exec(compile(self.source, self.path, "exec"), vars(module))
+            except Exception as error:
+                raise OfframpError(f"cannot import {self.name}: {error!r}") from error
+            yield
+        finally:
+            if before is None:
+                del sys.modules[self.name]
+            else:
+                sys.modules[self.name] = before

@@ -7,6 +7,7 @@ import typer
 
 from offramp.output import printable
 from offramp_trainer.experiments import suite
+from offramp_trainer.experiments.jobs import Workers
 
 
 def experiment(
@@ -19,8 +20,12 @@ def experiment(
     data: Annotated[
         Path, typer.Option(envvar="OFFRAMP_DATA_DIR", help="The folder of public traces.")
     ] = Path("../shared/data"),
+    scheduler: Annotated[
+        str | None, typer.Option(metavar="ADDRESS", help="Run on this Dask scheduler's cluster.")
+    ] = None,
 ) -> None:
     """Run an experiment on all cores. A stopped one resumes."""
     out = out or Path("results", name)
-    suite.suite(suite.BUDGETS[budget], out, data, policy or [])
+    with Workers(out / "cache", scheduler) as workers:
+        suite.suite(suite.BUDGETS[budget], out, data, policy or [], workers)
     print(printable(f"The report and the CSV files are in {out}"))

@@ -1,7 +1,5 @@
 """The suite: every policy on every case, against the best tuned rule."""
 
-import csv
-import io
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -12,8 +10,11 @@ from offramp_controller.policies.bundle import SHIPPED
 from offramp_controller.policies.rules import RULES
 from offramp_sim.comparison import COMPARED, Comparison, Interval
 from offramp_sim.report import Report
+from offramp_sim.simulator import simulate
 from offramp_trainer.experiments.cases import suite_cases
-from offramp_trainer.experiments.jobs import Result, run_all
+from offramp_trainer.experiments.entrants import Entrant, Result, read_result, simulated
+from offramp_trainer.experiments.jobs import Workers
+from offramp_trainer.experiments.tables import csv_text
 
 BASELINE = "lookahead"
 
@@ -31,20 +32,8 @@ BUDGETS = {
 }
 
 
-def _csv(rows: Sequence[Mapping[str, object]]) -> str:
-    def cell(value: object) -> object:
-        is_formula = isinstance(value, str) and value.startswith(("=", "+", "-", "@", "\t", "\r"))
-        return f"'{value}" if is_formula else value
-
-    text = io.StringIO()
-    writer = csv.writer(text, lineterminator="\n")
-    writer.writerow(rows[0])
-    writer.writerows([cell(value) for value in row.values()] for row in rows)
-    return text.getvalue()
-
-
 def _per_seed(results: Mapping[str, Mapping[str, Result]], seeds: range) -> str:
-    return _csv(
+    return csv_text(
         [
             {"case": case, "policy": result.policy, "seed": seed}
             | {key: getattr(figures, key) for key in ("tasks", *COMPARED, "violations")}
@@ -65,7 +54,7 @@ def _summary(comparisons: Mapping[str, Comparison]) -> str:
                 row[key] = comparison.interval(policy, key).mean
                 row |= {f"{key}_difference_{end}": difference[end] for end in ("low", "high")}
             rows.append(row)
-    return _csv(rows)
+    return csv_text(rows)
 
 
 def _cost_change(comparison: Comparison, policy: str) -> Interval:
@@ -106,10 +95,28 @@ def _headline(report: Report, comparisons: Mapping[str, Comparison], policy: str
     report.table(header, rows)
 
 
-def suite(budget: Budget, out: Path, data: Path, extra_policies: Sequence[str]) -> None:
-    policies = list(dict.fromkeys([*budget.policies, *extra_policies]))
+def _results(
+    budget: Budget, data: Path, extra_policies: Sequence[str], workers: Workers
+) -> dict[str, dict[str, Result]]:
+    """By case and policy."""
+    entrants = [Entrant.of(spec) for spec in dict.fromkeys([*budget.policies, *extra_policies])]
     cases = suite_cases(budget.duration_s, data)
-    results = run_all(cases, policies, budget.seeds, out / "cache", budget.tune)
+    jobs = [
+        simulated(run, entrant, budget.seeds, budget.tune, case)
+        for case, run in cases.items()
+        for entrant in entrants
+    ]
+    if workers.missing(jobs):  # so that the kernels compile once, and not in each worker
+        for entrant in entrants:
+            simulate(cases["reference"].shortened(100), entrant.load().policy)
+    results = map(read_result, workers.run(jobs))
+    return {case: {entrant.name: next(results) for entrant in entrants} for case in cases}
+
+
+def suite(
+    budget: Budget, out: Path, data: Path, extra_policies: Sequence[str], workers: Workers
+) -> None:
+    results = _results(budget, data, extra_policies, workers)
     comparisons = {
         case: Comparison({spec: result.figures for spec, result in by_policy.items()}, BASELINE)
         for case, by_policy in results.items()

@@ -1,0 +1,53 @@
+"""What passes between the runner and a worker, whether that is local or on a cluster."""
+
+import os
+import pickle
+import sys
+import traceback
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, Protocol
+
+from offramp.errors import OfframpError
+
+# A sum that is split among threads depends on their number.
+ONE_THREAD = dict.fromkeys(
+    ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "VECLIB_MAXIMUM_THREADS"), "1"
+)
+
+
+class Failure(NamedTuple):
+    kind: type[Exception]
+    message: str
+
+
+class Pool(Protocol):
+    def has_room(self) -> bool: ...
+
+    def start(self, number: int, call: bytes) -> None: ...
+
+    def next_ended(self) -> tuple[int, bytes | Failure] | None:
+        """Wait for a call to end, and give its number and result. None: look for room again."""
+
+    def close(self) -> None:
+        """Stop at once, and abandon the calls that are running."""
+
+
+def packed(function: Callable[..., bytes], arguments: Sequence[bytes]) -> bytes:
+    return pickle.dumps((function, arguments))
+
+
+def answer(call: bytes) -> bytes | Failure:
+    """Make a packed call, in a worker."""
+    os.environ.update(ONE_THREAD)
+    try:
+        function, arguments = pickle.loads(call)
+        if "torch" in sys.modules:
+            sys.modules["torch"].set_num_threads(1)
+        result = function(*arguments)
+    except OfframpError as error:
+        return Failure(type(error), str(error))
+    except Exception:
+        return Failure(RuntimeError, f"the job failed in its worker\n{traceback.format_exc()}")
+    if not isinstance(result, bytes):
+        return Failure(TypeError, f"a job returns bytes, not {type(result).__name__}")
+    return result

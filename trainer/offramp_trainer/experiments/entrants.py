@@ -1,0 +1,97 @@
+"""A policy as the user named it, in a form that travels to a worker, and the job that runs it."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, field
+from functools import cache, partial
+from pathlib import Path
+from typing import NamedTuple
+
+from offramp.files import read_bytes
+from offramp.imports import ModuleSource, names_object
+from offramp_controller import policies
+from offramp_controller.core.policy import NamedPolicy, revision_of
+from offramp_controller.policies import load_policy, named_bundle
+from offramp_controller.policies.bundle import Bundle, bundle_path
+from offramp_controller.policies.rules import Rule
+from offramp_sim.figures import Figures, PrintedFigures
+from offramp_sim.run import Run
+from offramp_sim.simulator import simulate
+from offramp_sim.tuning import tuned
+from offramp_trainer.experiments.jobs import Job
+
+
+@cache
+def _policy_code() -> str:
+    """Names the code that runs rules and bundles, which `Run.digest` leaves out."""
+    sources = sorted(Path(policies.__file__).parent.glob("*.py"))
+    return revision_of(b"".join(source.read_bytes() for source in sources))
+
+
+@dataclass(frozen=True)
+class Entrant:
+    name: str
+    bundle: bytes | None = field(default=None, repr=False)
+    module: ModuleSource | None = field(default=None, repr=False)
+
+    @classmethod
+    def of(cls, spec: str) -> "Entrant":
+        """From anything that `--policy` takes. What cannot be loaded fails here."""
+        loaded = load_policy(spec)
+        if names_object(spec):
+            return cls(spec, module=ModuleSource.of(spec.partition(":")[0]))
+        if isinstance(loaded.policy, Rule):
+            return cls(spec)
+        return cls(spec, bundle=read_bytes(bundle_path(spec)))
+
+    @property
+    def key(self) -> str:
+        content = self.bundle or (self.module.source if self.module else b"")
+        return f"{self.name} {revision_of(content)} {_policy_code()}"
+
+    @property
+    def cached(self) -> bool:
+        """False for a user's code, which may read files and modules that change."""
+        return self.bundle is not None or not names_object(self.name)
+
+    def load(self) -> NamedPolicy:
+        """A policy that remembers nothing of an earlier run."""
+        if self.bundle is not None:
+            return named_bundle(Bundle(self.bundle, self.name), self.name)
+        if self.module is None:
+            return load_policy(self.name)
+        with self.module.imported():
+            return load_policy(self.name)
+
+
+class Result(NamedTuple):
+    policy: str  # with its tuned parameters
+    figures: list[Figures]  # by seed
+
+
+def evaluate(run: Run, entrant: Entrant, seeds: Sequence[int], tune: bool) -> bytes:
+    """The work of `simulated`, for a job that gets its entrant from another."""
+    name = entrant.name
+    if entrant.bundle is None and entrant.cached:
+        rule = entrant.load()
+        name = (tuned(rule, run, quiet=True) if tune else rule).name
+        entrant = Entrant(name)
+    figures = [simulate(run.with_seed(seed), entrant.load().policy) for seed in seeds]
+    return json.dumps([name, [asdict(each) for each in figures]]).encode()
+
+
+def simulated(run: Run, entrant: Entrant, seeds: Sequence[int], tune: bool, case: str = "") -> Job:
+    """The job whose result `read_result` reads. `case` names the run in progress lines."""
+    return Job(
+        title=f"{entrant.name} on {case or run.scenario.name}",
+        key=json.dumps(["simulated", run.digest, entrant.key, list(seeds), tune]),
+        function=partial(evaluate, run, entrant, list(seeds), tune),
+        cached=entrant.cached,
+    )
+
+
+def read_result(result: bytes) -> Result:
+    name, rows = json.loads(result)
+    return Result(
+        name, [Figures(**row | {"printed": PrintedFigures(**row["printed"])}) for row in rows]
+    )
