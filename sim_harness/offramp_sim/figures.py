@@ -107,7 +107,7 @@ class Tally:
             "fallbacks": tasks["fell_back"],
             "violations": tasks["violation"],
             **{word: tasks["outcome"] == outcome for outcome, word in OUTCOMES.items()},
-            **self._printed(tasks),
+            **self.printed(tasks),
         }
         for name, column in columns.items():
             self._sums[name] += float(column.sum())
@@ -120,7 +120,8 @@ class Tally:
         scheduled = tasks["window"] > 0
         self._add_windows(tasks["window"][scheduled], tasks["share"][scheduled], keep_last=True)
 
-    def _printed(self, tasks: Array) -> dict[str, Array]:
+    def printed(self, tasks: Array) -> dict[str, Array]:
+        """Each task's figures by the formulas of the scenario's paper."""
         printed, weights = self._scenario.printed, self._scenario.weights
         local, edge = tasks["node"] == LOCAL, tasks["node"] >= 0
         local_j = self._terminal_j[tasks["terminal"]] * tasks["work_cycles"]

@@ -4,8 +4,8 @@ from offramp.errors import OfframpError, UsageError, suggest
 from offramp.imports import import_object, names_object
 from offramp_controller.core.policy import Choice, NamedPolicy, Policy, View, revision_of
 from offramp_controller.policies.bundle import SHIPPED, Bundle, Provider, bundle_path
-from offramp_controller.policies.learned import runner
 from offramp_controller.policies.rules import RULES, Rule
+from offramp_controller.policies.runners import runner
 
 __all__ = ["Choice", "NamedPolicy", "Policy", "View", "load_policy"]
 

@@ -4,12 +4,15 @@ import json
 import os
 import stat
 from pathlib import Path
-from typing import Any, Literal
+from typing import Annotated, Any, Literal, get_args
+
+from pydantic import Field
 
 from offramp.errors import OfframpError
 from offramp.files import read_bytes
 from offramp_controller import toml_files
 from offramp_controller.core.kernels.features import NODE_FEATURES, TERMINAL_FEATURES
+from offramp_controller.core.kernels.paper_states import DEVICE_FEATURES, ROSCO_FEATURES
 from offramp_controller.core.policy import revision_of
 from offramp_controller.core.settings import Model, Weights
 
@@ -17,15 +20,23 @@ FORMAT_VERSION = 1
 METADATA_KEY = "offramp"
 SHIPPED_FOLDER = Path(__file__).with_name("bundles")
 SHIPPED = ("d3qn", "bilevel")
-FEATURES = {"d3qn": NODE_FEATURES, "bilevel": TERMINAL_FEATURES}
 _MAX_BYTES = 256 * 2**20
 
 Provider = Literal["cpu", "cuda"]
+RoscoKind = Literal["dqn", "ddqn", "ca-rl", "ps-rl", "rosco"]
+Kind = Literal["d3qn", "bilevel", RoscoKind, "bilevel-paper"]
+
+FEATURES: dict[str, tuple[str, ...]] = {
+    "d3qn": NODE_FEATURES,
+    "bilevel": TERMINAL_FEATURES,
+    **dict.fromkeys(get_args(RoscoKind), ROSCO_FEATURES),
+    "bilevel-paper": DEVICE_FEATURES,
+}
 
 
 class Metadata(Model):
     version: int = FORMAT_VERSION
-    kind: Literal["d3qn", "bilevel"]
+    kind: Kind
     features: tuple[str, ...]
     weights: Weights
     scenario: str
@@ -34,6 +45,7 @@ class Metadata(Model):
     evaluated_on: str = ""
     evaluation: dict[str, float] = {}
     terminals: tuple[str, ...] = ()  # those with an agent of their own, in the model's order
+    nodes: Annotated[int, Field(ge=1, le=2**16)] | None = None  # that it fits; None: any number
 
 
 def bundle_path(name_or_path: str) -> Path:

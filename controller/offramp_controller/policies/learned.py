@@ -1,34 +1,15 @@
-"""Runs bundles as policies, with ONNX Runtime reading and writing buffers bound once."""
+"""Runs the bundles of `d3qn` and `bilevel` as policies."""
 
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 
 from offramp.errors import OfframpError
 from offramp_controller.core.kernels import features
-from offramp_controller.core.kernels.records import REJECT, Array
+from offramp_controller.core.kernels.records import REJECT, Array, Belief
 from offramp_controller.core.policy import Choice, View
+from offramp_controller.policies.binding import NOT_NUMBERS, bound_run
 from offramp_controller.policies.bundle import Bundle
-
-_NOT_NUMBERS = "the model's scores are not finite numbers"
-
-
-def _bind(session: Any, inputs: dict[str, Array], outputs: dict[str, Array]) -> Callable[[], None]:
-    """A call that runs the model from `inputs` into `outputs`, which must outlive it."""
-    if session.get_providers()[0] != "CPUExecutionProvider":
-        # A binding would copy the inputs to the device only once.
-        def run_on_device() -> None:
-            results = session.run(list(outputs), inputs)
-            for array, result in zip(outputs.values(), results, strict=True):
-                array[...] = result
-
-        return run_on_device
-    binding = session.io_binding()
-    for bind, arrays in ((binding.bind_input, inputs), (binding.bind_output, outputs)):
-        for name, array in arrays.items():
-            bind(name, "cpu", 0, array.dtype.type, array.shape, array.ctypes.data)
-    return lambda: session.run_with_iobinding(binding)
 
 
 class D3qn:
@@ -49,7 +30,7 @@ class D3qn:
     def _run(self, count: int) -> int:
         if count not in self._runs:
             width = count + 1
-            self._runs[count] = _bind(
+            self._runs[count] = bound_run(
                 self.bundle.session,
                 {
                     "nodes": self._nodes[None, :count],
@@ -65,7 +46,7 @@ class D3qn:
         for count in (1, 4, 16):
             self._run(count)
             if not np.isfinite(self._advantages[: count + 1]).all():
-                raise OfframpError(_NOT_NUMBERS)
+                raise OfframpError(NOT_NUMBERS)
 
     def choose(self, view: View) -> Choice:
         belief, task = view.belief, view.task
@@ -76,22 +57,25 @@ class D3qn:
         self._mask[0] = task["local_allowed"]
         node = features.scored(belief, self._advantages, self._run(count))
         if node == REJECT:
-            raise OfframpError(_NOT_NUMBERS)
+            raise OfframpError(NOT_NUMBERS)
         return Choice(node)
 
 
 class Bilevel:
     """The DDPG actor: an action above 0 is a local share, and any other offloads."""
 
-    def __init__(self, bundle: Bundle) -> None:
+    def __init__(
+        self, bundle: Bundle, observe: Callable[[Belief, Array], None] = features.terminal_features
+    ) -> None:
         self.bundle = bundle
+        self._observe = observe
         # Agent 0 serves every terminal that has none of its own.
         self._agents = {name: i for i, name in enumerate(bundle.metadata.terminals, start=1)}
-        self._state = np.zeros((1, len(features.TERMINAL_FEATURES)), np.float32)
+        self._state = np.zeros((1, len(bundle.metadata.features)), np.float32)
         self._agent = np.zeros(1, np.int64)
         self._mask = np.ones((1, 2), np.bool_)
         self._action = np.zeros(1, np.float32)
-        self._bound = _bind(
+        self._bound = bound_run(
             bundle.session,
             {"state": self._state, "agent": self._agent, "mask": self._mask},
             {"action": self._action},
@@ -108,19 +92,9 @@ class Bilevel:
         self._run()
 
     def choose(self, view: View) -> Choice:
-        features.terminal_features(view.belief, self._state[0])
+        self._observe(view.belief, self._state[0])
         self._mask[0, 0] = view.local_allowed
         if self._agents:
             self._agent[0] = self._agents.get(view.terminal, 0)
         action = self._run()
         return Choice.local(action) if action > 0.0 else Choice.offload()
-
-
-def runner(bundle: Bundle, source: str) -> D3qn | Bilevel:
-    """The policy that a bundle holds, once it has answered trial questions."""
-    try:
-        policy = D3qn(bundle) if bundle.metadata.kind == "d3qn" else Bilevel(bundle)
-        policy.warm()
-    except Exception as error:  # ONNX Runtime's errors share no base class
-        raise OfframpError(f"{source} does not run as {bundle.metadata.kind}: {error}") from None
-    return policy

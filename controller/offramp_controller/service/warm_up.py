@@ -6,13 +6,13 @@ from offramp_controller.core.kernels import reconcile
 from offramp_controller.core.policy import NamedPolicy
 from offramp_controller.core.settings import Settings
 from offramp_controller.policies import named_rule
-from offramp_controller.policies.learned import Bilevel, D3qn
 from offramp_controller.policies.rules import Rule
+from offramp_controller.policies.runners import Runner
 
 
 def warm_up(policy: NamedPolicy) -> None:
     """Play a short story on a throwaway controller. A user's own policy never sees it."""
-    if not isinstance(policy.policy, Rule | D3qn | Bilevel):
+    if not isinstance(policy.policy, Rule | Runner):
         policy = named_rule(Rule("lookahead"))
     controller = Controller(Settings(placement="softmax", window_s=0.0), policy)
     spec = node_pb2.NodeSpec(name="node", services=[node_pb2.Offer(service="service")])

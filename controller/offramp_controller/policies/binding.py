@@ -1,0 +1,27 @@
+"""Runs a model with ONNX Runtime reading and writing buffers that are bound once."""
+
+from collections.abc import Callable
+from typing import Any
+
+from offramp_controller.core.kernels.records import Array
+
+NOT_NUMBERS = "the model's scores are not finite numbers"
+
+
+def bound_run(
+    session: Any, inputs: dict[str, Array], outputs: dict[str, Array]
+) -> Callable[[], None]:
+    """A call that runs the model from `inputs` into `outputs`, which must outlive it."""
+    if session.get_providers()[0] != "CPUExecutionProvider":
+        # A binding would copy the inputs to the device only once.
+        def run_on_device() -> None:
+            results = session.run(list(outputs), inputs)
+            for array, result in zip(outputs.values(), results, strict=True):
+                array[...] = result
+
+        return run_on_device
+    binding = session.io_binding()
+    for bind, arrays in ((binding.bind_input, inputs), (binding.bind_output, outputs)):
+        for name, array in arrays.items():
+            bind(name, "cpu", 0, array.dtype.type, array.shape, array.ctypes.data)
+    return lambda: session.run_with_iobinding(binding)
