@@ -7,7 +7,7 @@ import onnx
 import pytest
 
 from offramp.errors import OfframpError
-from offramp_controller.core.kernels.features import NODE_FEATURES
+from offramp_controller.core.kernels.d3qn_features import NODE_FEATURES
 from offramp_controller.policies import load_policy
 from offramp_controller.policies.bundle import METADATA_KEY, SHIPPED, Bundle, bundle_path
 from offramp_sim.simulator import simulate
@@ -77,10 +77,11 @@ def test_a_bad_bundle_is_refused_with_its_cause(tmp_path):
 
 
 def test_a_rule_answers_when_the_model_gives_nan(monkeypatch):
-    def poisoned(belief, features, costs):
+    def poisoned(belief, features, costs, mask):
         features[:] = np.nan
+        return belief.task[0]["options"]
 
     policy, run = load_policy("d3qn").policy, built_in(duration_s=0.02)
-    monkeypatch.setattr("offramp_controller.core.kernels.features.node_features", poisoned)
+    monkeypatch.setattr("offramp_controller.core.kernels.d3qn_features.inputs", poisoned)
     figures, _ = play(run, policy)
     assert (figures.fallbacks, figures.violations) == (figures.tasks, 0)

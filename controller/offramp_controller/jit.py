@@ -14,6 +14,7 @@ from typing import Any, TypeVar, cast
 import numba
 
 from offramp.files import cache_folder
+from offramp_controller import by_reference
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -23,7 +24,7 @@ class Compiler:
 
     def __init__(self, folder: Path, parent: "Compiler | None" = None) -> None:
         digest = hashlib.sha256((parent.digest if parent else numba.__version__).encode())
-        for source in [Path(__file__), *sorted(folder.glob("*.py"))]:
+        for source in [Path(__file__), Path(by_reference.__file__), *sorted(folder.glob("*.py"))]:
             digest.update(source.read_bytes())
         self.digest: str = digest.hexdigest()[:16]
 

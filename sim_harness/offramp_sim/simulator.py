@@ -5,6 +5,7 @@ from collections.abc import Callable
 import numpy as np
 
 from offramp.output import note
+from offramp_controller.by_reference import Follower
 from offramp_controller.core.belief import grown, new_belief
 from offramp_controller.core.kernels.records import LOCAL, RULE, Array, Record
 from offramp_controller.core.kernels.rules import EXTERNAL
@@ -26,6 +27,7 @@ class Simulation:
     def __init__(self, run: Run, on_retire: Callable[[Array], None] | None = None) -> None:
         self.run = run
         self.world = World(run, on_retire)
+        self._truth = Follower()
         count, services = self.world.truth.offers.shape
         self.belief = new_belief(
             site_settings(run.scenario, run.seed, run.placement), count, services
@@ -40,7 +42,7 @@ class Simulation:
         False: there are no more. Given a rule, it makes all the remaining choices itself.
         """
         while True:
-            status = loop.resume(self.world.truth, self.belief, rule, node, share)
+            status = loop.resume(self._truth(self.world.truth), self.belief, rule, node, share)
             if status == loop.FEED:
                 self.world.feed()
             elif status == loop.GROW:

@@ -4,6 +4,7 @@ import math
 
 import numpy as np
 
+from offramp_controller.by_reference import by_reference
 from offramp_controller.core.kernels import records
 from offramp_controller.core.kernels.records import Array, Belief
 from offramp_controller.core.settings import Settings, Weights
@@ -29,7 +30,7 @@ def set_weights(belief: Belief, weights: Weights) -> None:
 
 
 def _allocate(nodes: int, services: int, held: int, waiting: int) -> Belief:
-    return Belief(
+    arrays = Belief(
         site=np.zeros(1, records.SITE),
         nodes=np.zeros(nodes, records.NODE),
         held=np.zeros((nodes, held), records.HELD),
@@ -44,6 +45,7 @@ def _allocate(nodes: int, services: int, held: int, waiting: int) -> Belief:
         trial_node=np.zeros(1, records.NODE),
         trial_held=np.zeros(held, records.HELD),
     )
+    return by_reference(arrays)
 
 
 def copy_rows(source: Array, target: Array, counts: Array) -> None:

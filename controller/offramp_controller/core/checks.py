@@ -1,17 +1,20 @@
 """Checks each message before anything acts on it."""
 
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Callable, Container, Sequence, Sized
 from typing import TypeVar
 
 from offramp.v1 import node_pb2, task_pb2, terminal_pb2
 from offramp.words import DISCIPLINES, OUTCOMES, PLACEMENTS
 from offramp_controller.core import limits
+from offramp_controller.core.ask import Ask, State
 from offramp_controller.core.refusals import BadRequest
 
 T = TypeVar("T")
+R = TypeVar("R")
 
 # Wide enough for any real site, and narrow enough that no product or ratio overflows.
 _LEAST, _MOST = 1e-9, 1e18
+_TWICE = "lists the same one twice"
 
 
 def name(field: str, value: str) -> None:
@@ -37,19 +40,25 @@ def nested(field: str, item: T, check: Callable[[T], None]) -> None:
         raise error.within(field) from None
 
 
-def each(field: str, items: Sequence[T], most: int, check: Callable[[T], None]) -> None:
+def _at_most(field: str, items: Sized, most: int) -> None:
     if len(items) > most:
         raise BadRequest(field, f"expected at most {most} entries, found {len(items)}")
-    for index, item in enumerate(items):
-        try:
-            check(item)
-        except BadRequest as error:
-            raise error.within(f"{field}[{index}]") from None
+
+
+def each(field: str, items: Sequence[T], most: int, check: Callable[[T], R]) -> list[R]:
+    _at_most(field, items, most)
+    results: list[R] = []
+    try:
+        for item in items[:]:  # a slice of a message's list is quicker to walk
+            results.append(check(item))
+    except BadRequest as error:
+        raise error.within(f"{field}[{len(results)}]") from None
+    return results
 
 
 def _distinct(field: str, names: Sequence[object]) -> None:
     if len(set(names)) < len(names):
-        raise BadRequest(field, "lists the same one twice")
+        raise BadRequest(field, _TWICE)
 
 
 def _key(key: task_pb2.TaskKey) -> None:
@@ -57,49 +66,66 @@ def _key(key: task_pb2.TaskKey) -> None:
     name("key.task_id", key.task_id)
 
 
-def _terminal_state(state: terminal_pb2.TerminalState) -> None:
-    if state.HasField("speed_hz"):
-        number("speed_hz", state.speed_hz, _LEAST)
-    number("free_cpu_share", state.free_cpu_share, 0.0, 1.0)
-    number("queue_cycles", state.queue_cycles)
-    number("queue_s", state.queue_s)
-    number("battery_level", state.battery_level, 0.0, 1.0)
-    number("channel_gain", state.channel_gain)
+def _terminal_state(state: State) -> None:
+    if state.speed_hz is not None:
+        number("terminal_state.speed_hz", state.speed_hz, _LEAST)
+    if state.free_cpu_share:
+        number("terminal_state.free_cpu_share", state.free_cpu_share, 0.0, 1.0)
+    if state.queue_cycles:
+        number("terminal_state.queue_cycles", state.queue_cycles)
+    if state.queue_s:
+        number("terminal_state.queue_s", state.queue_s)
+    number("terminal_state.battery_level", state.battery_level, 0.0, 1.0)
+    number("terminal_state.channel_gain", state.channel_gain)
     if state.energy_j_per_cycle:
-        number("energy_j_per_cycle", state.energy_j_per_cycle, 1e-40)
-    number("transmit_power_w", state.transmit_power_w)
+        number("terminal_state.energy_j_per_cycle", state.energy_j_per_cycle, 1e-40)
+    number("terminal_state.transmit_power_w", state.transmit_power_w)
 
 
-def _link(link: terminal_pb2.Link) -> None:
-    name("node", link.node)
-    if rate := link.uplink_bits_per_s:
+def _link(link: tuple[str, float | None]) -> None:
+    node, rate = link
+    name("node", node)
+    if rate:
         number("uplink_bits_per_s", rate, _LEAST)
 
 
-def decide(request: terminal_pb2.DecideRequest) -> None:
-    name("terminal", request.terminal)
-    name("task_id", request.task_id)
-    name("service", request.service)
-    number("size_bytes", request.size_bytes)
-    if request.work_cycles or request.HasField("work_cycles"):
-        number("work_cycles", request.work_cycles, _LEAST)
-    number("deadline_s", request.deadline_s, _LEAST, limits.DEADLINE_S)
-    number("priority", request.priority, 0.0, 1.0)
-    number("clock_s", request.clock_s)
-    nested("terminal_state", request.terminal_state, _terminal_state)
-    if links := request.links:
-        each("links", links, limits.NODES, _link)
-        _distinct("links", [link.node for link in links])
-    if request.HasField("reports"):
-        nested("reports", request.reports, reports)
+def _links(links: Sequence[tuple[str, float | None]]) -> None:
+    longest = limits.NAME_CHARACTERS
+    for node, rate in links:
+        if not 0 < len(node) <= longest or (rate and not _LEAST <= rate <= _MOST):
+            each("links", links, limits.NODES, _link)  # slower, and it says what is wrong
+    if len(dict(links)) < len(links):
+        raise BadRequest("links", _TWICE)
 
 
-def batch(requests: Sequence[terminal_pb2.DecideRequest]) -> None:
-    each("requests", requests, limits.TASKS_PER_BATCH, decide)
-    if sum(request.explain for request in requests) > limits.EXPLAINED_TASKS:
+def decide(request: terminal_pb2.DecideRequest) -> Ask:
+    _at_most("links", request.links, limits.NODES)
+    ask = Ask(request)
+    name("terminal", ask.key[0])
+    name("task_id", ask.key[2])
+    name("service", ask.service)
+    number("size_bytes", ask.size_bytes)
+    if ask.work_cycles is not None:
+        number("work_cycles", ask.work_cycles, _LEAST)
+    number("deadline_s", ask.deadline_s, _LEAST, limits.DEADLINE_S)
+    if ask.priority:
+        number("priority", ask.priority, 0.0, 1.0)
+    if ask.clock_s:
+        number("clock_s", ask.clock_s)
+    _terminal_state(ask.state)
+    _links(ask.links)
+    if ask.reports is not None:
+        nested("reports", ask.reports, reports)
+    return ask
+
+
+def batch(requests: Sequence[terminal_pb2.DecideRequest]) -> list[Ask]:
+    asks = each("requests", requests, limits.TASKS_PER_BATCH, decide)
+    if sum([ask.explain for ask in asks]) > limits.EXPLAINED_TASKS:
         raise BadRequest("requests", f"expected at most {limits.EXPLAINED_TASKS} with explain")
-    if sum(len(request.reports.reports) for request in requests) > limits.REPORTS_PER_CALL:
+    if sum([len(ask.reports.reports) for ask in asks if ask.reports]) > limits.REPORTS_PER_CALL:
         raise BadRequest("requests", f"expected at most {limits.REPORTS_PER_CALL} reports in all")
+    return asks
 
 
 def _given_up(given_up: terminal_pb2.GivenUp) -> None:

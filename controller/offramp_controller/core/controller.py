@@ -17,6 +17,7 @@ from contextlib import contextmanager
 from offramp.v1 import node_pb2, operator_pb2, task_pb2, terminal_pb2
 from offramp.v1.terminal_pb2 import DecideRequest, DecideResponse
 from offramp_controller.core import checks, limits
+from offramp_controller.core.ask import Ask
 from offramp_controller.core.belief import set_weights
 from offramp_controller.core.books import Books
 from offramp_controller.core.decider import Decider
@@ -30,24 +31,8 @@ from offramp_controller.core.totals import UNREPORTED
 _SWEEP_SERVICES_S = 60.0
 
 
-def _key(request: DecideRequest) -> Key:
-    return request.terminal, request.terminal_incarnation, request.task_id
-
-
-def _reported(reports: terminal_pb2.Reports) -> list[Key]:
-    return [key_of(report.key) for report in reports.reports]
-
-
-def _asked(request: DecideRequest) -> tuple[str, float, float]:
-    return request.service, request.size_bytes, request.work_cycles
-
-
-def _behind(request: DecideRequest, queue_s: float) -> DecideRequest:
-    """The request as its terminal would send it with so much to run first."""
-    later = DecideRequest()
-    later.CopyFrom(request)
-    later.terminal_state.free_cpu_share, later.terminal_state.queue_s = 0.0, queue_s
-    return later
+def _reported(reports: terminal_pb2.Reports | None) -> list[Key]:
+    return [key_of(report.key) for report in reports.reports] if reports else []
 
 
 class Controller:
@@ -101,49 +86,51 @@ class Controller:
 
     # Terminals
 
-    def _check(self, request: DecideRequest, earlier: dict[Key, tuple[str, float, float]]) -> None:
-        key, asked = _key(request), _asked(request)
-        task = self.books.tasks.by_key.get(key)
-        before = task.asked if task and task.asked else earlier.setdefault(key, asked)
-        if before != asked:
+    def _check(self, ask: Ask, earlier: dict[Key, tuple[str, float, float]]) -> None:
+        task = self.books.tasks.by_key.get(ask.key)
+        before = task.asked if task and task.asked else earlier.setdefault(ask.key, ask.identity)
+        if before != ask.identity:
             problem = "was used for a task with another service, size or work"
-            raise BadRequest("task_id", f"{request.task_id!r} {problem}")
+            raise BadRequest("task_id", f"{ask.key[2]!r} {problem}")
 
     def decide(self, request: DecideRequest, now_s: float) -> DecideResponse:
         """The reply is PLACEMENT_DEFERRED until `decider.on_release` is called with the task."""
-        checks.decide(request)
-        self._check(request, {})
-        self.books.check_room((_key(request), *_reported(request.reports)))
-        return self._decide(request, now_s)
+        return self.decide_checked(checks.decide(request), now_s)
+
+    def decide_checked(self, ask: Ask, now_s: float) -> DecideResponse:
+        """`decide`, for a caller that has run `checks.decide` outside its lock."""
+        self._check(ask, {})
+        self.books.check_room((ask.key, *_reported(ask.reports)))
+        return self._decide(ask, now_s)
 
     def decide_batch(
         self, requests: Sequence[DecideRequest], times_s: Sequence[float]
     ) -> list[DecideResponse]:
-        checks.batch(requests)
-        with self.batch(requests) as decide:
-            return [decide(*each) for each in zip(requests, times_s, strict=True)]
+        asks = checks.batch(requests)
+        with self.batch(asks) as decide:
+            return [decide(*each) for each in zip(asks, times_s, strict=True)]
 
     @contextmanager
-    def batch(
-        self, requests: Sequence[DecideRequest]
-    ) -> Iterator[Callable[[DecideRequest, float], DecideResponse]]:
-        """Admits requests that have passed `checks.batch`, and gives the call that decides each.
+    def batch(self, asks: Sequence[Ask]) -> Iterator[Callable[[Ask, float], DecideResponse]]:
+        """Admits what `checks.batch` returned, and gives the call that decides each.
 
         Other events may come between those calls, so the batch's room is reserved.
         """
         earlier: dict[Key, tuple[str, float, float]] = {}
-        checks.each("requests", requests, limits.TASKS_PER_BATCH, lambda r: self._check(r, earlier))
-        reported = [key for request in requests for key in _reported(request.reports)]
-        reserved = self.books.check_room((*map(_key, requests), *reported))
+        checks.each("requests", asks, limits.TASKS_PER_BATCH, lambda a: self._check(a, earlier))
+        reported = [key for ask in asks if ask.reports for key in _reported(ask.reports)]
+        reserved = self.books.check_room([ask.key for ask in asks] + reported)
         busy_s: dict[str, float] = {}  # until the last task placed on each terminal ends
 
-        def decide(request: DecideRequest, now_s: float) -> DecideResponse:
-            timed_queue = request.terminal_state.HasField("queue_s")
-            if timed_queue and request.terminal in busy_s:
-                request = _behind(request, busy_s[request.terminal])
-            response = self._decide(request, now_s)
-            if timed_queue and response.placement == task_pb2.PLACEMENT_LOCAL:
-                busy_s[request.terminal] = response.predicted_delay_s
+        def decide(ask: Ask, now_s: float) -> DecideResponse:
+            terminal, state = ask.key[0], ask.state
+            if state.queue_s is None:
+                return self._decide(ask, now_s)
+            if terminal in busy_s:
+                state.free_cpu_share, state.queue_s = 0.0, busy_s[terminal]
+            response = self._decide(ask, now_s)
+            if response.placement == task_pb2.PLACEMENT_LOCAL:
+                busy_s[terminal] = response.predicted_delay_s
             return response
 
         self.books.reserved_keys += reserved
@@ -152,23 +139,22 @@ class Controller:
         finally:
             self.books.reserved_keys -= reserved
 
-    def _decide(self, request: DecideRequest, now_s: float) -> DecideResponse:
+    def _decide(self, ask: Ask, now_s: float) -> DecideResponse:
         self.advance(now_s)
         books = self.books
-        acknowledged = None
-        if request.HasField("reports"):
-            acknowledged = books.apply_reports(request.reports, now_s)
-        task = books.remember(_key(request), request.service, request.deadline_s, now_s)
+        acknowledged = books.apply_reports(ask.reports, now_s) if ask.reports else None
+        task = books.remember(ask.key, ask.service, ask.deadline_s, now_s)
         if task.asked is not None:
             response = task.response()
         else:
-            task.asked, task.node_decides = _asked(request), request.will_not_report
-            task.deadline_s, task.due_s = request.deadline_s, now_s + request.deadline_s
+            task.asked, task.node_decides = ask.identity, ask.will_not_report
+            task.deadline_s, task.due_s = ask.deadline_s, now_s + ask.deadline_s
             books.totals.open_tasks += not task.counted
             if task.counted or task.node is not None:
-                response = self.decider.acknowledge(task, request)
+                response = self.decider.acknowledge(task, ask)
             else:
-                response = self.decider.decide(task, request, now_s)
+                task.terminal_hz = ask.state.speed_hz or 0.0
+                response = self.decider.decide(task, ask, now_s)
         if acknowledged:
             response.acknowledged.extend(acknowledged)
         return response

@@ -3,37 +3,28 @@
 import math
 from collections import deque
 from collections.abc import Callable
-from typing import NamedTuple, cast
-
-import numpy as np
+from typing import NamedTuple
 
 from offramp.v1 import task_pb2
-from offramp.v1.terminal_pb2 import DecideRequest, DecideResponse
-from offramp_controller.core import limits
+from offramp.v1.terminal_pb2 import DecideResponse
+from offramp_controller.core import limits, replies
+from offramp_controller.core.ask import Ask
 from offramp_controller.core.books import Books
-from offramp_controller.core.kernels import decision, readings, reconcile, scheduler
-from offramp_controller.core.kernels.records import LOCAL, OFFLOAD, REJECT, Array, Belief
-from offramp_controller.core.kernels.survey import survey
-from offramp_controller.core.policy import NamedPolicy, View, ask
+from offramp_controller.core.kernels import readings, reconcile, scheduler
+from offramp_controller.core.kernels.records import LOCAL, OFFLOAD, REJECT
+from offramp_controller.core.policy import NamedPolicy, View, checked_choice
+from offramp_controller.core.replies import Place
 from offramp_controller.core.settings import Settings
+from offramp_controller.core.task_writer import TaskWriter
 from offramp_controller.core.tasks import Key, Task
 
-_FALLBACKS = 3
 _AT_RISK = 0.9  # of the deadline
-_PLACEMENTS = {
-    LOCAL: task_pb2.PLACEMENT_LOCAL,
-    OFFLOAD: task_pb2.PLACEMENT_DEFERRED,
-    REJECT: task_pb2.PLACEMENT_REJECT,
-}
-# The fields of a TASK that `_write_task` sets, and those that `_place` reads, in their order.
-_ASKED = [
-    *("handle", "service", "size_bytes", "work_cycles", "deadline_s", "priority"),
-    *("local_allowed", "links", "speed_hz", "energy_j_per_cycle", "transmit_power_w"),
-    *("free_share", "queue_cycles", "waiting_tasks", "battery_level", "channel_gain"),
-]
-_ANSWERED = ["node", "share", "predicted_s", "window", "fell_back", "arrival_s", "work_cycles"]
+_ANSWERED = ["node", "share", "predicted_s", "window", "fell_back"]  # fields of a TASK
 
-Answer = tuple[int, float, float, int, int, float, float]
+Answer = tuple[int, float, float, int, int]
+# What is known of a task before its place is: its work, its arrival, its priority, the policy's
+# revision, its other places, and its explanations as a part of a reply.
+_Draft = tuple[float, float, float, str, list[Place], bytes]
 
 
 class Placed(NamedTuple):
@@ -65,134 +56,58 @@ class Decider:
         self._books = books
         self._settings = settings
         self._epoch = epoch
-        self._waiting: list[tuple[Task, DecideResponse]] = []
+        self._waiting: list[tuple[Task, _Draft]] = []
         self._explained: deque[Task] = deque()
-        self._fallbacks = np.zeros(_FALLBACKS + 1, np.int64)
-        self._view(books.nodes.belief)
+        self._writer = TaskWriter(books.nodes.belief, books, settings)
 
-    def _view(self, belief: Belief) -> None:
-        self._belief = belief
-        self._asked, self._answered = belief.task[_ASKED], belief.task[_ANSWERED]
-        self._link_nodes = belief.links["node"]
-        self._link_rates = belief.links["uplink_bits_per_s"]
+    def _current_writer(self) -> TaskWriter:
+        if self._writer.belief is not self._books.nodes.belief:
+            self._writer = TaskWriter(self._books.nodes.belief, self._books, self._settings)
+        return self._writer
 
-    def _write_links(self, request: DecideRequest) -> int:
-        nodes, default = self._books.nodes, self._settings.default_uplink_bits_per_s
-        count = 0
-        for link in request.links:
-            if (node := nodes.by_name.get(link.node)) is not None:
-                rate = link.uplink_bits_per_s
-                self._link_nodes[count] = node.handle
-                self._link_rates[count] = (
-                    rate if rate or link.HasField("uplink_bits_per_s") else default
-                )
-                count += 1
-        if request.links and not request.links_are_partial:
-            return count
-        rates: Array | float = default
-        if count:
-            by_handle = np.full(len(self._link_rates), default)
-            by_handle[self._link_nodes[:count]] = self._link_rates[:count]
-            rates = by_handle[nodes.handles]
-        count = len(nodes.handles)
-        self._link_nodes[:count], self._link_rates[:count] = nodes.handles, rates
-        return count
-
-    def _priority(self, request: DecideRequest) -> float:
-        if request.HasField("priority"):
-            return request.priority
-        score, site = self._settings.priority, self._belief.site[0]
-        return float(
-            score.score(
-                score.levels.get(request.service, 0.5),
-                request.size_bytes,
-                request.deadline_s,
-                float(site["mean_size_bytes"]) or request.size_bytes,
-                float(site["mean_deadline_s"]) or request.deadline_s,
-            )
-        )
-
-    def _write_task(self, task: Task, request: DecideRequest, priority: float) -> None:
-        state, learner = request.terminal_state, self._books.learner
-        task.terminal_hz = state.speed_hz
-        speed_hz = task.terminal_hz or learner.terminal_hz(
-            request.service, request.terminal, bool(request.work_cycles)
-        )
-        self._asked[0] = (
-            task.handle,
-            self._books.nodes.services.get(request.service, 0),
-            request.size_bytes,
-            request.work_cycles
-            or learner.work_cycles(request.service, request.size_bytes, request.deadline_s),
-            request.deadline_s,
-            priority,
-            request.can_run_locally or not request.HasField("can_run_locally"),
-            self._write_links(request),
-            speed_hz,
-            state.energy_j_per_cycle,
-            state.transmit_power_w,
-            state.free_cpu_share if state.HasField("free_cpu_share") else -1.0,
-            state.queue_s * speed_hz if state.HasField("queue_s") else state.queue_cycles,
-            state.waiting_tasks,
-            state.battery_level if state.HasField("battery_level") else 1.0,
-            state.channel_gain if state.HasField("channel_gain") else 1.0,
-        )
-
-    def _blank_reply(self, task: Task, request: DecideRequest) -> DecideResponse:
-        response = DecideResponse(
-            priority=self._priority(request),
-            policy_revision=self.policy.revision,
-            epoch=self._epoch,
-        )
-        key = response.key
-        key.terminal, key.terminal_incarnation, key.task_id = task.key
-        return response
-
-    def decide(self, task: Task, request: DecideRequest, now_s: float) -> DecideResponse:
+    def decide(self, task: Task, ask: Ask, now_s: float) -> DecideResponse:
         """Book a task, or leave it waiting in the window with PLACEMENT_DEFERRED."""
-        nodes = self._books.nodes
-        if decision.cramped(nodes.belief):
+        nodes, writer = self._books.nodes, self._current_writer()
+        priority = writer.priority(ask)
+        work_cycles = writer.write(ask, task.handle, priority)
+        while (options := readings.begin(nodes.belief, now_s)) < 0:
             nodes.make_room()
-        if nodes.belief is not self._belief:
-            self._view(nodes.belief)
-        belief, response = self._belief, self._blank_reply(task, request)
-        self._write_task(task, request, response.priority)
-        survey(belief, now_s)
-        node, share, error = ask(self.policy.policy, View(belief, request.terminal))
-        if error is not None:
-            self.on_policy_error(error)
-        decision.settle(belief, node, share)
-        count = readings.conclude(belief, self._books.totals.masks, self._fallbacks)
-        for handle in self._fallbacks[:count].tolist():
-            if handle == LOCAL:
-                response.fallbacks.add(placement=task_pb2.PLACEMENT_LOCAL)
-            else:
-                spec = nodes.by_handle[handle].spec
-                response.fallbacks.add(
-                    placement=task_pb2.PLACEMENT_EDGE, node=spec.name, address=spec.address
-                )
-        if request.explain:
-            self._explain(response)
-        answer = cast(Answer, self._answered.item(0))
-        if answer[0] != OFFLOAD:
-            self._place(task, response, answer, now_s)
-            return response
-        self._waiting.append((task, response))
-        self.closes_s = float(belief.site["closes_s"][0])
+        belief, node, share = nodes.belief, LOCAL, 1.0
+        if options:
+            node, share, error = checked_choice(self.policy.policy, View(belief, ask.key[0]))
+            if error is not None:
+                self.on_policy_error(error)
+        answer, handles = readings.conclude(belief, node, share, self._books.totals.masks)
+        places = nodes.places
+        others = [places[handle] for handle in handles if handle != REJECT]
+        explanations = self._explanations() if ask.explain else b""
+        draft = work_cycles, now_s, priority, self.policy.revision, others, explanations
+        if answer[0] == OFFLOAD:
+            return self._defer(task, draft, now_s)
+        return self._place(task, draft, answer, now_s)
+
+    def _reply(self, task: Task, draft: _Draft, place: Place) -> DecideResponse:
+        _, _, priority, revision, others, explanations = draft
+        parts = replies.signature(revision, self._epoch) + place.as_choice + explanations
+        return replies.reply(parts + replies.fallbacks(others, place), task.key, priority)
+
+    def _defer(self, task: Task, draft: _Draft, now_s: float) -> DecideResponse:
+        self._waiting.append((task, draft))
+        self.closes_s = float(self._books.nodes.belief.site["closes_s"][0])
         if self.closes_s <= now_s or len(self._waiting) >= limits.TASKS_PER_WINDOW:
             self.close_window(now_s, asking=task)
-        else:
-            response.placement, response.closes_clock_s = _PLACEMENTS[OFFLOAD], self.closes_s
-            task.reply = response.SerializeToString()
+            return task.response()
+        response = self._reply(task, draft, replies.WINDOW)
+        response.closes_clock_s = self.closes_s
+        task.reply = response.SerializeToString()
         return response
 
-    def acknowledge(self, task: Task, request: DecideRequest) -> DecideResponse:
+    def acknowledge(self, task: Task, ask: Ask) -> DecideResponse:
         """Answer for a task that a node holds already, or that has ended, and book nothing."""
-        response = self._blank_reply(task, request)
-        response.placement, response.cpu_share = task_pb2.PLACEMENT_REJECT, 1.0
-        if task.node is not None:
-            response.placement = task_pb2.PLACEMENT_EDGE
-            response.node, response.address = task.node.spec.name, task.node.spec.address
+        place = task.node.place if task.node else replies.NOWHERE
+        parts = replies.signature(self.policy.revision, self._epoch) + place.as_choice
+        response = replies.reply(parts, task.key, self._current_writer().priority(ask))
+        response.cpu_share = 1.0
         task.reply = response.SerializeToString()
         return response
 
@@ -202,13 +117,12 @@ class Decider:
         waiting, self._waiting, self.closes_s = self._waiting, [], math.inf
         answers = belief.waiting[_ANSWERED][:count].tolist()
         for index in belief.order[:count].tolist():
-            task, response = waiting[index]
-            response.ClearField("closes_clock_s")
-            self._place(task, response, self._unless_overtaken(task, answers[index], now_s), now_s)
+            task, draft = waiting[index]
+            self._place(task, draft, self._unless_overtaken(task, answers[index]), now_s)
             if task is not asking:
                 self.on_release(task, now_s)
 
-    def _unless_overtaken(self, task: Task, answer: Answer, now_s: float) -> Answer:
+    def _unless_overtaken(self, task: Task, answer: Answer) -> Answer:
         """A terminal may stop waiting for its window. If the task has since turned up on a node,
         or ended, the scheduler's booking is undone."""
         nodes, (handle, *_) = self._books.nodes, answer
@@ -217,37 +131,34 @@ class Decider:
             return answer
         if handle >= 0:
             reconcile.unbook(nodes.belief, handle, task.handle)
-        return (held_by.handle if held_by else REJECT), 1.0, 0.0, 0, 0, *answer[5:]
+        return (held_by.handle if held_by else REJECT), 1.0, 0.0, 0, 0
 
-    def _place(self, task: Task, response: DecideResponse, answer: Answer, now_s: float) -> None:
-        handle, share, predicted_s, response.window, fell_back, arrival_s, work_cycles = answer
+    def _place(self, task: Task, draft: _Draft, answer: Answer, now_s: float) -> DecideResponse:
+        handle, share, predicted_s, window, fell_back = answer
         books = self._books
-        response.placement = _PLACEMENTS.get(handle, task_pb2.PLACEMENT_EDGE)
+        place = books.nodes.places[handle]
+        response = self._reply(task, draft, place)
+        if window:
+            response.window = window
         if handle == REJECT:
             task.rejected = True
             if task.node_decides:
                 books.tasks.count(task, "refused")
+            share = predicted_s = 0.0
         else:
             response.cpu_share, response.predicted_delay_s = share, predicted_s
-            response.at_risk = predicted_s > _AT_RISK * (task.due_s - now_s)
+            if predicted_s > _AT_RISK * (task.due_s - now_s):
+                response.at_risk = True
         if handle >= 0:
             node = task.node = books.nodes.by_handle[handle]
-            response.node, response.address = node.spec.name, node.spec.address
             if not node.incarnation:
                 row = books.nodes.belief.nodes[handle]
                 task.unqueued = bool(row["count"] <= row["cores"])
-        fallbacks = response.fallbacks
-        for index, fallback in enumerate(fallbacks):
-            if fallback.node == response.node:
-                del fallbacks[index]
-                break
-        # A local fallback always works, so it is the one to keep.
-        if len(fallbacks) > _FALLBACKS:
-            del fallbacks[-2 if fallbacks[-1].placement == task_pb2.PLACEMENT_LOCAL else -1]
-        books.totals.decisions[response.placement] += 1
+        books.totals.decisions[place.placement] += 1
         books.totals.fallbacks += fell_back
         task.reply = response.SerializeToString()
-        if response.explanations:
+        work_cycles, arrival_s, priority, revision, _, explanations = draft
+        if explanations:
             self._keep_explanation(task)
         if self.on_placed and task.asked:
             service, size_bytes, declared_cycles = task.asked
@@ -260,15 +171,16 @@ class Decider:
                     declared_cycles > 0.0,
                     arrival_s,
                     task.deadline_s,
-                    response.priority,
-                    response.placement,
-                    response.node,
-                    response.cpu_share,
-                    response.predicted_delay_s,
+                    priority,
+                    place.placement,
+                    place.node,
+                    share,
+                    predicted_s,
                     fell_back != 0,
-                    response.policy_revision,
+                    revision,
                 )
             )
+        return response
 
     def _keep_explanation(self, task: Task) -> None:
         """Only the latest stay for retries, since each is as large as the site."""
@@ -279,13 +191,15 @@ class Decider:
             response.ClearField("explanations")
             oldest.reply = response.SerializeToString()
 
-    def _explain(self, response: DecideResponse) -> None:
-        belief, task = self._belief, self._belief.task[0]
+    def _explanations(self) -> bytes:
+        belief, part = self._books.nodes.belief, DecideResponse()
+        task = belief.task[0]
         if task["local_allowed"]:
-            response.explanations.add(score=max(task["local_score"], -1e300))
+            part.explanations.add(score=max(task["local_score"], -1e300))
         options, links = belief.options[: task["options"]], belief.links[: task["links"]]
         scores = dict(options[["node", "score"]].tolist())
         reasons = dict(links[["node", "masked"]].tolist())
         for handle, node in self._books.nodes.by_handle.items():
             masked = reasons.get(handle, task_pb2.MASK_REASON_UNREACHABLE)
-            response.explanations.add(node=node.spec.name, score=scores.get(handle), masked=masked)
+            part.explanations.add(node=node.spec.name, score=scores.get(handle), masked=masked)
+        return part.SerializeToString()

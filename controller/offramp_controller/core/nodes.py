@@ -7,13 +7,16 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from offramp.v1.node_pb2 import NodeSpec
-from offramp_controller.core import limits
+from offramp.v1.task_pb2 import PLACEMENT_EDGE
+from offramp_controller.core import limits, replies
 from offramp_controller.core.belief import grown, new_belief
 from offramp_controller.core.kernels import readings, reconcile
 from offramp_controller.core.kernels.records import (
     FIFO,
+    LOCAL,
     LOOK,
     MISSED_HEARTBEATS,
+    REJECT,
     SILENT,
     Array,
     Record,
@@ -54,6 +57,7 @@ class Node:
     handle: int
     spec: NodeSpec
     incarnation: int  # 0 for a configured node, which sends no heartbeats
+    place: replies.Place = replies.NOWHERE
     instance: int = 0  # the number that its process registered with
     sequence: int = 0
     interval_s: float = 0.0  # between its heartbeats, if longer than the site's
@@ -72,6 +76,7 @@ class Nodes:
         self.by_name: dict[str, Node] = {}
         self.by_handle: dict[int, Node] = {}
         self.handles = np.zeros(0, np.int64)
+        self.places = {LOCAL: replies.TERMINAL, REJECT: replies.NOWHERE}  # and by each handle
         self.services = Services()
         # A node's speed for a service, by their names; 0 while nothing is known.
         self.learned_hz: Callable[[str, str], float] = lambda node, service: 0.0
@@ -121,6 +126,8 @@ class Nodes:
         """Take a node's word for its speed, limits and services."""
         node.spec = NodeSpec()
         node.spec.CopyFrom(spec)  # a part of a message would keep the whole of it alive
+        node.place = replies.place(PLACEMENT_EDGE, spec.name, spec.address)
+        self.places[node.handle] = node.place
         for offer in spec.services:
             self.services.offer(offer.service)
         if len(self.services) >= self.belief.offers.shape[1]:
@@ -154,7 +161,7 @@ class Nodes:
         return work_cycles * (float(factor) or 1.0)
 
     def remove(self, node: Node) -> None:
-        del self.by_name[node.spec.name], self.by_handle[node.handle]
+        del self.by_name[node.spec.name], self.by_handle[node.handle], self.places[node.handle]
         self.handles = np.fromiter(self.by_handle, np.int64)
         self._free.append(node.handle)
         self.belief.site["nodes"] -= 1

@@ -75,9 +75,12 @@ class NamedPolicy(NamedTuple):
 
 
 def ask(policy: Policy, view: View) -> tuple[int, float, Exception | None]:
+    """`checked_choice`, or local execution if the task has no options."""
+    return checked_choice(policy, view) if view.belief.task["options"][0] else (LOCAL, 1.0, None)
+
+
+def checked_choice(policy: Policy, view: View) -> tuple[int, float, Exception | None]:
     """A policy's choice as plain numbers. If it fails: a forbidden choice, and its error."""
-    if not view.belief.task["options"][0]:
-        return LOCAL, 1.0, None
     try:
         choice = policy.choose(view)
         node = operator.index(choice.node)

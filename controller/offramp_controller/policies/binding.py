@@ -1,5 +1,6 @@
 """Runs a model with ONNX Runtime reading and writing buffers that are bound once."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -24,4 +25,8 @@ def bound_run(
     for bind, arrays in ((binding.bind_input, inputs), (binding.bind_output, outputs)):
         for name, array in arrays.items():
             bind(name, "cpu", 0, array.dtype.type, array.shape, array.ctypes.data)
-    return lambda: session.run_with_iobinding(binding)
+    try:
+        # The public method only forwards to this, after checks that add a tenth to a small model.
+        return functools.partial(session._sess.run_with_iobinding, binding._iobinding, None)
+    except AttributeError:
+        return functools.partial(session.run_with_iobinding, binding)

@@ -11,7 +11,8 @@ from pydantic import Field
 from offramp.errors import OfframpError
 from offramp.files import read_bytes
 from offramp_controller import toml_files
-from offramp_controller.core.kernels.features import NODE_FEATURES, TERMINAL_FEATURES
+from offramp_controller.core.kernels.bilevel_features import TERMINAL_FEATURES
+from offramp_controller.core.kernels.d3qn_features import NODE_FEATURES
 from offramp_controller.core.kernels.paper_states import DEVICE_FEATURES, ROSCO_FEATURES
 from offramp_controller.core.policy import revision_of
 from offramp_controller.core.settings import Model, Weights

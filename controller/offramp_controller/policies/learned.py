@@ -5,7 +5,7 @@ from collections.abc import Callable
 import numpy as np
 
 from offramp.errors import OfframpError
-from offramp_controller.core.kernels import features
+from offramp_controller.core.kernels import bilevel_features, d3qn_features
 from offramp_controller.core.kernels.records import REJECT, Array, Belief
 from offramp_controller.core.policy import Choice, View
 from offramp_controller.policies.binding import NOT_NUMBERS, bound_run
@@ -21,7 +21,7 @@ class D3qn:
         self._allocate(16)
 
     def _allocate(self, room: int) -> None:
-        self._nodes = np.zeros((room, 2, len(features.NODE_FEATURES)), np.float32)
+        self._nodes = np.zeros((room, 2, len(d3qn_features.NODE_FEATURES)), np.float32)
         self._costs = np.zeros(room + 1, np.float32)
         self._mask = np.ones(room + 1, np.bool_)
         self._advantages = np.zeros(room + 1, np.float32)
@@ -49,13 +49,12 @@ class D3qn:
                 raise OfframpError(NOT_NUMBERS)
 
     def choose(self, view: View) -> Choice:
-        belief, task = view.belief, view.task
-        count = int(task["options"])
+        belief = view.belief
+        count = d3qn_features.inputs(belief, self._nodes, self._costs, self._mask)
         if count > len(self._nodes):
             self._allocate(2 * count)
-        features.node_features(belief, self._nodes, self._costs)
-        self._mask[0] = task["local_allowed"]
-        node = features.scored(belief, self._advantages, self._run(count))
+            return self.choose(view)
+        node = d3qn_features.scored(belief, self._advantages, self._run(count))
         if node == REJECT:
             raise OfframpError(NOT_NUMBERS)
         return Choice(node)
@@ -65,7 +64,9 @@ class Bilevel:
     """The DDPG actor: an action above 0 is a local share, and any other offloads."""
 
     def __init__(
-        self, bundle: Bundle, observe: Callable[[Belief, Array], None] = features.terminal_features
+        self,
+        bundle: Bundle,
+        observe: Callable[[Belief, Array], None] = bilevel_features.terminal_features,
     ) -> None:
         self.bundle = bundle
         self._observe = observe

@@ -13,6 +13,7 @@ from offramp.v1 import replay_pb2, task_pb2
 from offramp.v1.terminal_pb2 import DecideRequest, DecideResponse
 from offramp_controller import toml_files
 from offramp_controller.core import checks
+from offramp_controller.core.ask import Ask
 from offramp_controller.core.controller import Controller
 from offramp_controller.core.policy import NamedPolicy
 from offramp_controller.core.refusals import BadRequest, WrongState
@@ -112,13 +113,13 @@ class Daemon:
             _fill_in(response, task)
             deliver(response)
 
-    def _time_of(self, request: DecideRequest, now_s: float) -> float:
-        if not request.HasField("clock_s"):
+    def _time_of(self, ask: Ask, now_s: float) -> float:
+        if ask.clock_s is None:
             return now_s
         if not self.replaying:
             raise WrongState(f"clock_s: {_NOT_REPLAY}")
-        checks.number("clock_s", request.clock_s, now_s)
-        return request.clock_s
+        checks.number("clock_s", ask.clock_s, now_s)
+        return ask.clock_s
 
     def _defer(self, response: DecideResponse, deliver: Deliver) -> bool:
         """Arrange for a reply that waits on the window to be delivered. False: it is ready."""
@@ -135,9 +136,10 @@ class Daemon:
     def decide(self, request: DecideRequest, deliver: Deliver) -> DecideResponse | None:
         """The reply; or None, and `deliver` gets it when the task's window closes."""
         began_s = time.perf_counter()
+        ask = checks.decide(request)
         with self._lock:
-            now_s = self._time_of(request, self._now_s())
-            response = self.controller.decide(request, now_s)
+            now_s = self._time_of(ask, self._now_s())
+            response = self.controller.decide_checked(ask, now_s)
             self._replay_s = now_s
             self.latency_s.observe(time.perf_counter() - began_s)
             return None if self._defer(response, deliver) else response
@@ -147,25 +149,25 @@ class Daemon:
     ) -> tuple[list[DecideResponse], int]:
         """The replies, and how many of them are yet to be filled in and given to `deliver`."""
         began_s = time.perf_counter()
-        checks.batch(requests)
+        asks = checks.batch(requests)
         with self._lock:
-            times_s = self._times_of(requests)
-            with self.controller.batch(requests) as decide:
+            times_s = self._times_of(asks)
+            with self.controller.batch(asks) as decide:
                 if self.replaying:
-                    responses, waiting = list(map(decide, requests, times_s)), 0
+                    responses, waiting = list(map(decide, asks, times_s)), 0
                     self._replay_s = max(times_s, default=self._replay_s)
                 else:
-                    responses, waiting = self._in_turns(requests, decide, deliver)
+                    responses, waiting = self._in_turns(asks, decide, deliver)
             if responses:
                 each_s = (time.perf_counter() - began_s) / len(responses)
                 self.latency_s.observe(each_s, len(responses))
             return responses, waiting
 
-    def _times_of(self, requests: Sequence[DecideRequest]) -> list[float]:
+    def _times_of(self, asks: Sequence[Ask]) -> list[float]:
         now_s, times_s = self._now_s(), []
-        for index, request in enumerate(requests):
+        for index, ask in enumerate(asks):
             try:
-                now_s = self._time_of(request, now_s)
+                now_s = self._time_of(ask, now_s)
             except BadRequest as error:
                 raise error.within(f"requests[{index}]") from None
             times_s.append(now_s)
@@ -173,8 +175,8 @@ class Daemon:
 
     def _in_turns(
         self,
-        requests: Sequence[DecideRequest],
-        decide: Callable[[DecideRequest, float], DecideResponse],
+        asks: Sequence[Ask],
+        decide: Callable[[Ask, float], DecideResponse],
         deliver: Deliver,
     ) -> tuple[list[DecideResponse], int]:
         """Call it under the lock, which it lets go of now and then for heartbeats and others."""
@@ -182,12 +184,12 @@ class Daemon:
         waiting = 0
         while True:
             first, now_s, ends_s = len(responses), self._now_s(), time.perf_counter() + _TURN_S
-            while part := requests[len(responses) : len(responses) + _TURN_TASKS]:
-                responses += [decide(request, now_s) for request in part]
+            while part := asks[len(responses) : len(responses) + _TURN_TASKS]:
+                responses += [decide(ask, now_s) for ask in part]
                 if time.perf_counter() >= ends_s:
                     break
-            waiting += sum(self._defer(response, deliver) for response in responses[first:])
-            if len(responses) == len(requests):
+            waiting += sum([self._defer(response, deliver) for response in responses[first:]])
+            if len(responses) == len(asks):
                 return responses, waiting
             self._lock.release()
             try:

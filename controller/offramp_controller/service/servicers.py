@@ -153,7 +153,7 @@ class Terminals(terminal_pb2_grpc.TerminalServiceServicer):
     ) -> terminal_pb2.DecideBatchResponse:
         with self._calls:
             later: SimpleQueue[DecideResponse] = SimpleQueue()
-            requests = list(request.requests)
+            requests = request.requests[:]
             ownership.check_requests(caller(), *requests)
             responses, waiting = self._daemon.decide_batch(requests, later.put)
             for _ in range(waiting):

@@ -19,9 +19,10 @@ CHOOSE, GROW, FEED, FINISHED = range(4)
 def _heartbeat(truth: Truth, belief: Belief, node: int, now_s: float) -> bool:
     """Deliver one node's report. False: the belief must grow, and the report be sent again."""
     world, host, stated = truth.world[0], truth.hosts[node], belief.task[0]
-    needed = belief.nodes[node].count
+    needed, first_held = belief.nodes[node].count, world.arrived
     for row in range(world.oldest, world.arrived):
-        needed += truth.tasks[row].node == node and truth.tasks[row].attempt_news == TELL_HELD
+        if (truth.tasks[row].node == node) & (truth.tasks[row].attempt_news == TELL_HELD):
+            needed, first_held = needed + 1, min(first_held, row)
     belief.site[0].most_held = max(belief.site[0].most_held, needed)
     if decision.cramped(belief):
         return False
@@ -38,7 +39,7 @@ def _heartbeat(truth: Truth, belief: Belief, node: int, now_s: float) -> bool:
             if task.attempt == ON_TIME:
                 reconcile.measured(belief, node, task.work_cycles, task.served_s)
     # After the ended ones, as in the daemon: what they show of the work error is used here.
-    for row in range(world.oldest, world.arrived):
+    for row in range(first_held, world.arrived):
         task = truth.tasks[row]
         if task.node == node and task.attempt_news == TELL_HELD:
             stated.handle, stated.work_cycles = task.handle, task.work_cycles

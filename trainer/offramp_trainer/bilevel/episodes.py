@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from offramp_controller.core.kernels import features
+from offramp_controller.core.kernels import bilevel_features
 from offramp_controller.core.kernels.records import HELD, LOCAL, OFFLOAD, Array
 from offramp_sim.figures import Figures
 from offramp_sim.run import Run
@@ -83,11 +83,11 @@ class Episodes:
         self.seats = seats
         if not seats:
             return
-        states = np.empty((len(seats), len(features.TERMINAL_FEATURES)), np.float32)
+        states = np.empty((len(seats), len(bilevel_features.TERMINAL_FEATURES)), np.float32)
         masks = np.empty((len(seats), 2), np.bool_)
         for row, seat in enumerate(seats):
             belief = seat.simulation.belief
-            features.terminal_features(belief, states[row])
+            bilevel_features.terminal_features(belief, states[row])
             masks[row] = belief.task["local_allowed"][0], belief.task["options"][0]
         terminals = np.array([seat.simulation.terminal for seat in seats])
         for row, action in enumerate(act(states, terminals, masks).tolist()):

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from offramp_controller.core.kernels.features import TERMINAL_FEATURES
+from offramp_controller.core.kernels.bilevel_features import TERMINAL_FEATURES
 from offramp_trainer.bilevel.episodes import Episode
 
 _WIDTH = len(TERMINAL_FEATURES)

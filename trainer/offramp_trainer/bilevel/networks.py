@@ -6,7 +6,7 @@ from itertools import pairwise
 import torch
 from torch import Tensor, nn
 
-from offramp_controller.core.kernels.features import TERMINAL_FEATURES
+from offramp_controller.core.kernels.bilevel_features import TERMINAL_FEATURES
 from offramp_controller.core.kernels.records import LEAST_LOCAL_SHARE
 
 OFFLOAD_ACTION = -1.0

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from offramp_controller.core.kernels.features import NODE_FEATURES
+from offramp_controller.core.kernels.d3qn_features import NODE_FEATURES
 from offramp_controller.core.kernels.records import Array
 from offramp_sim.figures import Figures
 from offramp_sim.run import Run

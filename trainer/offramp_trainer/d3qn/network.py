@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from offramp_controller.core.kernels.features import NODE_FEATURES
+from offramp_controller.core.kernels.d3qn_features import NODE_FEATURES
 
 
 class Network(nn.Module):

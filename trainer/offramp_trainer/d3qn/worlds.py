@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 import torch
 
-from offramp_controller.core.kernels.features import NODE_FEATURES
+from offramp_controller.core.kernels.d3qn_features import NODE_FEATURES
 from offramp_controller.core.kernels.records import LOCAL, OPTION
 from offramp_sim.figures import Figures
 from offramp_sim.run import Run

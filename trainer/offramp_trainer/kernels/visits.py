@@ -2,7 +2,7 @@
 
 A visit is one decision as seen by a node that offers the service. The node is paid what it
 is worth to the site: if it takes the task, the best alternative's price less its own cost.
-It is charged its part of the load penalty. Costs are in units of `features.cost_scale`.
+It is charged its part of the load penalty. Costs are in units of `d3qn_features.cost_scale`.
 
 Only differences of value decide anything, so each node has a twin. The twin starts as the
 node would be had the last choice gone the other way, then meets the same tasks and the same
@@ -14,7 +14,7 @@ A visit has four states: the node without and with the task, then the twin likew
 import math
 from typing import NamedTuple
 
-from offramp_controller.core.kernels import blocking, eligibility, features, ledger, survey
+from offramp_controller.core.kernels import blocking, d3qn_features, eligibility, ledger, survey
 from offramp_controller.core.kernels.records import (
     ELIGIBLE,
     FULL,
@@ -60,7 +60,7 @@ def _link_up(belief: Belief, visits: Array, thread: Record, row: int, load_gap: 
     site, before = belief.site[0], visits[thread.row]
     if thread.serial and before.serial == thread.serial:
         before.next, before.next_serial = row, visits[row].serial
-        weight = site.load_weight / (site.nodes * features.cost_scale(site))
+        weight = site.load_weight / (site.nodes * d3qn_features.cost_scale(site))
         mean_gap = (thread.load_gap + load_gap) / 2
         before.charge = weight * (
             thread.load_gap + (site.decisions - thread.decision - 1) * mean_gap
@@ -86,7 +86,10 @@ def record_visits(
 ) -> int:
     """Log the task in view from row `decision.first` on, and return the number of rows used."""
     site, task, option = belief.site[0], belief.task[0], twins.option[0]
-    decision.local_cost, decision.local_allowed = features.local_cost(belief), task.local_allowed
+    decision.local_cost, decision.local_allowed = (
+        d3qn_features.local_cost(belief),
+        task.local_allowed,
+    )
     decision.count = 0
     for k in range(task.links):
         link = belief.links[k]
@@ -108,8 +111,10 @@ def record_visits(
         ledger.advance(twin, twin_held, task.arrival_s)
         _link_up(belief, visits, thread, row, _load_gap(node, twin))
         held = belief.held[handle]
-        visit.cost = features.option_features(belief, option, node, held, states[row, :2])
-        visit.twin_cost = features.option_features(belief, option, twin, twin_held, states[row, 2:])
+        visit.cost = d3qn_features.option_features(belief, option, node, held, states[row, :2])
+        visit.twin_cost = d3qn_features.option_features(
+            belief, option, twin, twin_held, states[row, 2:]
+        )
         if link.masked == FULL:
             visit.cost = math.inf
         if not eligibility.has_room(twin, option.work_cycles):
@@ -151,7 +156,7 @@ def act(
             best, best_price = k, price
     edge_price = second_price if best < 0 else best_price
     site = belief.site[0]
-    blocking.observe(site, task, edge_price * features.cost_scale(site), best < 0)
+    blocking.observe(site, task, edge_price * d3qn_features.cost_scale(site), best < 0)
     chosen = best
     if draws[0] < epsilon:
         k = int(draws[1] * (len(rows) + decision.local_allowed))

@@ -181,20 +181,24 @@ def _run_one_core(node: Record, held: Array, until_s: float) -> None:
     now_s, discipline = node.clock_s, node.discipline
     while True:
         best, best_rank, best_ready_s, stop_s = -1, math.inf, math.inf, until_s
+        first_cancel_s = math.inf
         for i in range(node.count):
             task = held[i]
             if task.state >= DONE:
                 continue
             if task.cancel_s <= now_s:
                 task.state, task.end_s = CANCELLED, max(task.cancel_s, node.clock_s)
-            elif task.ready_s > now_s:
-                stop_s = min(stop_s, task.ready_s)
-            else:
-                place = rank(discipline, task.priority, task.due_s)
-                if task.state == STARTED and discipline != PREEMPTIVE:
-                    place = -math.inf
-                if place < best_rank or (place == best_rank and task.ready_s < best_ready_s):
-                    best, best_rank, best_ready_s = i, place, task.ready_s
+                continue
+            # Without branches, which no processor could predict here.
+            ready_s, place = task.ready_s, rank(discipline, task.priority, task.due_s)
+            first_cancel_s = min(first_cancel_s, task.cancel_s)
+            stop_s = min(stop_s, ready_s if ready_s > now_s else math.inf)
+            place = -math.inf if (task.state == STARTED) & (discipline != PREEMPTIVE) else place
+            ahead = (place < best_rank) | ((place == best_rank) & (ready_s < best_ready_s))
+            ahead &= ready_s <= now_s
+            best = i if ahead else best
+            best_rank = place if ahead else best_rank
+            best_ready_s = ready_s if ahead else best_ready_s
         if now_s >= until_s:
             return
         if best >= 0:
@@ -211,6 +215,8 @@ def _run_one_core(node: Record, held: Array, until_s: float) -> None:
             task.done_cycles += cycles
             node.busy_s += stop_s - now_s
         now_s = stop_s
+        if until_s <= now_s < first_cancel_s:
+            return
 
 
 @kernel
@@ -282,8 +288,8 @@ def wait_s(node: Record, held: Array, priority: float, due_s: float) -> float:
     place = rank(node.discipline, priority, due_s)
     ahead_cycles = 0.0
     for i in range(node.count):
-        if rank(node.discipline, held[i].priority, held[i].due_s) <= place:
-            ahead_cycles += held[i].left_cycles
+        ahead = rank(node.discipline, held[i].priority, held[i].due_s) <= place
+        ahead_cycles += ahead * held[i].left_cycles
     return float(ahead_cycles / (node.speed_hz * node.cores))
 
 

@@ -1,9 +1,14 @@
-"""What only the daemon reads from the belief. None of it changes a later decision."""
+"""What only the daemon reads from the belief. None of it changes a later decision.
+
+A call from Python costs as much as a small kernel, so `begin` and `conclude` each take several
+steps of a decision.
+"""
 
 import math
 
-from offramp_controller.core.kernels import cost, eligibility, kernel, ledger
-from offramp_controller.core.kernels.records import LOCAL, UNREACHABLE, Array, Belief
+from offramp_controller.core.kernels import cost, decision, eligibility, kernel, ledger
+from offramp_controller.core.kernels.records import LOCAL, REJECT, UNREACHABLE, Array, Belief
+from offramp_controller.core.kernels.survey import survey
 
 
 @kernel.inner
@@ -18,30 +23,53 @@ def _predict(belief: Belief) -> None:
 
 
 @kernel
-def conclude(belief: Belief, masks: Array, fallbacks: Array) -> int:
-    """Finish a settled task's reply, and add its masked links to `masks`, by reason.
+def begin(belief: Belief, now_s: float) -> int:
+    """Survey the task, and return the number of its options; or -1 if the belief must grow."""
+    if decision.cramped(belief):
+        return -1
+    survey(belief, now_s)
+    return int(belief.task[0].options)
 
-    Writes the other allowed places into `fallbacks`, soonest first, and returns their number.
+
+@kernel.inner
+def _next_soonest(belief: Belief, last_s: float, last: int) -> tuple[int, float, int]:
+    """The allowed place after option `last`, other than the task's own, with its delay and index.
+
+    Local execution is the option after the nodes. With none left, the place is REJECT.
     """
     task = belief.task[0]
+    place, best_s, best = REJECT, math.inf, -1
+    for k in range(task.options + task.local_allowed):
+        node = belief.options[k].node if k < task.options else LOCAL
+        delay_s = belief.options[k].delay_s if k < task.options else task.local_delay_s
+        unused = delay_s > last_s or (delay_s == last_s and k > last)
+        if node != task.node and unused and delay_s < best_s:
+            place, best_s, best = node, delay_s, k
+    return place, best_s, best
+
+
+@kernel
+def conclude(
+    belief: Belief, node: int, share: float, masks: Array
+) -> tuple[tuple[int, float, float, int, int], tuple[int, int, int, int]]:
+    """Settle a choice, and add the task's masked links to `masks`, by reason.
+
+    Returns its node, share, predicted delay, window and whether it fell back; and the four other
+    places that are soonest, with REJECT for each that is lacking.
+    """
+    task = belief.task[0]
+    decision.settle(belief, node, share)
     if task.node >= 0:
         _predict(belief)
     masks[UNREACHABLE] += belief.site[0].nodes - task.links
     for k in range(task.links):
         masks[belief.links[k].masked] += 1
-    last_s, last = -math.inf, -1
-    for count in range(len(fallbacks)):
-        best_s, best, place = math.inf, -1, LOCAL
-        for k in range(task.options + task.local_allowed):
-            node = belief.options[k].node if k < task.options else LOCAL
-            delay_s = belief.options[k].delay_s if k < task.options else task.local_delay_s
-            unused = delay_s > last_s or (delay_s == last_s and k > last)
-            if node != task.node and unused and delay_s < best_s:
-                best_s, best, place = delay_s, k, node
-        if best < 0:
-            return count
-        fallbacks[count], last_s, last = place, best_s, best
-    return len(fallbacks)
+    first, delay_s, k = _next_soonest(belief, -math.inf, -1)
+    second, delay_s, k = _next_soonest(belief, delay_s, k)
+    third, delay_s, k = _next_soonest(belief, delay_s, k)
+    fourth, delay_s, k = _next_soonest(belief, delay_s, k)
+    answer = task.node, task.share, task.predicted_s, task.window, task.fell_back
+    return answer, (first, second, third, fourth)
 
 
 @kernel

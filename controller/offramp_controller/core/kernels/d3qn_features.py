@@ -1,11 +1,11 @@
-"""What the learned policies see. No feature has a unit, and a live controller has them all.
+"""What `d3qn` sees. No feature has a unit, and a live controller has them all.
 
 The names are a bundle's feature schema: a bundle loads only where they match.
 """
 
 import math
 
-from offramp_controller.core.kernels import blocking, cost, demand, kernel, ledger, rules
+from offramp_controller.core.kernels import blocking, cost, demand, kernel, ledger
 from offramp_controller.core.kernels.reconcile import work_error
 from offramp_controller.core.kernels.records import (
     DEADLINE,
@@ -20,6 +20,7 @@ from offramp_controller.core.kernels.records import (
     Belief,
     Record,
 )
+from offramp_controller.core.kernels.squash import squash
 
 QUEUE_FEATURES = (
     "load_ratio",
@@ -66,36 +67,9 @@ CONTEXT_FEATURES = (
     "work_error",
 )
 NODE_FEATURES = QUEUE_FEATURES + CONTEXT_FEATURES
-TERMINAL_FEATURES = (
-    "channel_gain",
-    "queued_time",
-    "waiting_tasks",
-    "free_share",
-    "battery_level",
-    "has_queue",
-    "priority",
-    "deadline",
-    "local_run_time",
-    "local_delay",
-    "upload_time",
-    "remote_run_time",
-    "least_backlog",
-    "mean_backlog",
-    "least_tasks",
-    "remote_delay",
-    "window_backlog",
-    "remote_energy",
-)
 _QUEUE_WIDTH = len(QUEUE_FEATURES)
 # Between nodes that are nearly as good, `d3qn` leans to the emptier, at almost no cost.
 _EVENNESS = 16.0
-
-
-@kernel.inner
-def _squash(value: float) -> float:
-    """Close to the value near 0, and never beyond ±4."""
-    value = min(max(value, -1e9), 1e9)
-    return value / (1.0 + 0.25 * abs(value))
 
 
 @kernel
@@ -184,7 +158,7 @@ def _run_out(site: Record, node: Record, held: Array, out: Array) -> None:
         0.5 * penalty * last,
     )
     for i, value in enumerate(values):
-        out[i] = _squash(value)
+        out[i] = squash(value)
 
 
 @kernel.inner
@@ -214,7 +188,7 @@ def _context(site: Record, node: Record, asked: Record, out: Array) -> None:
         3.0 * work_error(site),
     )
     for i, value in enumerate(values):
-        out[0, _QUEUE_WIDTH + i] = out[1, _QUEUE_WIDTH + i] = _squash(value)
+        out[0, _QUEUE_WIDTH + i] = out[1, _QUEUE_WIDTH + i] = squash(value)
 
 
 @kernel.inner
@@ -264,8 +238,18 @@ def node_features(belief: Belief, features: Array, costs: Array) -> None:
 
 
 @kernel
+def inputs(belief: Belief, features: Array, costs: Array, mask: Array) -> int:
+    """Return the number of options, and write all that the model takes if they fit."""
+    task = belief.task[0]
+    if task.options <= len(features):
+        node_features(belief, features, costs)
+        mask[0] = task.local_allowed
+    return int(task.options)
+
+
+@kernel
 def scored(belief: Belief, advantages: Array, action: int) -> int:
-    """Take in `d3qn`'s answer to `node_features`, and return the chosen node, or LOCAL.
+    """Take in `d3qn`'s answer to `inputs`, and return the chosen node, or LOCAL.
 
     An answer that is not made of numbers, or names no option, gives REJECT.
     """
@@ -281,45 +265,3 @@ def scored(belief: Belief, advantages: Array, action: int) -> int:
     task.local_score = advantages[0]
     blocking.observe(site, task, -best * cost_scale(site), action == 0)
     return int(belief.options[action - 1].node) if action else LOCAL
-
-
-@kernel
-def terminal_features(belief: Belief, out: Array) -> None:
-    """Describe the terminal, the task and its eligible nodes, for `bilevel`.
-
-    Writes `out` (TERMINAL_FEATURES,). Times are counted in the task's own deadline.
-    """
-    site, task = belief.site[0], belief.task[0]
-    unit_s = task.deadline_s
-    upload_s = run_s = least_s = mean_s = remote_s = 3.0 * unit_s  # with no node in sight
-    least_tasks = window_s = energy_ratio = 0.0
-    if task.options > 0:
-        option = rules.least_backlog(belief)
-        upload_s, run_s, least_s = option.upload_s, option.run_s, option.backlog_s
-        least_tasks, energy_ratio = float(belief.nodes[option.node].count), option.energy_ratio
-        remote_s, mean_s = rules.remote_delay_s(belief), 0.0
-        for k in range(task.options):
-            mean_s += belief.options[k].backlog_s / task.options
-        window_s = site.waiting * belief.demand[option.node].task_s / task.options
-    values = (
-        math.log(max(task.channel_gain, 0.01)),
-        task.queue_cycles / task.speed_hz / unit_s,
-        0.5 * task.waiting_tasks,
-        task.free_share if task.free_share >= 0.0 else 1.0,
-        task.battery_level,
-        1.0 * (task.free_share >= 0.0),
-        task.priority,
-        math.log(unit_s / site.mean_deadline_s),
-        2.0 * task.work_cycles / task.speed_hz / unit_s,
-        2.0 * task.local_delay_s / unit_s,
-        2.0 * upload_s / unit_s,
-        2.0 * run_s / unit_s,
-        2.0 * least_s / unit_s,
-        2.0 * mean_s / unit_s,
-        0.5 * least_tasks,
-        2.0 * remote_s / unit_s,
-        2.0 * window_s / unit_s,
-        energy_ratio,
-    )
-    for i, value in enumerate(values):
-        out[i] = _squash(value)
