@@ -4,8 +4,9 @@ RUNS ?= runs
 DEVICE ?= cpu
 POLICIES ?= d3qn bilevel
 STUBS ?= client
+BUDGET ?= standard
 
-.PHONY: help demo test soak lint train export bundles suite proto
+.PHONY: help demo test bench soak lint train export bundles suite experiments dashboards proto
 
 help: ## List these targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "  make %-12s %s\n", $$1, $$2}' $(MAKEFILE_LIST)
@@ -24,6 +25,9 @@ demo: .venv/base ## Serve the shipped policies, replay terminals against them, w
 
 test: .venv/full ## Run the tests
 	$(BIN)/python -m pytest -n 2 --dist loadfile
+
+bench: .venv/full ## Measure speed beside baselines, into results/speed.json; ONLY picks groups
+	$(BIN)/python benchmarks/bench.py $(ONLY)
 
 soak: .venv/full ## Play 10,000 seeds of faults, send a million decisions, and time a failover
 	OFFRAMP_FAULT_SEEDS=10000 $(BIN)/python -m pytest -q -n 2 tests/test_faulty_site.py
@@ -52,6 +56,12 @@ bundles: export ## Replace the shipped bundles with the exported ones
 
 suite: .venv/base ## Run every policy on every case of the suite, into results/suite
 	$(BIN)/offramp experiment suite
+
+experiments: .venv/full ## Repeat the papers' experiments at BUDGET
+	$(BIN)/offramp experiment papers --budget $(BUDGET)
+
+dashboards: .venv/full ## Build the Grafana dashboards under deploy/
+	$(BIN)/python deploy/grafana/build.py
 
 proto: .venv/full ## Generate the Python stubs from proto/
 	PATH="$(CURDIR)/$(BIN):$$PATH" python -m grpc_tools.protoc -I proto \

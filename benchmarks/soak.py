@@ -3,23 +3,16 @@
     python benchmarks/soak.py [--decisions N]
 
 It exits with 1 if the books do not balance, or if memory grows by 5% or more after the warm-up.
-The daemon's resident memory comes from its own metrics, which need Linux.
 """
 
 import argparse
-import contextlib
-import http.client
 import itertools
-import re
-import subprocess
 import sys
-import tempfile
 import time
 from collections import Counter
-from collections.abc import Iterator
-from pathlib import Path
 
 import grpc
+from daemons import TIMEOUT_S, daemon, resident_bytes
 
 from offramp.channel import open_channel
 from offramp.v1 import node_pb2, task_pb2, terminal_pb2
@@ -33,35 +26,6 @@ GRACE_S, DEADLINE_S = 1.0, 0.5
 WARM_UP = 0.2  # of the decisions
 MOST_GROWTH = 0.05
 BATCH, UNARY, STREAMED = 200, 10, 20  # tasks in each round
-TIMEOUT_S = 60.0
-
-
-@contextlib.contextmanager
-def daemon() -> Iterator[tuple["subprocess.Popen[bytes]", str, str]]:
-    """Its process, and its gRPC and metrics addresses."""
-    with tempfile.TemporaryDirectory() as folder:
-        config, log = Path(folder, "offramp.toml"), Path(folder, "log")
-        config.write_text(f"version = 1\ngrace_s = {GRACE_S}\nheartbeat_interval_s = 0.3")
-        ports = "--listen", "127.0.0.1:0", "--metrics", "127.0.0.1:0"
-        command = sys.executable, "-m", "offramp", "serve", "--config", config, *ports
-        with log.open("w") as file, subprocess.Popen(command, stderr=file) as process:
-            try:
-                pattern = r"http://(\S+)/metrics\n.* on (\S+)\n"
-                while not (ready := re.search(pattern, log.read_text())):
-                    if process.poll() is not None:
-                        sys.exit(f"the daemon ended:\n{log.read_text()}")
-                    time.sleep(0.1)
-                yield process, ready[2], ready[1]
-            finally:
-                process.terminate()
-
-
-def resident_bytes(metrics: str) -> float:
-    with contextlib.closing(http.client.HTTPConnection(metrics, timeout=TIMEOUT_S)) as connection:
-        connection.request("GET", "/metrics")
-        text = connection.getresponse().read().decode()
-    found = re.search(r"^offramp_process_resident_memory_bytes (\S+)", text, re.MULTILINE)
-    return float(found[1]) if found else sys.exit("the daemon reports its memory only on Linux")
 
 
 class Load:
@@ -135,13 +99,14 @@ class Load:
 
 def soak(decisions: int) -> list[str]:
     """What is wrong."""
-    with daemon() as (_, target, metrics), open_channel(target) as channel:
+    settings = f"grace_s = {GRACE_S}\nheartbeat_interval_s = 0.3"
+    with daemon(settings=settings) as served, open_channel(served.target) as channel:
         load, began_s = Load(channel), time.monotonic()
         memory = []
         for goal in (WARM_UP * decisions, decisions):
             while load.counts["answered"] < goal:
                 load.round()
-            memory.append(resident_bytes(metrics))
+            memory.append(resident_bytes(served))
         took_s = time.monotonic() - began_s
         time.sleep(2 * (DEADLINE_S + GRACE_S))
         status = OperatorServiceStub(channel).Status(StatusRequest(), TIMEOUT_S)

@@ -11,7 +11,7 @@ import subprocess
 import sys
 import time
 
-from soak import TIMEOUT_S, daemon
+from daemons import TIMEOUT_S, daemon
 
 import offramp
 

@@ -1,0 +1,24 @@
+"""The `reference` scenario's nodes and requests, as the replay harness would send them."""
+
+import math
+
+from offramp.v1.terminal_pb2 import DecideRequest
+from offramp_sim.kernels import events
+from offramp_sim.replay.site import News, Site
+from offramp_sim.run import Run
+from offramp_sim.scenario import load_scenario
+
+RUN = Run(load_scenario("reference"))
+
+
+def traffic(tasks: int, speed: float = 1.0) -> tuple[News, list[DecideRequest]]:
+    """The nodes' first heartbeats and the first requests, in a world `speed` times as fast."""
+    site, requests = Site(RUN, speed), []
+    site.next_event(math.inf)
+    first = site.news()
+    while len(requests) < tasks:
+        if site.next_event(math.inf)[0] == events.REPORT:
+            site.news()
+        else:
+            requests.append(site.request())
+    return first, requests
