@@ -1,4 +1,4 @@
-"""The examples, run as their pages say."""
+"""The examples, but for those that test_docs.py runs with their pages."""
 
 import json
 import re
@@ -12,6 +12,7 @@ from pathlib import Path
 import pytest
 
 import processes
+from offramp import cli
 from offramp_controller.service.config import load_config
 from real_site import node_process, ready_nodes, status, until
 
@@ -33,21 +34,34 @@ def test_the_node_and_the_terminal_are_short_and_state_no_cycles(name):
     assert source in (ROOT / "docs" / "first-offload.md").read_text()
 
 
-def test_images_are_filtered_on_nodes_with_different_services(serve):
-    target, folder = serve(heartbeat_interval_s=0.5).address, EXAMPLES / "images"
-    with ExitStack() as stack:
-        for name in ("rack", "shelf", "kiosk"):
-            stack.enter_context(node_process(f"nodes:{name}", target, cwd=folder))
-        until(lambda: len(ready_nodes(target)) == 3)
-        lines = run(sys.executable, "camera.py", target, cwd=folder).stdout.splitlines()
-        until(lambda: len(status(target).learned) == 2)
-        shown = processes.offramp("status", "--target", target).stdout
-        as_json = json.loads(processes.offramp("status", "--target", target, "--json").stdout)
-    placed = r"\d+ px: denoise on (rack|shelf), edges on (rack|kiosk|local)"
-    assert len(lines) == 12
-    assert all(re.fullmatch(placed, line) for line in lines), lines
-    assert re.search(r"Learned of denoise, from \d+ runs: .* cycles\n.*\n.*\n *\w+ +node", shown)
-    assert [learned["service"] for learned in as_json["learned"]] == ["denoise", "edges"]
+def test_the_rule_is_short_and_shown_whole():
+    source = (EXAMPLES / "rule" / "soonest.py").read_text()
+    assert len([line for line in source.splitlines() if line]) <= 10
+    assert source in (ROOT / "docs" / "research.md").read_text()
+
+
+def test_maskable_ppo_trains_and_enters_a_comparison(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(shutil.copytree(EXAMPLES / "maskable_ppo", tmp_path / "example"))
+    monkeypatch.setattr(sys, "path", [*sys.path])
+    monkeypatch.setattr(sys, "argv", ["train.py", "--steps", "1"])
+    runpy.run_path("train.py")
+    capsys.readouterr()
+    with pytest.raises(SystemExit, match="0"):
+        cli.main(
+            [
+                "compare",
+                "--policy",
+                "random",
+                "--policy",
+                "ppo:policy",
+                "--duration",
+                "0.05",
+                "--json",
+            ]
+        )
+    found = json.loads(capsys.readouterr().out)["policies"]
+    assert found["ppo:policy"]["tasks"] == found["random"]["tasks"] > 100
+    assert (found["ppo:policy"]["fallbacks"], found["ppo:policy"]["violations"]) == (0, 0)
 
 
 def test_plain_http_servers_are_used_probed_and_learned(serve, tmp_path):
@@ -70,6 +84,8 @@ def test_plain_http_servers_are_used_probed_and_learned(serve, tmp_path):
         first = places()
         assert (len(first), set(first)) == (6, {"left", "right"})
         assert {speed.name for speed in status(target).learned[0].speeds} == {"left", "right"}
+        as_json = json.loads(processes.offramp("status", "--target", target, "--json").stdout)
+        assert [learned["service"] for learned in as_json["learned"]] == ["compress"]
         servers["left"].kill()
         until(lambda: ready_nodes(target) == {"right"})
         assert places() == ["right"] * 6
