@@ -11,12 +11,15 @@ from google.protobuf.message import Message
 from offramp import words
 from offramp.access.credentials import Credentials, TlsCa, TokenFile
 from offramp.channel import DEFAULT_TARGET, Target, connect
+from offramp.errors import UsageError
 from offramp.output import JsonFlag, print_json, print_table, printable
 from offramp.v1 import operator_pb2, task_pb2, terminal_pb2
 from offramp.v1.operator_pb2_grpc import OperatorServiceStub
 from offramp.v1.terminal_pb2_grpc import TerminalServiceStub
+from offramp.watch import watch_status
 
 _TIMEOUT_S = 10.0
+_WATCH_TIMEOUT_S = 3.0  # for so long a frozen daemon's last reading stays on the screen
 _RELOAD_TIMEOUT_S = 300.0  # a new kind of policy may have kernels to compile
 
 
@@ -93,19 +96,40 @@ def _print_status(reply: operator_pb2.StatusResponse) -> None:
 
 
 def status(
+    watch: Annotated[
+        bool, typer.Option("--watch", help="Show nodes, load and the recent drop rate, live.")
+    ] = False,
+    interval: Annotated[
+        float | None, typer.Option(metavar="SECONDS", help="Between --watch's readings. [1]")
+    ] = None,
     target: Target = DEFAULT_TARGET,
     tls_ca: TlsCa = None,
     token_file: TokenFile = None,
     json: JsonFlag = False,
 ) -> None:
     """Show a daemon's policy, outcomes and nodes, and the work and speeds it has learned."""
-    with connect(target, Credentials(tls_ca, token_file)) as channel:
-        stub = OperatorServiceStub(channel)
-        reply = stub.Status(operator_pb2.StatusRequest(), timeout=_TIMEOUT_S)
-    if json:
-        print_json(as_dict(reply))
+    if watch and json:
+        raise UsageError("give --watch or --json, not both")
+    if interval is not None and not watch:
+        raise UsageError("--interval needs --watch")
+    if interval is not None and not 0.1 <= interval <= 3600:
+        raise UsageError(f"--interval must be from 0.1 to 3600 seconds, found {interval:g}")
+    credentials = Credentials(tls_ca, token_file)
+
+    def ask() -> operator_pb2.StatusResponse:
+        with connect(target, credentials) as channel:
+            timeout_s = _WATCH_TIMEOUT_S if watch else _TIMEOUT_S
+            reply: operator_pb2.StatusResponse = OperatorServiceStub(channel).Status(
+                operator_pb2.StatusRequest(), timeout=timeout_s
+            )
+        return reply
+
+    if watch:
+        watch_status(ask, target, interval or 1.0)
+    elif json:
+        print_json(as_dict(ask()))
     else:
-        _print_status(reply)
+        _print_status(ask())
 
 
 def _print_decision(reply: terminal_pb2.DecideResponse) -> None:
