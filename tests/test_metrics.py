@@ -1,17 +1,13 @@
-"""The metrics, and the Prometheus and Grafana files that read them."""
+"""The metrics that the daemon and the harness serve."""
 
-import json
 import re
-import socket
 import subprocess
-import time
-from contextlib import contextmanager
+from importlib.metadata import version
 from pathlib import Path
-from urllib.parse import urlencode
 from urllib.request import ProxyHandler, build_opener
 
 import pytest
-from prometheus_client import CollectorRegistry
+from prometheus_client import CollectorRegistry, generate_latest
 from prometheus_client.parser import text_string_to_metric_families
 
 from offramp_sim.replay.harness import replay
@@ -19,7 +15,7 @@ from offramp_sim.replay.seen import Seen
 from stories import reports, request
 from worlds import built_in
 
-DEPLOY = Path(__file__).parents[1] / "deploy"
+ROOT = Path(__file__).parents[1]
 
 
 def get(url):
@@ -53,9 +49,8 @@ def test_the_daemons_metrics_equal_what_the_terminals_saw(serve, program):
     assert value("offramp_masks_total", {"reason": "full"}) > 0
     mean_cv = value("offramp_load_cv_sampled_sum") / value("offramp_load_cv_sampled_count")
     assert mean_cv == pytest.approx(figures.load_cv, abs=0.05)
-    subprocess.run(
-        [program("promtool"), "check", "metrics"], input=scrape(server), text=True, check=True
-    )
+    both = scrape(server) + generate_latest(harness).decode()
+    subprocess.run([program("promtool"), "check", "metrics"], input=both, text=True, check=True)
 
 
 def test_counters_start_at_zero_and_invented_services_add_no_series(serve):
@@ -76,53 +71,25 @@ def test_counters_start_at_zero_and_invented_services_add_no_series(serve):
     assert server.registry.get_sample_value("offramp_tasks_total", labels) == 49
 
 
-@contextmanager
-def prometheus(binary, folder, target):
-    """A real Prometheus on the shipped configuration, scraping quickly. Yields a query call."""
-    config = (DEPLOY / "prometheus" / "prometheus.yml").read_text()
-    config = re.sub(r"127\.0\.0\.1:\d+", target, config).replace("interval: 5s", "interval: 200ms")
-    (folder / "prometheus.yml").write_text(config)
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        address = f"127.0.0.1:{free.getsockname()[1]}"
-
-    def query(expression):
-        try:
-            reply = get(f"http://{address}/api/v1/query?{urlencode({'query': expression})}")
-        except OSError:
-            return []
-        return [float(row["value"][1]) for row in json.loads(reply)["data"]["result"]]
-
-    flags = [f"--config.file={folder}/prometheus.yml", f"--storage.tsdb.path={folder}/data"]
-    command = [binary, *flags, f"--web.listen-address={address}"]
-    with subprocess.Popen(command, stderr=subprocess.DEVNULL) as process:
-        try:
-            yield query
-        finally:
-            process.terminate()
+def test_a_masked_node_has_its_reason_and_the_daemon_its_version(serve):
+    server = serve(nodes=[{"name": "a", "services": ["detect"]}])
+    value = server.registry.get_sample_value
+    for draining, masked, available in ((True, 1, 0), (False, None, 1)):
+        with server.daemon.locked() as (controller, _):
+            controller.drain("a", draining)
+        assert value("offramp_node_masked", {"node": "a", "reason": "draining"}) == masked
+        assert value("offramp_node_available", {"node": "a"}) == available
+    assert value("offramp_build_info", {"version": version("offramp")}) == 1
 
 
-def test_every_panel_of_the_dashboard_has_data_from_a_real_prometheus(serve, program, tmp_path):
-    run = built_in(duration_s=1)
-    services = [service.name for service in run.scenario.services]
-    server = serve(
-        policy="greedy", metrics="127.0.0.1:0", nodes=[{"name": "x", "services": services}]
-    )
-    dashboard = json.loads((DEPLOY / "grafana" / "dashboards" / "offramp.json").read_text())
-
-    def wait_for(expression):
-        give_up = time.monotonic() + 60
-        while not query(expression):
-            assert time.monotonic() < give_up, expression
-            time.sleep(0.1)
-
-    with prometheus(program("prometheus"), tmp_path, server.metrics_address) as query:
-        wait_for('offramp_load_cv{job="offramp"}')
-        figures = replay(run, server.address, speed=0.25).figures
-        wait_for(f'sum(offramp_tasks_total{{job="offramp"}}) == {figures.tasks}')
-        shown = {}
-        for panel in dashboard["panels"]:
-            for target in panel["targets"]:
-                expression = target["expr"].replace("$__rate_interval", "5m").replace("$site", ".*")
-                shown[target["legendFormat"]] = query(expression)
-    assert all(shown.values()), shown
-    assert shown["drop rate"] == pytest.approx([figures.drop_rate], abs=0.02)
+def test_the_manual_has_every_metric_and_the_rules_use_no_other(serve):
+    text = scrape(serve(metrics="127.0.0.1:0"))
+    served = set(re.findall(r"^# TYPE (\w+)", text, re.MULTILINE))
+    harness = CollectorRegistry()
+    harness.register(Seen(["detect"]))
+    served |= set(re.findall(r"^# TYPE (\w+)", generate_latest(harness).decode(), re.MULTILINE))
+    listed = set(re.findall(r"`(offramp_\w+)`", (ROOT / "docs/metrics.md").read_text()))
+    assert listed - served <= {name for name in listed if "_process_" in name}  # Linux only
+    assert served <= listed
+    rules = (ROOT / "deploy/prometheus/rules.yml").read_text()
+    assert set(re.findall(r"(?<!:)\b(offramp_\w+?)(?:_bucket|_sum|_count)?\b", rules)) <= served

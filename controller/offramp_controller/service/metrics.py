@@ -1,7 +1,8 @@
 """The daemon's Prometheus metrics. No label holds a task's or a terminal's name."""
 
 import copy
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from importlib.metadata import version
 from itertools import accumulate
 
 from prometheus_client import Metric
@@ -14,6 +15,7 @@ from prometheus_client.core import (
 from prometheus_client.registry import Collector
 
 from offramp.v1 import task_pb2
+from offramp.v1.operator_pb2 import NodeStatus
 from offramp.words import MASK_REASONS, PLACEMENTS
 from offramp_controller.core.totals import OTHER_SERVICE, OUTCOME_WORDS, Histogram
 from offramp_controller.service.daemon import Daemon
@@ -33,9 +35,30 @@ def histogram(name: str, documentation: str, values: Histogram) -> Metric:
     return HistogramMetricFamily(name, documentation, buckets, values.total)
 
 
+def _node_families(nodes: Sequence[NodeStatus]) -> Iterator[Metric]:
+    for name, documentation, values in (
+        ("load_ratio", "A node's queued work over its full load.", [n.load_ratio for n in nodes]),
+        ("tasks", "Tasks booked on a node.", [n.tasks for n in nodes]),
+        ("available", "1 if a node takes tasks, else 0.", [float(not n.masked) for n in nodes]),
+    ):
+        yield labelled(
+            GaugeMetricFamily(f"offramp_node_{name}", documentation, labels=["node"]),
+            {(n.node.name,): value for n, value in zip(nodes, values, strict=True)},
+        )
+    yield labelled(
+        GaugeMetricFamily(
+            "offramp_node_masked",
+            "Why a node takes no tasks. Absent while it takes them.",
+            labels=["node", "reason"],
+        ),
+        {(n.node.name, MASK_REASONS[n.masked]): 1 for n in nodes if n.masked},
+    )
+
+
 class DaemonMetrics(Collector):
     def __init__(self, daemon: Daemon) -> None:
         self._daemon = daemon
+        self._version = version("offramp")
 
     def collect(self) -> Iterable[Metric]:
         return list(self._families())
@@ -77,15 +100,7 @@ class DaemonMetrics(Collector):
             totals.load_cv_samples,
             totals.load_cv_sum,
         )
-        for name, documentation, values in (
-            ("load_ratio", "Queued work over its full load.", [n.load_ratio for n in status.nodes]),
-            ("tasks", "Tasks booked on it.", [n.tasks for n in status.nodes]),
-            ("available", "1 if it takes tasks.", [float(not n.masked) for n in status.nodes]),
-        ):
-            yield labelled(
-                GaugeMetricFamily(f"offramp_node_{name}", documentation, labels=["node"]),
-                {(n.node.name,): value for n, value in zip(status.nodes, values, strict=True)},
-            )
+        yield from _node_families(status.nodes)
         yield histogram(
             "offramp_task_delay_seconds", "Task delay, as terminals report it.", totals.delays_s
         )
@@ -118,4 +133,8 @@ class DaemonMetrics(Collector):
                 "offramp_policy_info", "The policy that serves.", labels=["policy", "revision"]
             ),
             {(status.policy, status.policy_revision): 1},
+        )
+        yield labelled(
+            GaugeMetricFamily("offramp_build_info", "The release that runs.", labels=["version"]),
+            {(self._version,): 1},
         )
