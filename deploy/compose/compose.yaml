@@ -1,0 +1,67 @@
+# A simulated site with its dashboards: docker compose up --build, then http://127.0.0.1:3000
+# Nothing here asks for a token or a password, so ports are published on loopback only.
+name: offramp
+
+x-confined: &confined
+  restart: unless-stopped
+  cap_drop: [ALL]
+  security_opt: ["no-new-privileges:true"]
+
+x-offramp: &offramp
+  <<: *confined
+  build: ../..
+  init: true
+  read_only: true
+  tmpfs: [/tmp]
+  volumes: ["kernels:/var/cache/offramp"]
+
+services:
+  controller:
+    <<: *offramp
+    command: >-
+      serve --scenario reference --listen 0.0.0.0:50051 --metrics 0.0.0.0:9464 --insecure
+    ports: ["127.0.0.1:50051:50051"]
+    healthcheck:
+      test: [CMD, offramp, status, --target, "127.0.0.1:50051"]
+      interval: 15s
+      timeout: 15s
+      start_period: 5m # the first start compiles the kernels
+
+  # An hour of terminals and nodes, at a tenth of the scenario's pace; then it starts again.
+  harness:
+    <<: *offramp
+    command: >-
+      replay --scenario reference --target controller:50051 --duration 360 --speed 0.1
+      --metrics 0.0.0.0:9465 --insecure
+    depends_on:
+      controller: { condition: service_healthy }
+
+  prometheus:
+    <<: *confined
+    image: prom/prometheus:v3.5.0
+    ports: ["127.0.0.1:9090:9090"]
+    volumes:
+      - ./prometheus.yml:/etc/prometheus/prometheus.yml:ro
+      - ../prometheus/rules.yml:/etc/prometheus/rules.yml:ro
+      - prometheus:/prometheus
+
+  grafana:
+    <<: *confined
+    image: grafana/grafana:11.6.0
+    ports: ["127.0.0.1:3000:3000"]
+    environment:
+      GF_AUTH_ANONYMOUS_ENABLED: "true"
+      GF_AUTH_ANONYMOUS_ORG_ROLE: Viewer
+      GF_AUTH_DISABLE_LOGIN_FORM: "true"
+      GF_AUTH_BASIC_ENABLED: "false"
+      GF_ANALYTICS_REPORTING_ENABLED: "false"
+      GF_DASHBOARDS_DEFAULT_HOME_DASHBOARD_PATH: /var/lib/grafana/dashboards/offramp.json
+    volumes:
+      - ./datasource.yml:/etc/grafana/provisioning/datasources/prometheus.yml:ro
+      - ../grafana/provisioning/dashboards:/etc/grafana/provisioning/dashboards:ro
+      - ../grafana/dashboards:/var/lib/grafana/dashboards:ro
+    depends_on: [prometheus]
+
+volumes:
+  kernels:
+  prometheus:

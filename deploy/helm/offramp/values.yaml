@@ -1,0 +1,61 @@
+# The `site` label on this release's metrics. Empty: the release's name.
+site: ""
+
+# The first daemon and its standbys. Each has a Service of its own, since nodes report to all.
+daemons: 2
+
+# No image is published: build the Dockerfile, and push or import it.
+image:
+  repository: offramp
+  tag: "" # empty: the chart's appVersion
+  pullPolicy: IfNotPresent
+imagePullSecrets: []
+
+# The daemon's configuration, as TOML: --set-file config=offramp.toml
+# The chart sets the addresses and the credentials, whatever this says.
+config: |
+  version = 1
+
+# The names of Secrets that you create. Empty: NAME-tls, NAME-access and NAME-metrics.
+secrets:
+  tls: "" # tls.crt and tls.key; and ca.crt, for the ServiceMonitor
+  access: "" # access.toml
+  metrics: "" # token, an operator's, for the ServiceMonitor
+
+# Serve with no TLS and no tokens, to anyone who can reach the pods.
+insecure: false
+
+service:
+  type: ClusterIP # NodePort or LoadBalancer, for terminals and nodes outside the cluster
+  port: 50051
+  # For each daemon in turn, any of port, nodePort and annotations. k3s's load balancer uses
+  # the hosts' own ports, so there each daemon needs another: [{port: 50051}, {port: 50052}]
+  perDaemon: []
+
+# It needs the Prometheus Operator.
+serviceMonitor:
+  enabled: false
+  interval: 15s
+  labels: {} # those that your Prometheus selects by
+  serverName: "" # a name in the certificate. Empty: NAME-0
+
+# Keep each daemon's compiled kernels when its pod is replaced, which saves a minute's start.
+persistence:
+  enabled: false
+  size: 1Gi
+  storageClass: ""
+
+# There is no CPU limit, since throttling would delay decisions.
+resources:
+  requests: { cpu: 500m, memory: 512Mi }
+  limits: { memory: 2Gi }
+
+# For a bundle of your own, or a decision log.
+extraVolumes: []
+extraVolumeMounts: []
+extraEnv: []
+
+podAnnotations: {}
+nodeSelector: {}
+tolerations: []
+affinity: {} # empty: daemons prefer different hosts
