@@ -206,7 +206,7 @@ def site_dashboard() -> dashboard.Dashboard:
             percentiles("decision_latency_seconds", 50, 99),
         ),
     ]
-    policy = [
+    policy: list[Panel] = [
         chart(
             "Fallbacks",
             "The share of decisions that a rule made because the policy failed.",
@@ -262,7 +262,7 @@ def site_dashboard() -> dashboard.Dashboard:
             {"{{site}} {{instance}}": series("process_resident_memory_bytes")},
         ),
     ]
-    rows = [first, tasks, decisions, policy, details, cost]
+    rows: list[Sequence[Panel]] = [first, tasks, decisions, policy, details, cost]
     return board("offramp", "Offramp", "Outcomes, load and decisions at each site.", rows)
 
 
