@@ -13,12 +13,13 @@ REFUSED = int(task_pb2.OUTCOME_REFUSED)
 # How far news of a task has got: not gathered; in the report on its way; delivered.
 UNTOLD, TELL_HELD, TELL_ENDED, TOLD = range(4)
 
-FIXED_LINKS, ROSCO_LINKS, BILEVEL_LINKS = range(3)
+FIXED_LINKS, ROSCO_LINKS, BILEVEL_LINKS, MEASURED_LINKS = range(4)
 PARALLEL_CPU, SHARED_CPU, NO_CPU = range(3)
 FAIL, RECOVER, SLOW = range(3)
 
 SIM_TASK = record(
     "arrival_s size_bytes work_cycles real_cycles deadline_s priority"
+    " uplink_bits_per_s"  # to every node, on measured links; 0 in an outage
     # at the decision
     " sent_deadline_s decided_s share upload_s"
     " printed_wait_s run_s"  # R11, at full speed

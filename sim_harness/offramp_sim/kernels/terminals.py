@@ -8,6 +8,7 @@ from offramp_controller.core.kernels.records import WAITING, Array, Record
 from offramp_sim.kernels import kernel, queues
 from offramp_sim.kernels.records import (
     BILEVEL_LINKS,
+    MEASURED_LINKS,
     NO_CPU,
     ROSCO_LINKS,
     SHARED_CPU,
@@ -34,6 +35,8 @@ def channel_gain(world: Record, task: Record) -> float:
 @kernel.inner
 def uplink_bits_per_s(truth: Truth, task: Record, node: int) -> float:
     world = truth.world[0]
+    if world.link_model == MEASURED_LINKS:
+        return float(task.uplink_bits_per_s)
     if world.link_model == ROSCO_LINKS:
         fading = -math.log(unit(mix(_channel_bits(world, task), truth.hosts[node].key)))
         snr = truth.channels[task.terminal, node] * fading
