@@ -8,6 +8,7 @@ from typing import Annotated
 import typer
 
 from offramp.errors import OfframpError, UsageError
+from offramp.flags import completed
 
 
 def _show_version(asked: bool) -> None:
@@ -40,7 +41,7 @@ def main(arguments: list[str] | None = None) -> None:
     commands = entry_points(group="offramp.commands")
     called = [command for command in commands if [command.name] == arguments[:1]]
     for command in called or commands:
-        app.command(command.name)(command.load())
+        app.command(command.name)(completed(command.load()))
     try:
         app(arguments, prog_name="offramp")
     except OfframpError as error:

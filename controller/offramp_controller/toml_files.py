@@ -33,7 +33,7 @@ def _describe(model: type[BaseModel], problem: Mapping[str, Any]) -> str:
     if problem["type"] == "extra_forbidden":
         return f"{key}: unknown key; {suggest(location[-1], _keys_beside(model, location))}"
     message = problem["msg"].removeprefix("Value error, ")
-    if isinstance(problem["input"], str | int | float):
+    if isinstance(problem["input"], str | int | float) and ", found " not in message:
         message += f", found {problem['input']!r}"
     return f"{key}: {message}" if key else str(message)
 
@@ -42,19 +42,25 @@ def validate(model: type[M], data: Mapping[str, Any], source: str) -> M:
     try:
         return model.model_validate(data)
     except ValidationError as error:
-        problems = [_describe(model, problem) for problem in error.errors()]
+        # An unknown key comes first: it is often why another is missing.
+        found = sorted(error.errors(), key=lambda problem: problem["type"] != "extra_forbidden")
+        problems = [_describe(model, problem) for problem in found]
         raise OfframpError(f"{source}: " + "\n  ".join(problems[:8])) from None
 
 
-def load(model: type[M], path: Path, version: int) -> M:
-    """Read a file whose `version` key may be at most `version`."""
+def read(path: Path) -> dict[str, Any]:
     content = read_bytes(path)
     try:
-        data = tomllib.loads(content.decode(text_encoding(content)))
+        return tomllib.loads(content.decode(text_encoding(content)))
     except UnicodeError as error:
         raise OfframpError(f"{path}: not UTF-8 text ({error}); save it as UTF-8") from None
     except tomllib.TOMLDecodeError as error:
         raise OfframpError(f"{path}: not valid TOML: {error}") from None
+
+
+def load(model: type[M], path: Path, version: int) -> M:
+    """Read a file whose `version` key may be at most `version`."""
+    data = read(path)
     found = data.get("version")
     if found is None:
         raise OfframpError(f"{path}: start the file with `version = {version}`")

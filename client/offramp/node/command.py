@@ -9,6 +9,7 @@ import typer
 from offramp.access.credentials import TlsCa, TokenFile
 from offramp.access.guard import AccessFileOption, Insecure, TlsCert, TlsKey
 from offramp.errors import UsageError
+from offramp.flags import takes_variables
 from offramp.imports import import_object
 from offramp.node.agent import Agent
 from offramp.node.app import Discipline, Node
@@ -18,6 +19,7 @@ def _address(text: str) -> Any:
     return typer.Option(metavar="HOST:PORT", help=text)
 
 
+@takes_variables(queue_limit="queue_limit_tasks", speed="speed_hz", drain="drain_s")
 def node(
     app: Annotated[
         str, typer.Argument(metavar="MODULE:OBJECT", help="An offramp.Node with its services.")
@@ -51,7 +53,7 @@ def node(
     access_file: AccessFileOption = None,
     insecure: Insecure = False,
 ) -> None:
-    """Run a node's services. Flags override the object's settings. SIGTERM drains it."""
+    """Run a node's services. Flags override variables, then the object. SIGTERM drains it."""
     found = import_object(app)
     if not isinstance(found, Node):
         raise UsageError(f"{app} is a {type(found).__name__}, not an offramp.Node")

@@ -1,10 +1,11 @@
 """What an operator may set in the core."""
 
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 import numpy as np
-from pydantic import BaseModel, ConfigDict, Field, model_validator
+from pydantic import BaseModel, ConfigDict, Field, ValidationInfo, field_validator, model_validator
 
+from offramp import units
 from offramp_controller.core.kernels.records import Array
 
 Positive = Annotated[float, Field(gt=0, le=1e18)]
@@ -15,10 +16,35 @@ DisciplineName = Literal["preemptive", "priority", "deadline", "fifo", "shares"]
 PlacementName = Literal["policy", "softmax"]
 
 
+def _without_units(value: Any, wanted: units.Dimension, by_name: bool) -> Any:
+    """Quantities as plain numbers: one, a pair, a distribution's, or a table's `by_name`."""
+    if isinstance(value, dict):
+        return {
+            key: _without_units(item, wanted, False)
+            if by_name or key in ("low", "high", "step", "mean")
+            else item
+            for key, item in value.items()
+        }
+    if isinstance(value, list | tuple):
+        return [_without_units(item, wanted, False) for item in value]
+    try:
+        return units.quantity(value, wanted) if isinstance(value, str) else value
+    except ValueError as error:
+        raise ValueError(f"{error}, found {value!r}") from None
+
+
 class Model(BaseModel):
-    """Settings that refuse unknown keys, NaN and infinity."""
+    """Settings that refuse unknown keys, NaN and infinity. A key that names a unit takes units."""
 
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+
+    @field_validator("*", mode="before")
+    @classmethod
+    def _read_units(cls, value: Any, info: ValidationInfo) -> Any:
+        key = info.field_name or ""
+        if isinstance(value, str | dict | list | tuple) and (wanted := units.dimension_of(key)):
+            return _without_units(value, wanted, isinstance(cls.model_fields[key].default, dict))
+        return value
 
 
 class Weights(Model):

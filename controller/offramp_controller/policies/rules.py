@@ -34,6 +34,12 @@ RULES: dict[str, tuple[int, dict[str, Parameter]]] = {
     "threshold": (rules.THRESHOLD, _THRESHOLD),
 }
 
+# The simulator's own rule, which repeats a trace's choices. It is not in RULES, which run anywhere.
+RECORDED = "recorded"
+RECORDED_NEEDS_A_TRACE = (
+    f"the rule {RECORDED} repeats the choices in a trace, so only simulate and compare run it"
+)
+
 
 class Rule:
     """A built-in rule. `parameters` holds only those that were given."""

@@ -2,38 +2,21 @@
 
 import logging
 import signal
-from importlib.metadata import entry_points
 from pathlib import Path
 from queue import SimpleQueue
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
 import typer
 
 from offramp.access.guard import AccessFileOption, Insecure, TlsCert, TlsKey
-from offramp.errors import OfframpError, UsageError
-from offramp_controller import toml_files
+from offramp.errors import OfframpError
 from offramp_controller.core.settings import PlacementName
 from offramp_controller.policies.bundle import Provider
-from offramp_controller.service.config import Config, load_config
+from offramp_controller.service.layers import layered
 from offramp_controller.service.promptness import prompt
 from offramp_controller.service.server import Server
 
 log = logging.getLogger("offramp")
-
-
-def _layered(scenario: str | None, path: Path | None, flags: dict[str, Any]) -> Config:
-    """Flags override the file, which overrides the scenario."""
-    values: dict[str, Any] = {}
-    if scenario:
-        read_site = entry_points(group="offramp.sites")["scenario"].load()
-        values |= read_site(scenario).model_dump(exclude_unset=True)
-    if path:
-        values |= load_config(path).model_dump(exclude_unset=True)
-    values |= {key: value for key, value in flags.items() if value is not None}
-    try:
-        return toml_files.validate(Config, values, "serve")
-    except OfframpError as error:
-        raise UsageError(str(error)) from None
 
 
 def serve(
@@ -47,9 +30,16 @@ def serve(
     metrics: Annotated[
         str | None, typer.Option(metavar="HOST:PORT", help="Or `off`. [127.0.0.1:9464]")
     ] = None,
-    config: Annotated[Path | None, typer.Option(help="A TOML file of settings and nodes.")] = None,
+    config: Annotated[
+        Path | None,
+        typer.Option(envvar="OFFRAMP_CONFIG", help="A TOML file of settings and nodes."),
+    ] = None,
     scenario: Annotated[
-        str | None, typer.Option(help="Take the nodes, weights and priorities of this scenario.")
+        str | None,
+        typer.Option(
+            envvar="OFFRAMP_SCENARIO",
+            help="Take the nodes, weights and priorities of this scenario.",
+        ),
     ] = None,
     placement: Annotated[
         PlacementName | None,
@@ -71,7 +61,10 @@ def serve(
     access_file: AccessFileOption = None,
     insecure: Insecure = False,
 ) -> None:
-    """Run the daemon. SIGHUP reloads the policy; SIGTERM finishes the calls in flight."""
+    """Run the daemon. SIGHUP reloads the policy; SIGTERM finishes the calls in flight.
+
+    Flags override OFFRAMP_KEY variables, which override the keys of the file.
+    """
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
     log.setLevel(logging.INFO)
     flags = {
@@ -88,7 +81,7 @@ def serve(
         "access_file": access_file,
         "insecure": insecure or None,
     }
-    settings = _layered(scenario, config, flags)
+    settings = layered(scenario, config, flags)
     log.info("loading; the first start on a host compiles the kernels, which takes a while")
     signals: SimpleQueue[int] = SimpleQueue()
     with Server(settings) as server, prompt():

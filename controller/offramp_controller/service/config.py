@@ -20,6 +20,7 @@ from offramp_controller.core.settings import (
     Settings,
 )
 from offramp_controller.policies.bundle import Provider
+from offramp_controller.policies.rules import RECORDED, RECORDED_NEEDS_A_TRACE
 
 FORMAT_VERSION = 1
 
@@ -31,6 +32,12 @@ def _address(value: str) -> str:
 
 def _address_or_off(value: str) -> str:
     return value if value == "off" else _address(value)
+
+
+def _servable(policy: str) -> str:
+    if policy == RECORDED:
+        raise ValueError(RECORDED_NEEDS_A_TRACE)
+    return policy
 
 
 def _probe_url(value: str) -> str:
@@ -78,7 +85,7 @@ class ConfiguredNode(Model):
 
 class Config(Settings):
     version: Literal[1] = 1
-    policy: str = "d3qn"
+    policy: Annotated[str, AfterValidator(_servable)] = "d3qn"
     provider: Provider = "cpu"
     listen: Annotated[str, AfterValidator(_address)] = DEFAULT_TARGET
     metrics: Annotated[str, AfterValidator(_address_or_off)] = "127.0.0.1:9464"

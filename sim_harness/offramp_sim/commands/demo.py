@@ -1,5 +1,6 @@
 """`offramp demo`."""
 
+import os
 import re
 import subprocess
 import sys
@@ -47,7 +48,12 @@ def _daemon() -> Iterator[Callable[[], str]]:
     """Start a daemon in a process of its own. Yields a call that waits for its address."""
     command = [sys.executable, "-P", "-m", "offramp", "serve", "--clock", "replay"]
     command += ["--listen", "127.0.0.1:0", "--metrics", "off"]
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+    unconfigured = {
+        name: value
+        for name, value in os.environ.items()
+        if not name.startswith("OFFRAMP_") or name == "OFFRAMP_CACHE_DIR"
+    }
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, env=unconfigured) as process:
 
         @cache
         def address() -> str:

@@ -1,0 +1,82 @@
+"""What the flags of every command share: units, and OFFRAMP_* variables."""
+
+import copy
+import functools
+import inspect
+from collections.abc import Callable, Iterable
+from typing import Annotated, Any, get_args
+
+import typer
+from typer.models import OptionInfo
+
+from offramp import units
+
+Command = Callable[..., None]
+
+# A number whose flag shows one of these placeholders may come with a unit.
+_DIMENSIONS = {
+    "SECONDS": units.TIME,
+    "BYTES": units.SIZE,
+    "CYCLES": units.WORK,
+    "HZ": units.SPEED,
+    "TASKS/S": units.RATE,
+    "BITS/S": units.BIT_RATE,
+}
+
+
+def variable(key: str) -> str:
+    return f"OFFRAMP_{key.strip('_').upper()}"
+
+
+def with_parameters(command: Command, parameters: Iterable[inspect.Parameter]) -> Command:
+    """`command`, which takes keywords, as the command line is to see it."""
+    listed = [parameter.replace(kind=parameter.KEYWORD_ONLY) for parameter in parameters]
+
+    @functools.wraps(command)
+    def call(**flags: Any) -> None:
+        command(**flags)
+
+    call.__dict__["__signature__"] = inspect.Signature(listed)
+    call.__annotations__ = {parameter.name: parameter.annotation for parameter in listed}
+    return call
+
+
+def _with_options(command: Command, change: Callable[[str, OptionInfo], None]) -> Command:
+    """Let `change` alter a copy of each option, since commands share them."""
+
+    def changed(parameter: inspect.Parameter) -> inspect.Parameter:
+        match get_args(parameter.annotation):
+            case (kind, OptionInfo() as shared):
+                change(parameter.name, option := copy.copy(shared))
+                return parameter.replace(annotation=Annotated[kind, option])
+        return parameter
+
+    return with_parameters(command, map(changed, inspect.signature(command).parameters.values()))
+
+
+def takes_variables(**keys: str) -> Callable[[Command], Command]:
+    """Let a variable stand in for each flag. `keys` names those not named after their flags."""
+
+    def name_variable(name: str, option: OptionInfo) -> None:
+        option.envvar = option.envvar or variable(keys.get(name, name))
+
+    return lambda command: _with_options(command, name_variable)
+
+
+def parse_quantity(text: str | float, wanted: units.Dimension) -> float:
+    try:
+        return units.quantity(str(text), wanted)
+    except ValueError as error:
+        raise typer.BadParameter(f"{error}; found {text!r}") from None
+
+
+def completed(command: Command) -> Command:
+    """`command` with units on its quantities, and OFFRAMP_TARGET for its --target."""
+
+    def complete(name: str, option: OptionInfo) -> None:
+        if wanted := _DIMENSIONS.get(option.metavar or ""):
+            option.parser = lambda text: parse_quantity(text, wanted)
+        if name == "target":
+            option.envvar = variable(name)
+
+    return _with_options(command, complete)
