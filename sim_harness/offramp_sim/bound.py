@@ -93,7 +93,9 @@ def _chances(world: World) -> tuple[Chances, int]:
     cpus = truth.hosts["cpu"][own]
     hosts = np.column_stack([np.tile(np.arange(nodes), (len(tasks), 1)), own])
     allowed = np.column_stack([truth.offers[:, tasks["service"]].T, cpus != NO_CPU])
-    upload_s = np.column_stack([8 * tasks["size_bytes"][:, None] / rates, np.zeros(len(tasks))])
+    bits, never_s = 8 * tasks["size_bytes"][:, None], np.full_like(rates, np.inf)
+    to_nodes_s = np.divide(bits, rates, out=never_s, where=rates > 0)
+    upload_s = np.column_stack([to_nodes_s, np.zeros(len(tasks))])
     run_s = tasks["real_cycles"][:, None] / speeds_hz[hosts]
     possible = allowed & (upload_s + run_s <= tasks["deadline_s"][:, None])
     free = possible[:, -1] & (cpus == PARALLEL_CPU)

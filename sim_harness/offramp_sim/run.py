@@ -1,13 +1,14 @@
 """Everything that decides the result of a run, but for the policy."""
 
 import hashlib
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from offramp_controller.core.settings import PlacementName
 from offramp_sim.kernels import kernel
 from offramp_sim.scenario import Scenario
 from offramp_sim.trace import Trace
+from offramp_sim.uplinks import Uplinks
 
 
 @dataclass(frozen=True)
@@ -16,6 +17,13 @@ class Run:
     seed: int = 0
     trace: Trace | None = None  # replaces the scenario's arrivals, and runs to its own end
     placement: PlacementName = "policy"
+    # Read from the scenario's files when the run is made, so that it can travel without them.
+    uplinks: Uplinks | None = field(default=None, compare=False, repr=False)
+
+    def __post_init__(self) -> None:
+        if not (self.uplinks and self.uplinks.are_of(self.scenario)):
+            measured = Uplinks(self.scenario) if self.scenario.links.files else None
+            object.__setattr__(self, "uplinks", measured)
 
     @property
     def duration_s(self) -> float:
@@ -34,6 +42,7 @@ class Run:
         for source in sorted(Path(__file__).parent.glob("*.py")):
             digest.update(source.read_bytes())
         trace = self.trace.digest if self.trace else ""
+        trace += self.uplinks.digest if self.uplinks else ""
         digest.update(f"{self.placement} {trace} {self.scenario.model_dump_json()}".encode())
         return digest.hexdigest()[:24]
 

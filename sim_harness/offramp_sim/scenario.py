@@ -18,6 +18,7 @@ from offramp_controller.core.settings import (
     Weights,
 )
 from offramp_sim.distributions import Distribution
+from offramp_sim.trace_fields import check_field
 
 FORMAT_VERSION = 1
 BUILT_IN = {path.stem: path for path in sorted(Path(__file__).parent.glob("scenarios/*.toml"))}
@@ -134,12 +135,32 @@ class Node(Processor):
 
 
 class Links(Model):
-    model: Literal["fixed", "rosco", "bilevel"] = "fixed"
+    model: Literal["fixed", "rosco", "bilevel", "measured"] = "fixed"
     uplink_bits_per_s: Amount = Distribution(low=100e6, high=100e6)  # fixed
     bandwidth_hz: Positive = 1e9  # rosco: shared by all terminals; bilevel: each terminal's
     snr_db: Distribution = Distribution(low=10, high=25)  # rosco
     gain: Range = Distribution(low=0.5, high=2, step=0.1)  # bilevel
     noise: Positive = 1e-3  # bilevel
+    files: tuple[Path, ...] = ()  # measured: in Mahimahi's format
+    mean_bits_per_s: Positive | None = None  # measured: each file is scaled to this
+    tick_s: Positive = 1e-3  # measured: what the files' numbers count
+
+    @model_validator(mode="after")
+    def _has_files(self) -> Self:
+        if (self.model == "measured") != bool(self.files):
+            raise ValueError('give model = "measured" and files together')
+        if self.mean_bits_per_s and not self.files:
+            raise ValueError("mean_bits_per_s scales measured links, so it needs their files")
+        return self
+
+
+class TraceFormat(Model):
+    """How this site's request logs are read."""
+
+    map: dict[Annotated[str, AfterValidator(check_field)], str] = {}  # COLUMN[:UNIT] by field
+    speeds_hz: dict[str, Positive] = {}  # at which run times were measured; unset: as they are now
+    decimal_mark: Literal["point", "comma"] | None = None  # unset: as the file shows
+    ties: Literal["content", "file"] = "content"  # what orders rows of one time
 
 
 class Control(Model):
@@ -182,6 +203,7 @@ class Scenario(Model):
     control: Control = Control()
     events: tuple[Event, ...] = ()
     printed: Printed = Printed()
+    trace: TraceFormat = TraceFormat()
 
     @property
     def each_node(self) -> list[Node]:
@@ -198,6 +220,15 @@ class Scenario(Model):
     @property
     def terminal_count(self) -> int:
         return sum(group.count for group in self.terminals)
+
+    @property
+    def capacity_hz(self) -> float:
+        """Declared cycles a second, of all the nodes together."""
+        return sum(node.speed_hz * node.cores / node.work_factor for node in self.each_node)
+
+    @property
+    def offered_load(self) -> float:
+        return self.arrivals.rate_per_s * self.tasks.mean_work_cycles / self.capacity_hz
 
     @property
     def report_interval_s(self) -> float:
@@ -231,6 +262,7 @@ def load_scenario(name_or_path: str | Path) -> Scenario:
         hint = suggest(path.name, BUILT_IN)
         raise UsageError(f"no built-in scenario or file is named {path.name!r}; {hint}")
     scenario = toml_files.load(Scenario, path, FORMAT_VERSION)
-    if "name" in scenario.model_fields_set:
-        return scenario
-    return scenario.model_copy(update={"name": path.stem[:128]})
+    files = tuple((path.parent / file).absolute() for file in scenario.links.files)
+    name = scenario.name if "name" in scenario.model_fields_set else path.stem[:128]
+    links = scenario.links.model_copy(update={"files": files})
+    return scenario.model_copy(update={"name": name, "links": links})

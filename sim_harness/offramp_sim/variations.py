@@ -1,7 +1,10 @@
 """Variations of a scenario, as the commands' flags ask for them."""
 
+from collections.abc import Mapping, Sequence
+from statistics import fmean
 from typing import Any
 
+from offramp.errors import OfframpError, suggest
 from offramp_controller import toml_files
 from offramp_sim.scenario import Scenario
 
@@ -37,6 +40,31 @@ def with_nodes(scenario: Scenario, count: int) -> Scenario:
     )
 
 
+def with_copies(scenario: Scenario, names: Sequence[str]) -> Scenario:
+    """With one more node like each of those named. Every other node stays as it is."""
+    nodes = {str(node.name): node for node in scenario.each_node}
+    for name in names:
+        if name not in nodes:
+            raise OfframpError(f"unknown node {name!r}; {suggest(name, nodes)}")
+        new = next(new for i in range(1, len(nodes) + 1) if (new := f"{name}+{i}") not in nodes)
+        nodes[new] = nodes[name].model_copy(update={"name": new})
+    return changed(scenario, nodes=[node.model_dump() for node in nodes.values()])
+
+
+def with_deadlines(scenario: Scenario, deadlines_s: Mapping[str, float]) -> Scenario:
+    """With these deadlines, by service. The mean in `tasks` follows."""
+    services = [
+        service.model_dump() | {"deadline_s": deadlines_s.get(service.name, service.deadline_s)}
+        for service in scenario.services
+    ]
+    site = changed(scenario, services=services)
+    means_s = [(service.deadline_s or site.tasks.deadline_s).expected for service in site.services]
+    mean_s = fmean(means_s, [service.popularity for service in site.services])
+    for service in services:
+        service["deadline_s"] = service["deadline_s"] or scenario.tasks.deadline_s
+    return changed(site, services=services, tasks={"deadline_s": mean_s})
+
+
 def with_terminals(scenario: Scenario, count: int) -> Scenario:
     """Scale the groups of terminals to `count` in all, keeping their proportions."""
     groups, old, new = [], 0, 0
@@ -69,4 +97,5 @@ def slowed(scenario: Scenario, factor: float) -> Scenario:
     """The same world with every time `factor` times as long, and the same energies."""
     data = _slow(scenario.model_dump(), "", factor)
     data["priority"]["levels"] = scenario.priority.levels  # its keys are names, not units
+    data["trace"] = scenario.trace
     return toml_files.validate(Scenario, data, f"scenario {scenario.name}")

@@ -84,6 +84,7 @@ def _complete(scenario: Scenario, given: Mapping[str, Array], seed: int, chunk: 
     services = random("service").choice(len(popularity), count, p=popularity / popularity.sum())
     tasks["service"] = given.get("service", services)
     tasks["size_bytes"] = given.get("size", spec.size_bytes.draw(random("size"), count))
+    tasks["uplink_bits_per_s"] = given.get("uplink", 0.0)
     if "work" in given:
         tasks["work_cycles"] = given["work"]
     elif spec.cycles_per_byte:

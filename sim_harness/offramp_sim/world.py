@@ -21,6 +21,7 @@ _LINK_MODELS = {
     "fixed": records.FIXED_LINKS,
     "rosco": records.ROSCO_LINKS,
     "bilevel": records.BILEVEL_LINKS,
+    "measured": records.MEASURED_LINKS,
 }
 _CPUS = {"parallel": records.PARALLEL_CPU, "shares": records.SHARED_CPU, "none": records.NO_CPU}
 _ACTIONS = {"fail": records.FAIL, "recover": records.RECOVER, "slow": records.SLOW}
@@ -42,6 +43,7 @@ def _world_record(run: Run, nodes: int) -> Array:
     gain_low, gain_high = links.gain.bounds
     step = links.gain.step or 0.0
     uncertain = scenario.tasks.work_error or control.report_lag_s or control.decision_lag_s
+    traced = run.trace and "uplink" in run.trace.fields
     values = {
         "seed": run.seed,
         "nodes": nodes,
@@ -53,7 +55,7 @@ def _world_record(run: Run, nodes: int) -> Array:
         "deadline_cut_s": control.decision_lag_s * control.lag_off_deadline,
         "exact": not (uncertain or scenario.events),
         "gathered_s": -1.0,
-        "link_model": _LINK_MODELS[links.model],
+        "link_model": _LINK_MODELS["measured" if traced else links.model],
         "bandwidth_hz": links.bandwidth_hz
         / (scenario.terminal_count if links.model == "rosco" else 1),
         "noise": links.noise,
@@ -131,6 +133,8 @@ class World:
         self.tally = Tally(scenario, queues["energy_j_per_cycle"].copy())
         self._on_retire = on_retire
         self.chunks = workload.chunks(scenario, run.seed, run.trace)
+        if run.uplinks and not (run.trace and "uplink" in run.trace.fields):
+            self.chunks = run.uplinks.fill(self.chunks, terminals, run.seed)
 
     def _retire(self, tasks: Array) -> None:
         if len(tasks):

@@ -1,5 +1,6 @@
 """`offramp compare`."""
 
+from statistics import fmean
 from typing import Annotated
 
 import typer
@@ -7,6 +8,8 @@ import typer
 from offramp.errors import UsageError
 from offramp.output import JsonFlag, print_json, print_table, printable
 from offramp_controller.policies import load_policy
+from offramp_controller.policies.rules import RECORDED
+from offramp_sim import recorded
 from offramp_sim.bound import hindsight_drop_rate
 from offramp_sim.commands.options import POLICY_HELP, takes_run
 from offramp_sim.comparison import Comparison, interval
@@ -32,18 +35,30 @@ def compare(
     specs = policy or ["lookahead", "greedy", "d3qn"]
     if len(set(specs)) < len(specs):
         raise UsageError("--policy names the same policy twice")
-    loaded = {spec: load_policy(spec) for spec in specs}  # so that a typo fails before any run
+    if RECORDED in specs:
+        recorded.check_recorded(run)
+    # All are loaded first, so that a typo fails before any run.
+    loaded = {spec: load_policy(spec) for spec in specs if spec != RECORDED}
     names = {spec: tuned(named, run).name for spec, named in loaded.items()}
     runs = [run.with_seed(run.seed + offset) for offset in range(seeds)]
-    # Loaded anew for each run, since a user's policy may keep state.
-    results = {s: [simulate(each, load_policy(names[s]).policy) for each in runs] for s in specs}
+    repeats = [recorded.simulate_recorded(each) for each in runs if RECORDED in specs]
+    results = {
+        # Loaded anew for each run, since a user's policy may keep state.
+        spec: [simulate(each, load_policy(names[spec]).policy) for each in runs]
+        if spec in names
+        else [figures for figures, _ in repeats]
+        for spec in specs
+    }
+    counts = {
+        key: fmean(each[key] for _, each in repeats) for _, first in repeats[:1] for key in first
+    }
     comparison = Comparison(results, baseline=specs[0])
     least = interval([hindsight_drop_rate(each) for each in runs]) if bound else None
     tunings = {spec: name for spec, name in names.items() if name != loaded[spec].name}
     if json:
         about = {"scenario": run.scenario.name, "seeds": [each.seed for each in runs]}
         found = {"tuned": tunings, "bound": least and {"drop_rate": least.as_dict()}}
-        print_json(about | comparison.as_dict() | found)
+        print_json(about | comparison.as_dict() | found | {RECORDED: counts or None})
         return
     print(printable(f"{run.scenario.name}: means of {seeds} seeds, ± their 95% intervals"))
     print_table(*comparison.table())
@@ -51,7 +66,9 @@ def compare(
         print(f"Tuned: {name}")
     if least:
         print(f"Hindsight bound on the drop rate: {least.text()}")
+    if counts:
+        print(recorded.summary(counts))
     for spec, figures in results.items():
-        for key in ("violations", "fallbacks"):
+        for key in ("violations",) if spec == RECORDED else ("violations", "fallbacks"):
             if total := sum(getattr(each, key) for each in figures):
                 print(printable(f"{spec} had {total:,} {key}"))

@@ -6,8 +6,10 @@ from typing import Annotated, Any
 import typer
 
 from offramp.output import JsonFlag, print_json, print_table, printable
+from offramp_controller.core.policy import revision_of
 from offramp_controller.policies import load_policy
-from offramp_sim import simulator
+from offramp_controller.policies.rules import RECORDED
+from offramp_sim import recorded, simulator
 from offramp_sim.commands.options import POLICY_HELP, takes_run
 from offramp_sim.figures import Figures
 from offramp_sim.run import Run
@@ -51,6 +53,8 @@ def print_result(values: dict[str, Any]) -> None:
             if values[key] is not None
         ),
     )
+    if RECORDED in values:
+        print(recorded.summary(values[RECORDED]))
     print(f"decisions_sha256 {values['decisions_sha256']}")
 
 
@@ -61,6 +65,10 @@ def simulate(
     json: JsonFlag = False,
 ) -> None:
     """Run one policy in the simulator."""
-    named = tuned(load_policy(policy), run)
-    values = result(run, named.name, named.revision, simulator.simulate(run, named.policy))
+    if policy == RECORDED:
+        figures, counts = recorded.simulate_recorded(run)
+        values = result(run, policy, revision_of(policy.encode()), figures) | {RECORDED: counts}
+    else:
+        named = tuned(load_policy(policy), run)
+        values = result(run, named.name, named.revision, simulator.simulate(run, named.policy))
     (print_json if json else print_result)(values)

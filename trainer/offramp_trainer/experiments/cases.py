@@ -23,6 +23,11 @@ TRACES = {
         {"time": "GenerationTime", "size": "TaskSize", "cycles_per_byte": "CyclesPerBit"},
     ),
 }
+UPLINKS = [
+    f"mahimahi-uplink/{name}.up"
+    for name in ("ATT-LTE-driving-2016", "TMobile-UMTS-driving", "Verizon-LTE-short")
+]
+_UPLINK_BITS_PER_S = 100e6  # about the mean of `reference`'s own links
 
 
 def _scenarios(duration_s: float) -> dict[str, Scenario]:
@@ -74,10 +79,17 @@ def suite_cases(duration_s: float, data: Path) -> dict[str, Run]:
     """`duration_s` is that of the `reference` case. The traces in `data` are fitted to it."""
     cases = {name: Run(scenario) for name, scenario in _scenarios(duration_s).items()}
     reference = cases["reference"].scenario
+    in_file_order = changed(reference, trace={"ties": "file"})
     for name, (file, columns) in TRACES.items():
         if (data / file).is_file():
-            trace = read_trace(data / file, reference, columns, fit=True)
+            trace = read_trace(data / file, in_file_order, columns, fit=True)
             cases[name] = Run(reference, trace=trace).shortened(int(4000 * duration_s))
         else:
             note(f"Leaving out the case {name}: there is no {data / file}")
+    files = [(data / file).absolute() for file in UPLINKS]
+    if missing := [file for file in files if not file.is_file()]:
+        note(f"Leaving out the case measured-uplinks: there is no {missing[0]}")
+    else:
+        links = {"model": "measured", "files": files, "mean_bits_per_s": _UPLINK_BITS_PER_S}
+        cases["measured-uplinks"] = Run(changed(reference, links=links))
     return cases
