@@ -16,7 +16,7 @@ from offramp_sim.tables.json_lines import DecisionTable
 from offramp_sim.tables.names import NameColumn
 from offramp_sim.tables.numbers import MARK_NAMES, NumberColumn
 from offramp_sim.tables.spool import Sorter
-from offramp_sim.tables.table import Block, CellError, Table, as_text
+from offramp_sim.tables.table import Block, CellError, Table, as_text, column_key
 from offramp_sim.tables.times import TimeColumn
 from offramp_sim.trace_fields import FIELDS, NAMED, NUMERIC, find_sources, names_column
 
@@ -36,7 +36,7 @@ class RequestLog:
         usual: Mapping[str, Collection[str]],
         learnt: Mapping[str, str],
     ) -> None:
-        self.path, self.header = table.path, table.header
+        self.path, self.header, self.form = table.path, table.header, form
         self.is_decision_log = isinstance(table, DecisionTable)
         self._table, self._given = table, given
         self._keep_ties = self.is_decision_log or form.ties == "file"
@@ -84,6 +84,9 @@ class RequestLog:
 
     def column(self, field: str) -> str:
         return self.header[self.sources[field].place]
+
+    def has_own_name(self, field: str) -> bool:
+        return names_column(field, field, self.column(field))
 
     def error(self, field: str, row: int, cause: str) -> OfframpError:
         return OfframpError(f"{self.path}, row {row}, column {self.column(field)!r}: {cause}")
@@ -167,10 +170,15 @@ def read_log(
     """`given` names columns that must be there; `form` and `guesses` name those that may be."""
     usual = dict(guesses or {}) | {field: [spec] for field, spec in form.map.items()}
     specs = [(f, spec) for f in FIELDS for spec in (given.get(f, f), *usual.get(f, ()))]
+    starts = tuple(column_key(spec.partition(":")[0]) for _, spec in specs if spec)
+
+    def wanted(name: str) -> bool:
+        return column_key(name).startswith(starts) and any(names_column(*s, name) for s in specs)
+
     learnt: dict[str, str] = {}
     while True:
         try:
-            with open_table(path, lambda name: any(names_column(*s, name) for s in specs)) as table:
+            with open_table(path, wanted) as table:
                 log = RequestLog(table, form, given, usual, learnt)
             news = log.misread_marks()
         except MonthFirst:

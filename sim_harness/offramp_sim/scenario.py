@@ -231,6 +231,17 @@ class Scenario(Model):
         return self.arrivals.rate_per_s * self.tasks.mean_work_cycles / self.capacity_hz
 
     @property
+    def summary(self) -> str:
+        counts = {
+            "node": len(self.each_node),
+            "service": len(self.services),
+            "terminal": self.terminal_count,
+        }
+        parts = ", ".join(f"{count:,} {noun}{'s' * (count > 1)}" for noun, count in counts.items())
+        rate = self.arrivals.rate_per_s
+        return f"{parts}; {rate:g} tasks/s, {self.offered_load:.0%} of the nodes' capacity"
+
+    @property
     def report_interval_s(self) -> float:
         return self.control.report_interval_s or self.slot_s
 

@@ -80,7 +80,10 @@ def site_settings(scenario: Scenario, seed: int, placement: PlacementName = "pol
 
 def daemon_config(name_or_path: str) -> Config:
     """What `offramp serve --scenario` takes from a scenario: nodes, weights, priorities, window."""
-    scenario = load_scenario(name_or_path)
+    return scenario_config(load_scenario(name_or_path))
+
+
+def scenario_config(scenario: Scenario) -> Config:
     config = Config(
         weights=scenario.weights,
         priority=priority_score(scenario),

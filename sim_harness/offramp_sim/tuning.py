@@ -47,6 +47,8 @@ def _tune(rule: Rule, run: Run) -> dict[str, float]:
     if scenario.eligibility:  # each seed draws other services onto the nodes
         seeds = max(seeds, _SEEDS)
     runs = [short.with_seed(seed) for seed in TUNING_SEEDS[:seeds]]
+    if run.trace and seeds > 1 and simulate(runs[0], rule) == simulate(runs[1], rule):
+        runs = runs[:1]  # the trace leaves nothing to chance
 
     def parameters(values: Array) -> dict[str, float]:
         return {key: round(float(v), 3) for key, v in zip(rule.tunable, values, strict=True)}

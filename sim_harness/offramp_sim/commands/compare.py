@@ -66,6 +66,8 @@ def compare(
         print(f"Tuned: {name}")
     if least:
         print(f"Hindsight bound on the drop rate: {least.text()}")
+    if seeds > 1 and all(figures == results[specs[0]][0] for figures in results[specs[0]]):
+        print("The seeds drew nothing, so the intervals say nothing of how other days would go.")
     if counts:
         print(recorded.summary(counts))
     for spec, figures in results.items():

@@ -19,9 +19,10 @@ def open_table(path: Path, wanted: Wanted) -> Iterator[Table]:
         first = next((line.strip() for line in start if line.strip()), "")
         if not first:
             raise OfframpError(f"{path} is empty")
-        if DecisionTable.recognises(next(filter(None, map(json_object, start)), {})):
+        record = next(filter(None, map(json_object, start)), {})
+        if DecisionTable.recognises(record):
             yield DecisionTable(path, start, lines)
-        elif first == "[" or first.startswith(("{", "[{")):
+        elif record or first == "[" or first.startswith(("{", "[{")):
             yield JsonTable(path, start, lines, wanted)
         else:
             yield DelimitedTable(path, start, lines, wanted)

@@ -34,7 +34,8 @@ class JsonTable(Table):
     def _object(self, line: str, row: int) -> dict[str, Any] | None:
         values = json_object(line)
         if values is None:
-            raise self.error(row, f"expected one JSON object on each line, found {line[:40]!r}")
+            shown = line.strip() if len(line) < 60 else f"{line[:30]} ... {line[-20:].strip()}"
+            raise self.error(row, f"expected one JSON object on each line, found {shown!r}")
         return values
 
     def _check_keys(self, rows: list[int], objects: list[dict[str, Any]]) -> None:

@@ -1,0 +1,78 @@
+"""`offramp init`."""
+
+import shlex
+import tomllib
+from pathlib import Path
+from typing import Annotated, Literal
+
+import typer
+
+from offramp.errors import OfframpError, UsageError
+from offramp.files import write_atomically
+from offramp.output import note, printable
+from offramp_controller import toml_files
+from offramp_sim.commands.options import Deadlines, DecimalMark, Map, TraceFile, parse_deadlines
+from offramp_sim.request_log import read_log
+from offramp_sim.scenario import Scenario, TraceFormat, load_scenario
+from offramp_sim.starters.derive import LIKELY_COLUMNS, Derived
+from offramp_sim.starters.survey import Survey
+from offramp_sim.starters.texts import EXAMPLE_SITE, config_text, scenario_text
+from offramp_sim.trace_fields import parse_map
+
+_FILES = {"scenario": Path("scenario.toml"), "config": Path("offramp.toml")}
+
+
+def _derive(path: Path, form: TraceFormat, given: dict[str, str], deadlines: list[str]) -> Derived:
+    log = read_log(path, form, given, LIKELY_COLUMNS)
+    log.check_duration()
+    for line in log.notes:
+        note(line)
+    survey = Survey(log)
+    return Derived(log, survey, given, parse_deadlines(deadlines, survey.services))
+
+
+def init(
+    kind: Annotated[
+        Literal["scenario", "config"], typer.Argument(help="`config` is for the daemon.")
+    ] = "scenario",
+    out: Annotated[Path | None, typer.Option(help="[scenario.toml, or offramp.toml]")] = None,
+    trace: TraceFile = None,
+    map_: Map = None,
+    decimal_mark: DecimalMark = None,
+    deadline: Deadlines = None,
+    scenario: Annotated[
+        str | None, typer.Option(metavar="NAME|FILE", help="For `config`: take this one's nodes.")
+    ] = None,
+    force: Annotated[bool, typer.Option("--force", help="Replace the file if it exists.")] = False,
+) -> None:
+    """Write a commented scenario or configuration, derived from a request log if given one."""
+    out = out or _FILES[kind]
+    if trace is None and (map_ or decimal_mark or deadline):
+        raise UsageError("--map, --decimal-mark and --deadline need --trace")
+    if scenario and (trace or kind != "config"):
+        raise UsageError("--scenario goes with `init config`, in place of --trace")
+    if out.exists():
+        sources = [Path(source) for source in (trace, scenario) if source]
+        if any(source.exists() and out.samefile(source) for source in sources):
+            raise UsageError(f"--out {out} is the file to be read")
+        if not force:
+            raise OfframpError(f"{out} exists; give another --out, or --force to replace it")
+    site, guesses, guessed = EXAMPLE_SITE, [], set()
+    if trace:
+        form = TraceFormat(decimal_mark=decimal_mark)
+        derived = _derive(trace, form, parse_map(map_ or []), deadline or [])
+        site, guesses, guessed = derived.site, derived.guesses, derived.guessed
+    text = scenario_text(site, guessed)
+    made = toml_files.validate(Scenario, tomllib.loads(text), f"the site in {trace}")
+    made = load_scenario(scenario) if scenario else made
+    write_atomically(out, text if kind == "scenario" else config_text(made, guessed))
+    print(printable(f"Wrote {out}: {made.summary}."))
+    if guesses:
+        print("Guessed, for you to check:", *(f"- {printable(g)}" for g in guesses), sep="\n")
+    command = ["serve", "--config"] if kind == "config" else ["compare", "--scenario"]
+    command.append(str(out))
+    if trace and kind == "scenario":
+        command += ["--trace", str(trace)]
+        if derived.names_nodes:
+            command += ["--policy", "recorded", "--policy", "lookahead", "--policy", "d3qn"]
+    print(printable(f"Next: offramp {shlex.join(command)}"))

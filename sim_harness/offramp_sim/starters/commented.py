@@ -1,0 +1,92 @@
+"""Writes TOML for people to edit: with units on its quantities, and comments on its keys."""
+
+import json
+import re
+from collections.abc import Collection, Iterator, Mapping
+from typing import Any
+
+from offramp import units
+from offramp.output import printable
+
+GUESSED = "GUESSED"
+
+_SHOWN_UNITS = {
+    units.TIME.name: ("us", "ms", "s"),
+    units.SIZE.name: ("B", "kB", "MB", "GB"),
+    units.WORK.name: ("cycles", "Mcycles", "Gcycles"),
+    units.SPEED.name: ("Hz", "MHz", "GHz"),
+    units.BIT_RATE.name: ("bit/s", "kbit/s", "Mbit/s", "Gbit/s"),
+}
+_COMMENT_COLUMN = 36
+
+
+class Unset(str):
+    """An example of a value, written as a comment."""
+
+
+def _string(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False).replace("\x7f", "\\u007f")
+
+
+def _key(key: str) -> str:
+    return key if re.fullmatch(r"[A-Za-z0-9_-]+", key) else _string(key)
+
+
+def with_unit(value: float, dimension: units.Dimension) -> str:
+    names = _SHOWN_UNITS[dimension.name]
+    unit = next((name for name in reversed(names) if value >= dimension.units[name]), names[0])
+    return f"{value / float(dimension.units[unit]):.9g} {unit}"
+
+
+def _value(value: Any, dimension: units.Dimension | None) -> str:
+    if isinstance(value, Mapping):
+        pairs = (
+            f"{_key(key)} = {_value(item, None if key == 'sigma' else dimension)}"
+            for key, item in value.items()
+        )
+        return f"{{ {', '.join(pairs)} }}"
+    if isinstance(value, list | tuple):
+        return f"[{', '.join(_value(item, dimension) for item in value)}]"
+    if isinstance(value, str):
+        return _string(value)
+    if isinstance(value, bool):
+        return str(value).lower()
+    if dimension and dimension.name in _SHOWN_UNITS:
+        return _string(with_unit(value, dimension))
+    return f"{value:.12g}"
+
+
+def _is_list_of_tables(value: Any) -> bool:
+    return isinstance(value, list | tuple) and bool(value) and isinstance(value[0], Mapping)
+
+
+class CommentedToml:
+    """`comments` and `guessed` go by `key`, `table` or `table.key`. The latter may also name one
+    table of a list, as in `services[2].deadline_s`."""
+
+    def __init__(self, comments: Mapping[str, str], guessed: Collection[str] = ()) -> None:
+        self._comments, self._guessed = comments, guessed
+
+    def _keys(self, table: Mapping[str, Any], name: str, index: int = 0) -> Iterator[str]:
+        for key, value in table.items():
+            path = f"{name}.{key}".lstrip(".")
+            line = f"{_key(key)} = {_value(value, units.dimension_of(key))}"
+            line = f"# {line}" if isinstance(value, Unset) else line
+            guessed = path in self._guessed or f"{name}[{index}].{key}" in self._guessed
+            remarks = [GUESSED * guessed, "" if index else self._comments.get(path, "")]
+            remark = ": ".join(filter(None, remarks))
+            yield f"{line:<{_COMMENT_COLUMN - 2}}  # {remark}" if remark else line
+
+    def text(self, title: list[str], data: Mapping[str, Any]) -> str:
+        tables = {k: v for k, v in data.items() if isinstance(v, Mapping) or _is_list_of_tables(v)}
+        lines = [f"# {printable(line)}" for line in title]
+        lines += self._keys({key: data[key] for key in data if key not in tables}, "")
+        for name, found in tables.items():
+            single = isinstance(found, Mapping)
+            for index, table in enumerate([found] if single else found):
+                lines.append("")
+                if not index and name in self._comments:
+                    lines.append(f"# {self._comments[name]}")
+                lines.append(f"[{name}]" if single else f"[[{name}]]")
+                lines += self._keys(table, name, index)
+        return "\n".join(lines) + "\n"
