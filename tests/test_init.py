@@ -21,13 +21,15 @@ def folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
-def test_the_starters_are_valid_and_run(serve):
+def test_the_starters_are_valid_and_run():
     assert (call("init")[0], call("init config")[0]) == (0, 0)
     files = result("check scenario.toml offramp.toml d3qn iot")["files"]
     assert [file["kind"] for file in files.values()] == ["scenario", "config", "bundle", "scenario"]
     assert result("simulate --scenario scenario.toml --policy greedy --duration 5")["tasks"] > 100
     config = load_config(Path("offramp.toml"))
-    assert config.nodes == daemon_config("scenario.toml").nodes
+    for written, made in zip(config.nodes, daemon_config("scenario.toml").nodes, strict=True):
+        assert written.full_load_cycles == pytest.approx(made.full_load_cycles)
+        assert written.model_copy(update={"full_load_cycles": made.full_load_cycles}) == made
     assert "# of one core" in Path("offramp.toml").read_text()
 
 

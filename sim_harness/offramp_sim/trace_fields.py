@@ -94,13 +94,10 @@ def _split_header(field: str, name: str) -> tuple[str, str]:
 
 
 def _places(field: str, column: str, header: Sequence[str]) -> list[int]:
-    """The columns of that name: exactly, or else whatever the case, or else but for a unit."""
+    """The columns of that name in any letter case, or else those of that name and a unit."""
     for names in (header, [_split_header(field, name)[0] for name in header]):
-        found = [
-            place for place, name in enumerate(names) if column_key(name) == column_key(column)
-        ]
-        if found:
-            return [place for place in found if names[place] == column] or found
+        if found := [i for i, name in enumerate(names) if column_key(name) == column_key(column)]:
+            return found
     return []
 
 
@@ -114,12 +111,14 @@ def names_column(field: str, spec: str, name: str) -> bool:
     return bool(spec and _places(field, _split_spec(spec, [name])[0], [name]))
 
 
-def find_source(field: str, spec: str, header: Sequence[str]) -> Source | None:
-    """ValueError says what is wrong with the column or its unit."""
+def _source(field: str, spec: str, header: Sequence[str], chosen: bool) -> Source | None:
+    """Among like names, a user has `chosen` the exact one. ValueError says what is wrong."""
     column, given = _split_spec(spec, header)
     places = _places(field, column, header)
     if not places:
         return None
+    if chosen:
+        places = [place for place in places if header[place] == column] or places
     if len(places) > 1:
         names = " and ".join(repr(header[place]) for place in places)
         raise ValueError(f"several columns could hold the {field}: {names}")
@@ -147,7 +146,7 @@ def find_sources(
         for spec in specs:
             if not spec:
                 break
-            if source := find_source(field, spec, free):
+            if source := _source(field, spec, free, chosen=field in given or spec != field):
                 sources[field] = source
                 break
         else:

@@ -93,7 +93,7 @@ class Sorter:
     def blocks(self) -> Iterator[Array]:
         """All the rows, in order."""
         self._end_run()
-        size = max(SORTED_AT_ONCE // max(len(self._runs), 1), 256)
+        size = max(SORTED_AT_ONCE // max(len(self._runs), 1), 16)
         sources = [self._spool.blocks(size, *run) for run in self._runs]
         heads = [(next(source), source) for source in sources]
         while heads:
