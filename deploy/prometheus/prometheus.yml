@@ -1,4 +1,4 @@
-# Run with: prometheus --config.file=prometheus.yml --web.listen-address=127.0.0.1:9090
+# prometheus --config.file=prometheus.yml --storage.tsdb.path=data --web.listen-address=127.0.0.1:9090
 global:
   scrape_interval: 5s
   evaluation_interval: 5s
