@@ -32,7 +32,10 @@ def started(
         log, command = Path(folder, "log"), [sys.executable, *arguments]
         with (
             log.open("w") as file,
-            subprocess.Popen(command, stderr=file, cwd=Path(__file__).parent) as process,
+            # Linux shares the CPU between sessions first, and a server stands for a host.
+            subprocess.Popen(
+                command, stderr=file, cwd=Path(__file__).parent, start_new_session=True
+            ) as process,
         ):
             try:
                 while not (found := re.search(ready, log.read_text())):

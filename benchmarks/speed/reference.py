@@ -4,7 +4,8 @@ import math
 
 from offramp.v1.terminal_pb2 import DecideRequest
 from offramp_sim.kernels import events
-from offramp_sim.replay.site import News, Site
+from offramp_sim.replay.news import News
+from offramp_sim.replay.site import Site
 from offramp_sim.run import Run
 from offramp_sim.scenario import load_scenario
 

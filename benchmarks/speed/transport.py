@@ -13,8 +13,9 @@ from offramp.errors import OfframpError
 from offramp.v1 import task_pb2
 from offramp.v1.operator_pb2 import StatusRequest
 from offramp.v1.operator_pb2_grpc import OperatorServiceStub
-from offramp.v1.terminal_pb2 import DecideBatchRequest
+from offramp.v1.terminal_pb2 import DecideBatchRequest, DecideRequest
 from offramp.v1.terminal_pb2_grpc import TerminalServiceStub
+from offramp_sim.replay.news import News
 from offramp_sim.replay.reporter import Reporter
 from speed import h2load, reference
 from speed.line import Line, side_by_side
@@ -34,16 +35,24 @@ class Load:
         self._queued: list[float] = []
         self._load_for(tasks_per_s=1000.0)
 
+    def _traffic(self, speed: float) -> tuple[News, list[DecideRequest]]:
+        news, requests = reference.traffic(BATCH_TASKS, speed)
+        if self._tasks == 1:  # one that needs a node, or else the queues would stay empty
+            requests = [
+                r for r in requests if r.work_cycles > r.deadline_s * r.terminal_state.speed_hz
+            ]
+        return news, requests[: self._tasks]
+
     def _load_for(self, tasks_per_s: float) -> None:
         """Scale time so that this rate loads the nodes as much as `reference` does."""
         scenario = reference.RUN.scenario
-        news, requests = reference.traffic(self._tasks)
+        news, requests = self._traffic(speed=1.0)
         wanted, specs = {r.service for r in requests}, [b.request.node for b in news.heartbeats]
         used_hz = sum(s.speed_hz for s in specs if wanted & {o.service for o in s.services})
         usual = scenario.arrivals.rate_per_s * scenario.tasks.mean_work_cycles
         offered = tasks_per_s * statistics.fmean(r.work_cycles for r in requests)
         speed = offered / used_hz / (usual / sum(spec.speed_hz for spec in specs))
-        news, self.requests = reference.traffic(self._tasks, speed)
+        news, self.requests = self._traffic(speed)
         Reporter(self._channel, _SILENCE_S).send(news)
 
     def _scrape(self, done: threading.Event) -> None:

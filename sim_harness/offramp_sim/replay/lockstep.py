@@ -11,9 +11,10 @@ from offramp.v1.replay_pb2_grpc import ReplayServiceStub
 from offramp.v1.terminal_pb2_grpc import TerminalServiceStub
 from offramp_sim.figures import Figures
 from offramp_sim.kernels import events
+from offramp_sim.replay.news import News
 from offramp_sim.replay.reporter import CALL_TIMEOUT_S, Reporter
 from offramp_sim.replay.seen import Seen
-from offramp_sim.replay.site import News, Site
+from offramp_sim.replay.site import Site
 from offramp_sim.run import Run
 
 _BATCH_LINKS = 8192  # tasks times nodes

@@ -13,7 +13,7 @@ from offramp.words import OUTCOMES
 from offramp_controller.core.totals import DELAY_BOUNDS_S, Histogram
 from offramp_controller.service.daemon import LATENCY_BOUNDS_S
 from offramp_controller.service.metrics import histogram, labelled
-from offramp_sim.replay.site import News
+from offramp_sim.replay.news import News
 
 
 class Seen(Collector):
@@ -30,7 +30,7 @@ class Seen(Collector):
     def add_news(self, news: News, load_cv: float) -> None:
         with self._lock:
             self._load_cv = load_cv
-            for report in news.reports.reports:
+            for report in news.reports.reports[:]:
                 self._outcomes[OUTCOMES[report.outcome], report.service] += 1
                 self._delays_s.observe(report.delay_s)
                 self._energy_j += report.energy_j

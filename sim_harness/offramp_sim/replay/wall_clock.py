@@ -2,7 +2,6 @@
 
 import math
 import time
-from collections import deque
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
@@ -18,12 +17,14 @@ from offramp_controller.service.promptness import prompt
 from offramp_sim.figures import Figures
 from offramp_sim.kernels import events
 from offramp_sim.replay.reporter import CALL_TIMEOUT_S, Reporter
+from offramp_sim.replay.rounds import Rounds
 from offramp_sim.replay.seen import Seen
 from offramp_sim.replay.site import Site
 from offramp_sim.run import Run
 
 _CALLS_IN_FLIGHT = 128
 _BATCH_TASKS = 512
+_PATIENCE_S, _PATIENCE = 0.002, 0.03  # the most that a task waits behind a call; of its deadline
 _LONGEST_REPORT_S = 3.0  # between reports, so that none comes after the daemon's grace period
 _LATE = 0.05  # of its deadline: a task sent later than this was held up by the harness
 _TOLERATED_LATE_SHARE = 0.01
@@ -80,7 +81,9 @@ class WallClock:
         self._answered: SimpleQueue[Future[_Answered]] = SimpleQueue()
         self._round_trip_s = self._jitter_s = 0.0  # on the wire, smoothed
         self._lag_s = self._max_lag_s = self._max_behind_s = 0.0
-        self._tasks = self._late = self._shed = 0
+        self._tasks = self._late = self._shed = self._in_flight = 0
+        self._unsent: list[DecideRequest] = []
+        self._arrivals_s: list[float] = []  # of the unsent
 
     def _call(self, requests: list[DecideRequest], arrivals_s: list[float]) -> _Answered:
         batch, began_s = terminal_pb2.DecideBatchRequest(requests=requests), time.monotonic()
@@ -92,15 +95,29 @@ class WallClock:
             return _Answered(arrivals_s, [_unaided(r) for r in requests], 0.0, shed=True)
         return _Answered(arrivals_s, responses, time.monotonic() - began_s)
 
-    def _request(self, behind_s: float) -> DecideRequest:
-        """The next task, with the time lost so far and a slow round trip taken off its deadline."""
-        request = self._site.request()
-        self._tasks += 1
-        self._late += behind_s / self._speed > _LATE * request.deadline_s
-        self._max_behind_s = max(self._max_behind_s, behind_s)
-        lost_s = behind_s / self._speed + self._round_trip_s + 2.0 * self._jitter_s
-        request.deadline_s = max(request.deadline_s - lost_s, 0.01 * request.deadline_s)
-        return request
+    def _send(self, callers: ThreadPoolExecutor, now_s: float) -> None:
+        """Take the time lost so far, and a slow round trip, off each unsent task's deadline."""
+        requests, arrivals_s = self._unsent, self._arrivals_s
+        self._unsent, self._arrivals_s = [], []
+        self._tasks += len(requests)
+        self._max_behind_s = max(self._max_behind_s, now_s - arrivals_s[0])
+        for request, arrival_s in zip(requests, arrivals_s, strict=True):
+            behind_s, deadline_s = (now_s - arrival_s) / self._speed, request.deadline_s
+            self._late += behind_s > _LATE * deadline_s
+            lost_s = behind_s + self._round_trip_s + 2.0 * self._jitter_s
+            request.deadline_s = max(deadline_s - lost_s, 0.01 * deadline_s)
+        for start in range(0, len(requests), _BATCH_TASKS):
+            part = slice(start, start + _BATCH_TASKS)
+            call = callers.submit(self._call, requests[part], arrivals_s[part])
+            call.add_done_callback(self._answered.put)
+            self._in_flight += 1
+
+    def _sends_s(self) -> float:
+        """When the unsent tasks go. Behind a call they wait a little, to share the next one."""
+        if not self._unsent:
+            return math.inf
+        patience_s = min(_PATIENCE_S, _PATIENCE * self._unsent[0].deadline_s)
+        return self._arrivals_s[0] + (patience_s * self._speed if self._in_flight else 0.0)
 
     def _act(self, answered: _Answered, now_s: float) -> None:
         self._seen.add_call(answered.call_s, len(answered.responses))
@@ -123,44 +140,35 @@ class WallClock:
         world["report_interval_s"] = self._reporter.interval_s * self._speed
         world["report_lag_s"] = min(world["report_lag_s"], 0.9 * world["report_interval_s"])
 
-    def _play(self, callers: ThreadPoolExecutor, reporter: ThreadPoolExecutor) -> None:
+    def _play(self, callers: ThreadPoolExecutor, reports: Rounds) -> None:
         site, started_s = self._site, time.monotonic()
         world = site.world.truth.world[0]
-        reports: deque[Future[None]] = deque()
         answered: list[Future[_Answered]] = []
         while not (world["last_chunk"] and world["oldest"] == world["rows"]):
             now_s = (time.monotonic() - started_s) * self._speed
-            requests, arrivals_s = [], []
             while (event := site.next_event(now_s))[0] != events.TIME_UP:
-                if event[0] == events.ARRIVAL:
-                    requests.append(self._request(now_s - event[1]))
-                    arrivals_s.append(event[1])
-                else:
-                    news = site.news()
-                    self._seen.add_news(news, site.world.load_cv)
-                    reports.append(reporter.submit(self._reporter.send, news))
-            for start in range(0, len(requests), _BATCH_TASKS):
-                part = slice(start, start + _BATCH_TASKS)
-                call = callers.submit(self._call, requests[part], arrivals_s[part])
-                call.add_done_callback(self._answered.put)
+                self._unsent.append(site.request())
+                self._arrivals_s.append(event[1])
+            self._in_flight -= len(answered)
+            if now_s >= self._sends_s():
+                self._send(callers, now_s)
             while answered:
                 self._act(answered.pop(0).result(), now_s)
-            while reports and reports[0].done():
-                reports.popleft().result()
-            wait_s = started_s + min(site.next_s()) / self._speed - time.monotonic()
+            reports.advance(now_s)
+            wakes_s = min(*site.next_s(), self._sends_s(), reports.next_s)
+            wait_s = started_s + wakes_s / self._speed - time.monotonic()
             with suppress(Empty):
                 answered.append(self._answered.get(timeout=max(wait_s, 0.0)))
-                while True:
-                    answered.append(self._answered.get_nowait())
-        for report in reports:
-            report.result()
+                while not self._answered.empty():
+                    answered.append(self._answered.get())
+        reports.finish()
 
     def run(self) -> tuple[Figures, Timing]:
         self._register()
         callers, reporter = ThreadPoolExecutor(_CALLS_IN_FLIGHT), ThreadPoolExecutor(1)
         try:
             with prompt():
-                self._play(callers, reporter)
+                self._play(callers, Rounds(self._site, self._seen, self._reporter, reporter))
         finally:
             callers.shutdown(cancel_futures=True)
             reporter.shutdown(cancel_futures=True)
