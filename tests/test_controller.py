@@ -6,6 +6,7 @@ import pytest
 
 from offramp.v1 import task_pb2
 from offramp.v1.terminal_pb2 import GivenUp, Link, TerminalState
+from offramp_controller.core import checks
 from offramp_controller.core.refusals import BadRequest, UnknownNode, WrongState
 from stories import (
     EDGE,
@@ -291,3 +292,26 @@ def test_a_node_may_ask_for_a_longer_heartbeat_interval_but_not_a_shorter_one():
     assert [bool(status.masked) for status in story.status().nodes] == [False, True]
     story.now = 36.0
     assert story.status().nodes[0].masked
+
+
+@pytest.mark.parametrize("policy", ["d3qn", "bilevel", "two-choices"])
+def test_a_batch_gets_the_replies_that_its_tasks_would_get_one_by_one(policy):
+    def asked(i):
+        fields = [
+            {"links": [{"node": "b", "uplink_bits_per_s": 9}], "links_are_partial": True},
+            {"priority": 0.3, "explain": True},
+            {"links": [{"node": "a"}, {"node": "gone"}], "can_run_locally": False},
+        ][i % 3]
+        if i % 25 == 24:
+            fields["reports"] = reports(i, i - 9, node="a", placement=EDGE)
+        fields |= {"size_bytes": i % 90, "deadline_s": 400 + i, "terminal_state": {"speed_hz": 0.1}}
+        return request(i % 90, **fields)  # the last ten are retries
+
+    requests = [asked(i) for i in range(100)]
+    nodes = spec("a"), spec("b", queue_limit_tasks=5)
+    alone, together = (Story(*nodes, policy=policy, window_s=0).controller for _ in range(2))
+    with together.batch(asks := checks.batch(requests)) as decide:
+        replies = decide(asks, 1.0)
+    assert replies == [alone.decide(each, 1.0) for each in requests]
+    assert len({reply.node for reply in replies}) > 1
+    assert together.status(1.0) == alone.status(1.0)

@@ -14,7 +14,8 @@ Times never run backwards. The caller keeps calls from overlapping.
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
-from offramp.v1 import node_pb2, operator_pb2, task_pb2, terminal_pb2
+from offramp.v1 import node_pb2, operator_pb2, terminal_pb2
+from offramp.v1.task_pb2 import PLACEMENT_LOCAL
 from offramp.v1.terminal_pb2 import DecideRequest, DecideResponse
 from offramp_controller.core import checks, limits
 from offramp_controller.core.ask import Ask
@@ -25,14 +26,34 @@ from offramp_controller.core.nodes import Node, load_cv
 from offramp_controller.core.policy import NamedPolicy
 from offramp_controller.core.refusals import BadRequest, UnknownNode, WrongState
 from offramp_controller.core.settings import Settings, Weights
-from offramp_controller.core.tasks import Key, key_of
+from offramp_controller.core.tasks import Key, Task, key_of
 from offramp_controller.core.totals import UNREPORTED
 
 _SWEEP_SERVICES_S = 60.0
 
+DecidePart = Callable[[Sequence[Ask], float], list[DecideResponse]]
+
 
 def _reported(reports: terminal_pb2.Reports | None) -> list[Key]:
     return [key_of(report.key) for report in reports.reports] if reports else []
+
+
+def _runs(asks: Sequence[Ask]) -> Iterator[list[Ask]]:
+    """Splits requests wherever one needs more of those before it than their bookings.
+
+    Its reports come after their decisions, and its terminal's queue takes in their replies.
+    """
+    run: list[Ask] = []
+    queued: set[str] = set()
+    for ask in asks:
+        if run and (ask.reports or ask.key[0] in queued):
+            yield run
+            run, queued = [], set()
+        run.append(ask)
+        if ask.state.queue_s is not None:
+            queued.add(ask.key[0])
+    if run:
+        yield run
 
 
 class Controller:
@@ -101,18 +122,18 @@ class Controller:
         """`decide`, for a caller that has run `checks.decide` outside its lock."""
         self._check(ask, {})
         self.books.check_room((ask.key, *_reported(ask.reports)))
-        return self._decide(ask, now_s)
+        return self._decide((ask,), now_s)[0]
 
     def decide_batch(
         self, requests: Sequence[DecideRequest], times_s: Sequence[float]
     ) -> list[DecideResponse]:
         asks = checks.batch(requests)
         with self.batch(asks) as decide:
-            return [decide(*each) for each in zip(asks, times_s, strict=True)]
+            return [decide([ask], at_s)[0] for ask, at_s in zip(asks, times_s, strict=True)]
 
     @contextmanager
-    def batch(self, asks: Sequence[Ask]) -> Iterator[Callable[[Ask, float], DecideResponse]]:
-        """Admits what `checks.batch` returned, and gives the call that decides each.
+    def batch(self, asks: Sequence[Ask]) -> Iterator[DecidePart]:
+        """Admits what `checks.batch` returned, and gives the call that decides each part.
 
         Other events may come between those calls, so the batch's room is reserved.
         """
@@ -122,16 +143,18 @@ class Controller:
         reserved = self.books.check_room([ask.key for ask in asks] + reported)
         busy_s: dict[str, float] = {}  # until the last task placed on each terminal ends
 
-        def decide(ask: Ask, now_s: float) -> DecideResponse:
-            terminal, state = ask.key[0], ask.state
-            if state.queue_s is None:
-                return self._decide(ask, now_s)
-            if terminal in busy_s:
-                state.free_cpu_share, state.queue_s = 0.0, busy_s[terminal]
-            response = self._decide(ask, now_s)
-            if response.placement == task_pb2.PLACEMENT_LOCAL:
-                busy_s[terminal] = response.predicted_delay_s
-            return response
+        def decide(part: Sequence[Ask], now_s: float) -> list[DecideResponse]:
+            responses = []
+            for run in _runs(part):
+                timed = [ask for ask in run if ask.state.queue_s is not None]
+                for ask in timed:
+                    if ask.key[0] in busy_s:
+                        ask.state.free_cpu_share, ask.state.queue_s = 0.0, busy_s[ask.key[0]]
+                responses += (answered := self._decide(run, now_s))
+                for ask, response in zip(run, answered, strict=True) if timed else ():
+                    if ask.state.queue_s is not None and response.placement == PLACEMENT_LOCAL:
+                        busy_s[ask.key[0]] = response.predicted_delay_s
+            return responses
 
         self.books.reserved_keys += reserved
         try:
@@ -139,25 +162,33 @@ class Controller:
         finally:
             self.books.reserved_keys -= reserved
 
-    def _decide(self, ask: Ask, now_s: float) -> DecideResponse:
-        self.advance(now_s)
-        books = self.books
-        acknowledged = books.apply_reports(ask.reports, now_s) if ask.reports else None
-        task = books.remember(ask.key, ask.service, ask.deadline_s, now_s)
+    def _admit(self, ask: Ask, now_s: float) -> tuple[Task, bool]:
+        """The request's task, and whether it needs a decision. If not, it has its reply."""
+        task = self.books.remember(ask.key, ask.service, ask.deadline_s, now_s)
         if task.asked is not None:
-            response = task.response()
-        else:
-            task.asked, task.node_decides = ask.identity, ask.will_not_report
-            task.deadline_s, task.due_s = ask.deadline_s, now_s + ask.deadline_s
-            books.totals.open_tasks += not task.counted
-            if task.counted or task.node is not None:
-                response = self.decider.acknowledge(task, ask)
-            else:
-                task.terminal_hz = ask.state.speed_hz or 0.0
-                response = self.decider.decide(task, ask, now_s)
+            return task, False
+        task.asked, task.node_decides = ask.identity, ask.will_not_report
+        task.deadline_s, task.due_s = ask.deadline_s, now_s + ask.deadline_s
+        self.books.totals.open_tasks += not task.counted
+        if task.counted or task.node is not None:
+            self.decider.acknowledge(task, ask)
+            return task, False
+        task.terminal_hz = ask.state.speed_hz or 0.0
+        return task, True
+
+    def _decide(self, run: Sequence[Ask], now_s: float) -> list[DecideResponse]:
+        self.advance(now_s)
+        reports = run[0].reports
+        acknowledged = self.books.apply_reports(reports, now_s) if reports else None
+        admitted = [(ask, *self._admit(ask, now_s)) for ask in run]
+        asked = [(task, ask) for ask, task, is_new in admitted if is_new]
+        responses = self.decider.decide(asked, now_s)
+        if len(asked) < len(run):
+            decided = iter(responses)
+            responses = [next(decided) if new else task.response() for _, task, new in admitted]
         if acknowledged:
-            response.acknowledged.extend(acknowledged)
-        return response
+            responses[0].acknowledged.extend(acknowledged)
+        return responses
 
     def report(self, reports: terminal_pb2.Reports, now_s: float) -> list[int]:
         checks.nested("reports", reports, checks.reports)

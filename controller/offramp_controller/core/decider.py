@@ -2,7 +2,7 @@
 
 import math
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from offramp.v1 import task_pb2
@@ -15,7 +15,7 @@ from offramp_controller.core.kernels.records import LOCAL, OFFLOAD, REJECT
 from offramp_controller.core.policy import NamedPolicy, View, checked_choice
 from offramp_controller.core.replies import Place
 from offramp_controller.core.settings import Settings
-from offramp_controller.core.task_writer import TaskWriter
+from offramp_controller.core.task_writer import Packed, TaskWriter
 from offramp_controller.core.tasks import Key, Task
 
 _AT_RISK = 0.9  # of the deadline
@@ -54,22 +54,29 @@ class Decider:
         self.on_policy_error: Callable[[Exception], None] = lambda error: None
         self.on_placed: Callable[[Placed], None] | None = None
         self._books = books
-        self._settings = settings
         self._epoch = epoch
         self._waiting: list[tuple[Task, _Draft]] = []
         self._explained: deque[Task] = deque()
-        self._writer = TaskWriter(books.nodes.belief, books, settings)
+        self._writer = TaskWriter(books, settings)
 
-    def _current_writer(self) -> TaskWriter:
-        if self._writer.belief is not self._books.nodes.belief:
-            self._writer = TaskWriter(self._books.nodes.belief, self._books, self._settings)
-        return self._writer
+    def decide(self, asked: Sequence[tuple[Task, Ask]], now_s: float) -> list[DecideResponse]:
+        """Book each task in turn, or leave it waiting in the window with PLACEMENT_DEFERRED.
 
-    def decide(self, task: Task, ask: Ask, now_s: float) -> DecideResponse:
-        """Book a task, or leave it waiting in the window with PLACEMENT_DEFERRED."""
-        nodes, writer = self._books.nodes, self._current_writer()
-        priority = writer.priority(ask)
-        work_cycles = writer.write(ask, task.handle, priority)
+        All are packed, then all chosen for, then all answered. A model and Python crowd each
+        other out of the processor's caches, so the less that runs between choices, the better.
+        """
+        pack, choose = self._writer.pack, self._choose
+        packed = [(task, ask, pack(ask, task.handle)) for task, ask in asked]
+        chosen = [choose(task, ask, each, now_s) for task, ask, each in packed]
+        return [
+            task.response() if answer[0] == OFFLOAD else self._place(task, draft, answer, now_s)
+            for task, draft, answer in chosen
+        ]
+
+    def _choose(
+        self, task: Task, ask: Ask, packed: Packed, now_s: float
+    ) -> tuple[Task, _Draft, Answer]:
+        nodes, priority = self._books.nodes, self._writer.write(ask, packed)
         while (options := readings.begin(nodes.belief, now_s)) < 0:
             nodes.make_room()
         belief, node, share = nodes.belief, LOCAL, 1.0
@@ -78,38 +85,45 @@ class Decider:
             if error is not None:
                 self.on_policy_error(error)
         answer, handles = readings.conclude(belief, node, share, self._books.totals.masks)
-        places = nodes.places
-        others = [places[handle] for handle in handles if handle != REJECT]
+        others = [nodes.places[handle] for handle in handles if handle != REJECT]
         explanations = self._explanations() if ask.explain else b""
-        draft = work_cycles, now_s, priority, self.policy.revision, others, explanations
+        revision = self.policy.revision
+        draft = packed.work_cycles, now_s, priority, revision, others, explanations
         if answer[0] == OFFLOAD:
-            return self._defer(task, draft, now_s)
-        return self._place(task, draft, answer, now_s)
+            self._defer(task, draft, now_s)
+        elif answer[0] >= 0:
+            self._booked(task, answer[0])
+        return task, draft, answer
+
+    def _booked(self, task: Task, handle: int) -> None:
+        node = task.node = self._books.nodes.by_handle[handle]
+        if not node.incarnation:
+            row = self._books.nodes.belief.nodes[handle]
+            task.unqueued = bool(row["count"] <= row["cores"])
 
     def _reply(self, task: Task, draft: _Draft, place: Place) -> DecideResponse:
         _, _, priority, revision, others, explanations = draft
         parts = replies.signature(revision, self._epoch) + place.as_choice + explanations
         return replies.reply(parts + replies.fallbacks(others, place), task.key, priority)
 
-    def _defer(self, task: Task, draft: _Draft, now_s: float) -> DecideResponse:
+    def _defer(self, task: Task, draft: _Draft, now_s: float) -> None:
         self._waiting.append((task, draft))
         self.closes_s = float(self._books.nodes.belief.site["closes_s"][0])
         if self.closes_s <= now_s or len(self._waiting) >= limits.TASKS_PER_WINDOW:
             self.close_window(now_s, asking=task)
-            return task.response()
-        response = self._reply(task, draft, replies.WINDOW)
-        response.closes_clock_s = self.closes_s
-        task.reply = response.SerializeToString()
-        return response
+        else:
+            response = self._reply(task, draft, replies.WINDOW)
+            response.closes_clock_s = self.closes_s
+            task.reply = response.SerializeToString()
 
-    def acknowledge(self, task: Task, ask: Ask) -> DecideResponse:
+    def acknowledge(self, task: Task, ask: Ask) -> None:
         """Answer for a task that a node holds already, or that has ended, and book nothing."""
         place = task.node.place if task.node else replies.NOWHERE
         parts = replies.signature(self.policy.revision, self._epoch) + place.as_choice
-        response = replies.reply(parts, task.key, self._current_writer().priority(ask))
+        priority = self._writer.scored(ask) if ask.priority is None else ask.priority
+        response = replies.reply(parts, task.key, priority)
         response.cpu_share = 1.0
         task.reply = response.SerializeToString()
-        return response
 
     def close_window(self, now_s: float, asking: Task | None = None) -> None:
         belief = self._books.nodes.belief
@@ -118,7 +132,10 @@ class Decider:
         answers = belief.waiting[_ANSWERED][:count].tolist()
         for index in belief.order[:count].tolist():
             task, draft = waiting[index]
-            self._place(task, draft, self._unless_overtaken(task, answers[index]), now_s)
+            answer = self._unless_overtaken(task, answers[index])
+            if answer[0] >= 0:
+                self._booked(task, answer[0])
+            self._place(task, draft, answer, now_s)
             if task is not asking:
                 self.on_release(task, now_s)
 
@@ -149,11 +166,6 @@ class Decider:
             response.cpu_share, response.predicted_delay_s = share, predicted_s
             if predicted_s > _AT_RISK * (task.due_s - now_s):
                 response.at_risk = True
-        if handle >= 0:
-            node = task.node = books.nodes.by_handle[handle]
-            if not node.incarnation:
-                row = books.nodes.belief.nodes[handle]
-                task.unqueued = bool(row["count"] <= row["cores"])
         books.totals.decisions[place.placement] += 1
         books.totals.fallbacks += fell_back
         task.reply = response.SerializeToString()

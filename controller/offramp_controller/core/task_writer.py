@@ -1,12 +1,13 @@
-"""Writes a request into the belief, as the task to decide and its links."""
+"""Packs a request as the belief holds it: a TASK and its LINKs."""
 
 import struct
+from typing import NamedTuple
 
 import numpy as np
 
 from offramp_controller.core.ask import Ask
 from offramp_controller.core.books import Books
-from offramp_controller.core.kernels.records import TASK, Array, Belief
+from offramp_controller.core.kernels.records import LINK, TASK, Belief
 from offramp_controller.core.settings import Settings
 
 # The fields of a TASK that a request sets, in the record's order.
@@ -26,68 +27,75 @@ def _packer(record: np.dtype[np.void], names: tuple[str, ...]) -> struct.Struct:
     return struct.Struct(layout)
 
 
-_pack_task = _packer(TASK, _ASKED).pack_into
+_pack_task = _packer(TASK, _ASKED).pack
+_pack_link = _packer(LINK, ("uplink_bits_per_s", "node", "masked")).pack
+
+
+class Packed(NamedTuple):
+    task: bytes
+    links: bytes
+    work_cycles: float  # as declared, or else as estimated
 
 
 class TaskWriter:
-    """It serves one belief, so it is made anew when the arrays grow."""
-
-    def __init__(self, belief: Belief, books: Books, settings: Settings) -> None:
-        self.belief = belief
+    def __init__(self, books: Books, settings: Settings) -> None:
         self._nodes, self._learner = books.nodes, books.learner
         self._score, self._default_rate = settings.priority, settings.default_uplink_bits_per_s
-        self._task = belief.task.view(np.uint8).data
-        self._link_nodes, self._link_rates = belief.links["node"], belief.links["uplink_bits_per_s"]
-        self._link_node_at, self._link_rate_at = self._link_nodes.data, self._link_rates.data
-        self._means = belief.site[["mean_size_bytes", "mean_deadline_s"]]
+        self._handles, self._all_links = self._nodes.handles[:0], b""
+        self._view(self._nodes.belief)
 
-    def priority(self, ask: Ask) -> float:
-        if ask.priority is not None:
-            return ask.priority
-        mean_size_bytes, mean_deadline_s = self._means.item(0)
+    def _view(self, belief: Belief) -> None:
+        self._belief = belief
+        self._task, self._links = belief.task.view(np.uint8).data, belief.links.view(np.uint8).data
+        self._priority = belief.task["priority"]
+
+    def scored(self, ask: Ask) -> float:
+        """The priority of a request that has none. It depends on the tasks decided so far."""
+        site = self._nodes.belief.site[0]
         return float(
             self._score.score(
                 self._score.levels.get(ask.service, 0.5),
                 ask.size_bytes,
                 ask.deadline_s,
-                mean_size_bytes or ask.size_bytes,
-                mean_deadline_s or ask.deadline_s,
+                float(site["mean_size_bytes"]) or ask.size_bytes,
+                float(site["mean_deadline_s"]) or ask.deadline_s,
             )
         )
 
-    def _write_links(self, ask: Ask) -> int:
-        by_name, default = self._nodes.by_name, self._default_rate
-        node_at, rate_at, count = self._link_node_at, self._link_rate_at, 0
-        for name, rate in ask.links:
-            if name in by_name:
-                node_at[count] = by_name[name].handle
-                rate_at[count] = default if rate is None else rate  # type: ignore[call-overload]
-                count += 1
-        if not ask.reaches_all:
-            return count
+    def _with_the_rest(self, listed: bytes) -> bytes:
+        """A link to every node: as listed, or else at the default rate."""
         handles = self._nodes.handles
-        rates: Array | float = default
-        if count:
-            by_handle = np.full(len(self._link_rates), default)
-            by_handle[self._link_nodes[:count]] = self._link_rates[:count]
-            rates = by_handle[handles]
-        self._link_nodes[: len(handles)], self._link_rates[: len(handles)] = handles, rates
-        return len(handles)
+        if not listed and handles is self._handles:
+            return self._all_links
+        given, links = np.frombuffer(listed, LINK), np.zeros(len(handles), LINK)
+        rates = np.full(len(self._nodes.belief.nodes), self._default_rate)
+        rates[given["node"]] = given["uplink_bits_per_s"]
+        links["node"], links["uplink_bits_per_s"] = handles, rates[handles]
+        if not listed:
+            self._handles, self._all_links = handles, links.tobytes()
+        return links.tobytes()
 
-    def write(self, ask: Ask, handle: int, priority: float) -> float:
-        """Returns the task's work, as declared or else as estimated."""
+    def pack(self, ask: Ask, handle: int) -> Packed:
+        """It holds until the nodes change, or what has been learnt of them does."""
         state, service, learner = ask.state, ask.service, self._learner
-        work_cycles = ask.work_cycles or learner.work_cycles(
-            service, ask.size_bytes, ask.deadline_s
+        by_name, default = self._nodes.by_name, self._default_rate
+        links = b"".join(
+            [
+                _pack_link(default if rate is None else rate, by_name[name].handle, 0)
+                for name, rate in ask.links
+                if name in by_name
+            ]
         )
-        speed_hz = state.speed_hz or learner.terminal_hz(service, ask.key[0], bool(ask.work_cycles))
-        _pack_task(
-            self._task,
-            0,
+        if ask.reaches_all:
+            links = self._with_the_rest(links)
+        declared = ask.work_cycles
+        work_cycles = declared or learner.work_cycles(service, ask.size_bytes, ask.deadline_s)
+        speed_hz = state.speed_hz or learner.terminal_hz(service, ask.key[0], bool(declared))
+        task = _pack_task(
             ask.size_bytes,
             work_cycles,
             ask.deadline_s,
-            priority,
+            ask.priority or 0.0,
             speed_hz,
             state.energy_j_per_cycle,
             state.transmit_power_w,
@@ -99,6 +107,17 @@ class TaskWriter:
             self._nodes.services.get(service, 0),
             state.waiting_tasks,
             ask.can_run_locally,
-            self._write_links(ask),
+            len(links) // LINK.itemsize,
         )
-        return work_cycles
+        return Packed(task, links, work_cycles)
+
+    def write(self, ask: Ask, packed: Packed) -> float:
+        """Make it the belief's task, and return its priority."""
+        if self._belief is not self._nodes.belief:
+            self._view(self._nodes.belief)
+        task, links, _ = packed
+        self._task[: len(task)], self._links[: len(links)] = task, links
+        if ask.priority is not None:
+            return ask.priority
+        self._priority[0] = priority = self.scored(ask)
+        return priority

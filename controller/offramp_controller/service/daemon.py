@@ -14,7 +14,7 @@ from offramp.v1.terminal_pb2 import DecideRequest, DecideResponse
 from offramp_controller import toml_files
 from offramp_controller.core import checks
 from offramp_controller.core.ask import Ask
-from offramp_controller.core.controller import Controller
+from offramp_controller.core.controller import Controller, DecidePart
 from offramp_controller.core.policy import NamedPolicy
 from offramp_controller.core.refusals import BadRequest, WrongState
 from offramp_controller.core.tasks import Key, Task, key_of
@@ -154,7 +154,8 @@ class Daemon:
             times_s = self._times_of(asks)
             with self.controller.batch(asks) as decide:
                 if self.replaying:
-                    responses, waiting = list(map(decide, asks, times_s)), 0
+                    each = zip(asks, times_s, strict=True)
+                    responses, waiting = [decide([ask], at_s)[0] for ask, at_s in each], 0
                     self._replay_s = max(times_s, default=self._replay_s)
                 else:
                     responses, waiting = self._in_turns(asks, decide, deliver)
@@ -176,7 +177,7 @@ class Daemon:
     def _in_turns(
         self,
         asks: Sequence[Ask],
-        decide: Callable[[Ask, float], DecideResponse],
+        decide: DecidePart,
         deliver: Deliver,
     ) -> tuple[list[DecideResponse], int]:
         """Call it under the lock, which it lets go of now and then for heartbeats and others."""
@@ -185,7 +186,7 @@ class Daemon:
         while True:
             first, now_s, ends_s = len(responses), self._now_s(), time.perf_counter() + _TURN_S
             while part := asks[len(responses) : len(responses) + _TURN_TASKS]:
-                responses += [decide(ask, now_s) for ask in part]
+                responses += decide(part, now_s)
                 if time.perf_counter() >= ends_s:
                     break
             waiting += sum([self._defer(response, deliver) for response in responses[first:]])

@@ -24,7 +24,7 @@ from offramp_sim.run import Run
 
 _CALLS_IN_FLIGHT = 128
 _BATCH_TASKS = 512
-_PATIENCE_S, _PATIENCE = 0.002, 0.03  # the most that a task waits behind a call; of its deadline
+_PATIENCE_S, _PATIENCE = 0.002, 0.03  # the most that a task waits behind each call; of its deadline
 _LONGEST_REPORT_S = 3.0  # between reports, so that none comes after the daemon's grace period
 _LATE = 0.05  # of its deadline: a task sent later than this was held up by the harness
 _TOLERATED_LATE_SHARE = 0.01
@@ -117,7 +117,7 @@ class WallClock:
         if not self._unsent:
             return math.inf
         patience_s = min(_PATIENCE_S, _PATIENCE * self._unsent[0].deadline_s)
-        return self._arrivals_s[0] + (patience_s * self._speed if self._in_flight else 0.0)
+        return self._arrivals_s[0] + self._in_flight * patience_s * self._speed
 
     def _act(self, answered: _Answered, now_s: float) -> None:
         self._seen.add_call(answered.call_s, len(answered.responses))
