@@ -27,11 +27,11 @@ services:
       timeout: 15s
       start_period: 5m # the first start compiles the kernels
 
-  # An hour of terminals and nodes, at a tenth of the scenario's pace; then it starts again.
+  # An hour of terminals and nodes, slowed to 100 tasks a second for a small host; then it starts again.
   harness:
     <<: *offramp
     command: >-
-      replay --scenario reference --target controller:50051 --duration 360 --speed 0.1
+      replay --scenario reference --target controller:50051 --duration 144 --speed 0.04
       --metrics 0.0.0.0:9465 --insecure
     depends_on:
       controller: { condition: service_healthy }
