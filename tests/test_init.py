@@ -117,3 +117,11 @@ def test_check_names_the_cause_and_goes_on(name, content, message):
     Path(name).write_bytes(content.encode() if isinstance(content, str) else content)
     code, out, error = call(f"check {name} reference")
     assert (code, message in error, "reference is a valid scenario" in out) == (1, True, True)
+
+
+def test_raycloudsim_runs_in_its_own_units(public_data):
+    trace = f"--trace {shlex.quote(str(public_data / 'raycloudsim' / '25N50E-testset.csv'))}"
+    call(f"init {trace} --map size=TaskSize:Mbit --map deadline=DDL --map uplink=TransBitRate:Mbps")
+    figures = result(f"simulate --scenario scenario.toml {trace} --policy greedy")
+    assert (figures["tasks"], figures["violations"]) == (800, 0)
+    assert 5 < figures["mean_delay_s"] < 60

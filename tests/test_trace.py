@@ -57,6 +57,7 @@ def at(*times):
         "Time (ms),SIZE [KB],work_kcycles\n0,0.1,2.0005\n250,0.3,4\n1500,0.2,9\n".replace(
             "2.0005", "2000.5 cycles"
         ),
+        CLEAN.replace("0.25", "\ufefftime,size,work\n0.25"),
         CLEAN.replace("0.25", "time,size,work\n0.25"),
         'time,size,work,note\n0,100,2000.5,"two\nlines"\n0.25,300,4000,\n1.5,200,9000,\n',
         at(1773732600.1, 1773732600.35, 1773732601.6),
@@ -106,6 +107,7 @@ def test_files_as_people_save_them_read_like_a_clean_one(tmp_path, content):
         ("time\n2026-01-31 10:00\n2026-02-30 10:00\n", "row 3, column 'time'.*day"),
         ("time\n1773732600\n0\n", "row 3, column 'time'.*days before row 2"),
         ("time,size (ms)\n0,1\n", "column 'size \\(ms\\)'.*expected a size.*not a time"),
+        ("time,size (Mb)\n0,1\n", "B for bytes or bit for bits"),
         ("time,size\n0,5 ms\n", "row 2, column 'size'.*not a time"),
         ('time,note\n0,"open\n1,b\n2,c\n', "row 2: a quote opens here"),
         ('time,note\n0,"a\nb"\n\nsoon,c\n', "row 5, column 'time'"),

@@ -12,6 +12,7 @@ from offramp_sim.replay.harness import replay
 from offramp_sim.run import Run
 from offramp_sim.scenario import BUILT_IN, load_scenario
 from offramp_sim.variations import slowed
+from offramp_trainer.experiments.cases import suite_cases
 from worlds import built_in, plain, play, scripted
 
 
@@ -81,3 +82,15 @@ def test_a_wrong_file_names_the_cause(links, content, message):
     links["files"][0].write_text(content)
     with pytest.raises(OfframpError, match=message):
         Run(plain(links=links))
+
+
+def test_the_public_uplinks_keep_their_packets_and_become_a_case(public_data):
+    run = suite_cases(0.1, public_data)["measured-uplinks"]
+    files = run.scenario.links.files
+    as_measured = built_in(links={"model": "measured", "files": files})
+    for file, rates, scaled in zip(
+        files, as_measured.uplinks.rates, run.uplinks.rates, strict=True
+    ):
+        ticks = file.read_text().split()
+        assert rates.mean() == pytest.approx(len(ticks) * 12_000 / (int(ticks[-1]) / 1000))
+        assert (scaled.mean(), scaled.min()) == (pytest.approx(1e8), 0)

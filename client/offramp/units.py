@@ -93,7 +93,8 @@ def _unit(name: str, wanted: Dimension, any_case: bool) -> Fraction | int:
     if name in wanted.units:
         return wanted.units[name]
     # Only with "b" does the case carry a meaning: a bit, or a byte.
-    if re.fullmatch(r"[A-Za-z]{0,2}[bB](/s)?", name) and not (any_case and "/" not in name):
+    caseless = any_case and "/" not in name and (name.islower() or name.isupper())
+    if re.fullmatch(r"[A-Za-z]{0,2}[bB](/s)?", name) and not caseless:
         if wanted in (SIZE, BIT_RATE):
             raise ValueError("write B for bytes or bit for bits, as in kB and Mbit")
     elif wanted not in (ENERGY, ENERGY_PER_WORK, POWER):  # where m and M both occur
@@ -110,7 +111,7 @@ def _unit(name: str, wanted: Dimension, any_case: bool) -> Fraction | int:
 def scale(text: str, wanted: Dimension, any_case: bool = False) -> Fraction:
     """The size of a unit (`ms`), a number (`4`) or both (`4 kB`). ValueError gives the cause.
 
-    With `any_case`, `kb` is taken for `kB`.
+    With `any_case`, `kb` is taken for `kB`, though `Mb` stays ambiguous.
     """
     match = _QUANTITY.fullmatch(text.strip())
     number, name = match.groups() if match else ("", "")

@@ -66,7 +66,7 @@ def compare(
         print(f"Tuned: {name}")
     if least:
         print(f"Hindsight bound on the drop rate: {least.text()}")
-    if seeds > 1 and all(figures == results[specs[0]][0] for figures in results[specs[0]]):
+    if seeds > 1 and all(each == figures[0] for figures in results.values() for each in figures):
         print("The seeds drew nothing, so the intervals say nothing of how other days would go.")
     if counts:
         print(recorded.summary(counts))

@@ -82,7 +82,8 @@ class DelimitedTable(Table):
             plain = len(rows) == len(records) and set(map(len, records)) == {width}
             if plain:
                 columns = [[cells[place] for cells in records] for place in places]
-                plain = {"", self.header[places[0]]}.isdisjoint(map(str.strip, columns[0]))
+                name = self.header[places[0]]
+                plain = {"", name, f"\ufeff{name}"}.isdisjoint(map(str.strip, columns[0]))
             if not plain:
                 rows, records = self._tidied(records, first)
                 columns = [[cells[place] for cells in records] for place in places]
