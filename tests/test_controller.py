@@ -315,3 +315,15 @@ def test_a_batch_gets_the_replies_that_its_tasks_would_get_one_by_one(policy):
     assert replies == [alone.decide(each, 1.0) for each in requests]
     assert len({reply.node for reply in replies}) > 1
     assert together.status(1.0) == alone.status(1.0)
+
+
+def test_calls_decided_together_are_refused_one_by_one(monkeypatch):
+    monkeypatch.setattr("offramp_controller.core.limits.REMEMBERED_TASKS", 3)
+    story = Story("a")
+    requests = [request(1), request(1, work_cycles=5), request(2), request(3), request(4)]
+    answers = story.controller.decide_each([checks.decide(each) for each in requests], 0.0)
+    kinds = [type(answer).__name__ for answer in answers]
+    assert kinds == [*("DecideResponse", "BadRequest"), *["DecideResponse"] * 2, "LimitReached"]
+    assert [answers[i].key.task_id for i in (0, 2, 3)] == ["1", "2", "3"]
+    assert story.booked() == {"a": 3}
+    assert story.controller.books.reserved_keys == 0

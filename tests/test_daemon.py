@@ -211,3 +211,14 @@ def test_a_stall_of_the_daemon_is_not_taken_for_its_nodes_silence():
         assert last.placement == LOCAL
     finally:
         daemon.stop()
+
+
+def test_callers_that_wait_for_the_lock_together_each_get_their_own_answer(serve):
+    daemon = serve(policy="least-loaded", nodes=[NODE]).daemon
+    daemon.decide(request("taken"), print)
+    asks = [*map(request, range(20)), request("taken", work_cycles=1)]
+    with ThreadPoolExecutor(len(asks)) as pool, daemon.locked():
+        *calls, refused = [pool.submit(daemon.decide, ask, print) for ask in asks]
+        eventually(lambda: len(daemon._calls) == len(asks))
+    assert [call.result().key.task_id for call in calls] == [str(i) for i in range(20)]
+    assert "another service, size or work" in str(refused.exception())

@@ -14,6 +14,7 @@ Times never run backwards. The caller keeps calls from overlapping.
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
+from offramp.errors import OfframpError
 from offramp.v1 import node_pb2, operator_pb2, terminal_pb2
 from offramp.v1.task_pb2 import PLACEMENT_LOCAL
 from offramp.v1.terminal_pb2 import DecideRequest, DecideResponse
@@ -116,13 +117,29 @@ class Controller:
 
     def decide(self, request: DecideRequest, now_s: float) -> DecideResponse:
         """The reply is PLACEMENT_DEFERRED until `decider.on_release` is called with the task."""
-        return self.decide_checked(checks.decide(request), now_s)
+        (answer,) = self.decide_each([checks.decide(request)], now_s)
+        if isinstance(answer, OfframpError):
+            raise answer
+        return answer
 
-    def decide_checked(self, ask: Ask, now_s: float) -> DecideResponse:
-        """`decide`, for a caller that has run `checks.decide` outside its lock."""
-        self._check(ask, {})
-        self.books.check_room((ask.key, *_reported(ask.reports)))
-        return self._decide((ask,), now_s)[0]
+    def decide_each(self, asks: Sequence[Ask], now_s: float) -> list[DecideResponse | OfframpError]:
+        """`decide` for separate calls that have passed `checks.decide`: a reply or refusal each."""
+        earlier: dict[Key, tuple[str, float, float]] = {}
+        refusals: dict[Ask, OfframpError] = {}
+        reserved = 0
+        for ask in asks:
+            try:
+                new = self.books.check_room((ask.key, *_reported(ask.reports)))
+                self._check(ask, earlier)
+            except OfframpError as error:
+                refusals[ask] = error
+            else:
+                reserved += new
+                self.books.reserved_keys += new
+        self.books.reserved_keys -= reserved
+        admitted = [ask for ask in asks if ask not in refusals]
+        responses = (response for run in _runs(admitted) for response in self._decide(run, now_s))
+        return [refusals.get(ask) or next(responses) for ask in asks]
 
     def decide_batch(
         self, requests: Sequence[DecideRequest], times_s: Sequence[float]

@@ -4,9 +4,10 @@ import logging
 import secrets
 import threading
 import time
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 
 from offramp.errors import OfframpError
 from offramp.v1 import replay_pb2, task_pb2
@@ -46,6 +47,23 @@ def _fill_in(response: DecideResponse, task: Task) -> None:
     response.acknowledged.extend(acknowledged)
 
 
+@dataclass(slots=True)
+class _Call:
+    """One caller's task, which another caller's thread may decide."""
+
+    began_s: float
+    ask: Ask
+    deliver: Deliver
+    answered: bool = False
+    response: DecideResponse | None = None
+    error: Exception | None = None
+
+    def result(self) -> DecideResponse | None:
+        if self.error:
+            raise self.error
+        return self.response
+
+
 class Daemon:
     def __init__(self, config: Config, clock: Callable[[], float] = time.monotonic) -> None:
         self.config = config
@@ -61,6 +79,7 @@ class Daemon:
         self._reloading = threading.Lock()
         self._stopping = False
         self._waiters: dict[Key, list[tuple[DecideResponse, Deliver]]] = defaultdict(list)
+        self._calls: deque[_Call] = deque()
         self._logged_s = -_ERROR_LOG_INTERVAL_S
         self.decision_log = (
             DecisionLog(config.decision_log, self._origin_s) if config.decision_log else None
@@ -135,14 +154,35 @@ class Daemon:
 
     def decide(self, request: DecideRequest, deliver: Deliver) -> DecideResponse | None:
         """The reply; or None, and `deliver` gets it when the task's window closes."""
-        began_s = time.perf_counter()
-        ask = checks.decide(request)
-        with self._lock:
-            now_s = self._time_of(ask, self._now_s())
-            response = self.controller.decide_checked(ask, now_s)
-            self._replay_s = now_s
-            self.latency_s.observe(time.perf_counter() - began_s)
-            return None if self._defer(response, deliver) else response
+        call = _Call(time.perf_counter(), checks.decide(request), deliver)
+        if call.ask.clock_s is not None:
+            with self._lock:
+                self._answer([call], self._time_of(call.ask, self._now_s()))
+            return call.result()
+        # Whoever gets the lock decides for those that wait too, while the caches are warm.
+        self._calls.append(call)
+        while not call.answered:
+            with self._lock:
+                if not call.answered:
+                    count = min(len(self._calls), _TURN_TASKS)
+                    self._answer([self._calls.popleft() for _ in range(count)], self._now_s())
+        return call.result()
+
+    def _answer(self, calls: Sequence[_Call], now_s: float) -> None:
+        try:
+            answers = self.controller.decide_each([call.ask for call in calls], now_s)
+            for call, answer in zip(calls, answers, strict=True):
+                if isinstance(answer, OfframpError):
+                    call.error = answer
+                    continue
+                self._replay_s = now_s
+                self.latency_s.observe(time.perf_counter() - call.began_s)
+                call.response = None if self._defer(answer, call.deliver) else answer
+        except Exception as error:  # a fault of ours, which no caller may wait on for ever
+            for call in calls:
+                call.error = error
+        for call in calls:
+            call.answered = True
 
     def decide_batch(
         self, requests: Sequence[DecideRequest], deliver: Deliver
