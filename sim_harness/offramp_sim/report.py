@@ -2,21 +2,35 @@
 
 import io
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from html import escape
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from offramp.files import write_atomically
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 _STYLE = """
 body { font: 16px/1.5 system-ui, sans-serif; color: #1c2430; max-width: 60rem; margin: 2rem auto;
        padding: 0 1rem }
 table { border-collapse: collapse; margin: 1rem 0; font-variant-numeric: tabular-nums }
 th, td { padding: .3rem .7rem; border-bottom: 1px solid #d5dae1; text-align: right }
+td { white-space: nowrap }
+table { font-size: .875rem }
 th:first-child, td:first-child { text-align: left }
 svg { max-width: 100%; height: auto }
 div { overflow-x: auto }
 """
 _ACCENT, _PLAIN = "#1f6feb", "#9aa4b2"
+
+
+def plain_text() -> AbstractContextManager[None]:
+    """Within it, matplotlib reads no label as mathematics, and one figure gives one SVG."""
+    import matplotlib
+
+    return matplotlib.rc_context({"text.parse_math": False, "svg.hashsalt": "offramp"})
 
 
 class Report:
@@ -44,13 +58,11 @@ class Report:
         half_widths: Sequence[float] | None = None,
     ) -> None:
         """Bar charts side by side, by title. Each has a value for the same labels."""
-        import matplotlib
         from matplotlib.figure import Figure
 
         labels, accented = list(next(iter(panels.values()))), set(accented)
         colours = [_ACCENT if label in accented else _PLAIN for label in labels]
-        svg = io.StringIO()
-        with matplotlib.rc_context({"text.parse_math": False, "svg.hashsalt": "offramp"}):
+        with plain_text():
             figure = Figure(figsize=(9, 0.8 + 0.3 * len(labels)), layout="constrained")
             row = figure.subplots(1, len(panels), sharey=True, squeeze=False)[0]
             for axes, (title, values) in zip(row, panels.items(), strict=True):
@@ -60,6 +72,12 @@ class Report:
                 axes.margins(x=0.18, y=0.02)
                 axes.spines[["top", "right"]].set_visible(False)
             row[0].invert_yaxis()
+            self.figure(figure)
+
+    def figure(self, figure: "Figure") -> None:
+        """Add a figure that was drawn under `plain_text`."""
+        svg = io.StringIO()
+        with plain_text():
             figure.savefig(svg, format="svg", metadata={"Date": None})
         self._parts.append("<svg" + svg.getvalue().partition("<svg")[2])
 

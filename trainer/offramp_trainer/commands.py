@@ -12,19 +12,20 @@ import typer
 from offramp.errors import OfframpError, UsageError
 from offramp.output import print_table, printable
 from offramp_controller.policies import load_policy, named_bundle
-from offramp_controller.policies.bundle import Bundle, bundle_path
+from offramp_controller.policies.bundle import Bundle, Kind, bundle_path
 from offramp_sim.commands.options import Seed
 from offramp_sim.comparison import Comparison
 from offramp_sim.run import Run
 from offramp_sim.scenario import Scenario, load_scenario
 from offramp_sim.simulator import simulate
+from offramp_trainer.rosco.settings import LEARNERS, RoscoSettings
 
 _VERDICT_SEEDS = range(5)
 _VERDICT_TASKS = 50_000
 
 
 @contextmanager
-def _needs_train_extra() -> Iterator[None]:
+def needs_train_extra() -> Iterator[None]:
     try:
         yield
     except ModuleNotFoundError as error:
@@ -49,12 +50,10 @@ def _judge(tuned: bytes, start: str, scenario: Scenario) -> None:
 
 
 def train(
-    policy: Annotated[
-        Literal["d3qn", "bilevel"] | None, typer.Option(help="[that of --from, or d3qn]")
-    ] = None,
+    policy: Annotated[Kind | None, typer.Option(help="[that of --from, or d3qn]")] = None,
     out: Annotated[Path | None, typer.Option(help="The run's folder. [runs/POLICY]")] = None,
     scenario: Annotated[
-        str | None, typer.Option(metavar="NAME|FILE", help="[a mixture of many sites]")
+        str | None, typer.Option(metavar="NAME|FILE", help="[a mixture of sites, or the paper's]")
     ] = None,
     start: Annotated[
         str | None, typer.Option("--from", metavar="BUNDLE", help="Go on from this bundle.")
@@ -63,13 +62,17 @@ def train(
         Literal["shared", "per-device"],
         typer.Option(help="For bilevel: one actor, or one for each terminal of --scenario."),
     ] = "shared",
+    discount_per: Annotated[
+        Literal["decision", "slot"] | None,
+        typer.Option(help="For the learners of RoSCo's paper, which says both. [decision]"),
+    ] = None,
     updates: Annotated[int | None, typer.Option(min=1, help="How long to train.")] = None,
     seed: Seed = 0,
     device: Annotated[Literal["cpu", "cuda"], typer.Option(help="For the networks.")] = "cpu",
     resume: Annotated[bool, typer.Option("--resume", help="Go on with a stopped run.")] = False,
 ) -> None:
     """Learn a policy in the simulator."""
-    with _needs_train_extra():
+    with needs_train_extra():
         from offramp_trainer import training
         from offramp_trainer.bilevel.learner import BilevelSettings
         from offramp_trainer.export import make_bundle
@@ -79,7 +82,11 @@ def train(
     kind, site = policy or started or "d3qn", load_scenario(scenario) if scenario else None
     settings = default_settings(kind, fine_tuning=start is not None)
     settings = replace(settings, updates=updates or settings.updates)
-    if agents == "per-device":
+    if discount_per:
+        if not isinstance(settings, RoscoSettings):
+            raise UsageError(f"--discount-per is for {', '.join(LEARNERS)}, not for {kind}")
+        settings = replace(settings, discount_per=discount_per)
+    if (site and kind == "bilevel-paper") or (agents == "per-device" and kind != "bilevel-paper"):
         if not isinstance(settings, BilevelSettings) or site is None:
             raise UsageError("--agents per-device needs --policy bilevel and a --scenario")
         settings = replace(settings, own_agents=site.terminal_count)
@@ -96,7 +103,7 @@ def export(
     out: Annotated[Path | None, typer.Option(help="The bundle. [RUN.onnx]")] = None,
 ) -> None:
     """Make a bundle from a run, and check it against the torch model."""
-    with _needs_train_extra():
+    with needs_train_extra():
         from offramp_trainer import export as exporter
 
     out = out or Path(f"{run.resolve()}.onnx")

@@ -92,10 +92,11 @@ def make_bundle(checkpoint: Checkpoint) -> tuple[bytes, Metadata, int]:
         kind=plan.kind,
         features=FEATURES[plan.kind],
         weights=plan.home.weights,
-        scenario=plan.scenario.name if plan.scenario else "mixture",
+        scenario="mixture" if plan.on_mixture else plan.home.name,
         seed=plan.seed,
         updates=checkpoint.best_update,
         terminals=learner.terminals,
+        nodes=learner.nodes,
     )
     policy = named_bundle(
         Bundle(_with_metadata(model, metadata), "the export"), "the export"
@@ -126,7 +127,7 @@ def load_weights(learner: Learner, bundle: str) -> None:
         raise OfframpError(f"{bundle} is a {kind} bundle, so it cannot start a {learner.kind} run")
     stored = {tensor.name: tensor for tensor in onnx.load_from_string(content).graph.initializer}
     with torch.no_grad():
-        for name, weights in learner.model.named_parameters():
+        for name, weights in learner.model.state_dict().items():
             try:
                 weights.copy_(torch.tensor(onnx.numpy_helper.to_array(stored[name])))
             except (KeyError, RuntimeError):

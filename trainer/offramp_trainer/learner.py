@@ -18,6 +18,12 @@ Sites = Callable[[np.random.Generator], Scenario]
 Inputs = dict[str, Array]
 
 
+def seeded(seed: int, update: int = 0) -> np.random.Generator:
+    """Seed torch, and give the generator for the rest. A run that resumes meets new worlds."""
+    torch.manual_seed(seed)
+    return np.random.default_rng([seed, update])
+
+
 def training_runs(sites: Sites, random: np.random.Generator) -> Iterator[Run]:
     for _ in count():
         yield Run(sites(random), int(random.integers(TRAINING_SEEDS.start, TRAINING_SEEDS.stop)))
@@ -31,11 +37,12 @@ def validation_runs(sites: Sites, runs: int) -> list[Run]:
 class Learner(ABC):
     """`model` is what is exported. `parts` is what a checkpoint holds, the model among them."""
 
-    kind: ClassVar[str]
+    kind: str
     outputs: ClassVar[tuple[str, ...]]
     model: torch.nn.Module
     parts: dict[str, Any]
     terminals: tuple[str, ...] = ()  # those with an agent of their own
+    nodes: int | None = None  # the number that it fits, if only one
 
     @abstractmethod
     def copy_to_targets(self) -> None:

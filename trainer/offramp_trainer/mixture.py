@@ -194,10 +194,14 @@ def bilevel_site(random: Random, tasks: int) -> Scenario:
     return lasting(changed(scenario, arrivals={"rate_per_s": rate_per_s}), tasks)
 
 
-def own_site(random: Random, scenario: Scenario, tasks: int) -> Scenario:
-    """A user's site, at loads around its own. One whose nodes come and go is run whole."""
-    rate_per_s = scenario.arrivals.rate_per_s * _log_uniform(random, 0.8, 1.25)
-    scenario = changed(scenario, arrivals={"rate_per_s": rate_per_s})
+def same_site(random: Random, scenario: Scenario, tasks: int) -> Scenario:
+    """A site as it is. One whose nodes come and go is run whole."""
     if scenario.events or any(node.joins_at_s for node in scenario.nodes):
         return scenario
     return lasting(scenario, tasks, deadlines=8)
+
+
+def own_site(random: Random, scenario: Scenario, tasks: int) -> Scenario:
+    """A user's site, at loads around its own."""
+    rate_per_s = scenario.arrivals.rate_per_s * _log_uniform(random, 0.8, 1.25)
+    return same_site(random, changed(scenario, arrivals={"rate_per_s": rate_per_s}), tasks)

@@ -2,22 +2,33 @@
 
 from dataclasses import asdict, dataclass, replace
 from functools import partial
-from typing import Any, Literal
+from typing import Any
 
-import numpy as np
 import torch
 
 from offramp.errors import OfframpError
+from offramp_controller.policies.bundle import Kind
 from offramp_sim.run import Run
 from offramp_sim.scenario import Scenario, load_scenario
+from offramp_sim.variations import changed
 from offramp_trainer import mixture
 from offramp_trainer.bilevel.learner import Bilevel, BilevelSettings
+from offramp_trainer.bilevel.paper import BilevelPaper, PaperSettings
 from offramp_trainer.d3qn.learner import D3qn, D3qnSettings
-from offramp_trainer.learner import Learner, Sites, validation_runs
+from offramp_trainer.learner import Learner, Sites, seeded, validation_runs
+from offramp_trainer.rosco.learner import Rosco
+from offramp_trainer.rosco.settings import LEARNERS, RoscoSettings
 
-Kind = Literal["d3qn", "bilevel"]
+Settings = D3qnSettings | BilevelSettings | RoscoSettings
 
-_HOME_SCENARIOS = {"d3qn": "reference", "bilevel": "iot-busy"}
+_DEFAULTS: dict[str, Settings] = {
+    "d3qn": D3qnSettings(),
+    "bilevel": BilevelSettings(),
+    "bilevel-paper": PaperSettings(),
+    **LEARNERS,
+}
+_HOME_SCENARIOS = {"bilevel": "iot-busy", "bilevel-paper": "iot"}
+_MIXTURES = {"d3qn": mixture.d3qn_site, "bilevel": mixture.bilevel_site}
 _VALIDATION_RUNS = 12
 _VALIDATION_EPISODES = 2  # how many episodes long each of those is
 _FINE_TUNING = 0.2  # of the updates and of the learning rates
@@ -25,40 +36,59 @@ _FINE_TUNING = 0.2  # of the updates and of the learning rates
 
 @dataclass(frozen=True)
 class Plan:
-    settings: D3qnSettings | BilevelSettings
+    settings: Settings
     seed: int = 0
-    scenario: Scenario | None = None  # None: the built-in mixture of sites
+    scenario: Scenario | None = None  # None: the mixture of sites, or a paper's own site
     start: str | None = None  # the bundle that it starts from
 
     @property
     def kind(self) -> Kind:
-        return "d3qn" if isinstance(self.settings, D3qnSettings) else "bilevel"
+        match self.settings:
+            case RoscoSettings():
+                return self.settings.kind
+            case PaperSettings():
+                return "bilevel-paper"
+            case BilevelSettings():
+                return "bilevel"
+        return "d3qn"
+
+    @property
+    def on_mixture(self) -> bool:
+        return self.scenario is None and self.kind in _MIXTURES
 
     @property
     def home(self) -> Scenario:
         """Where the result is evaluated, and whose cost weights the bundle carries."""
-        return self.scenario or load_scenario(_HOME_SCENARIOS[self.kind])
+        scenario = self.scenario or load_scenario(_HOME_SCENARIOS.get(self.kind, "reference"))
+        if isinstance(self.settings, RoscoSettings):
+            return self.settings.site(scenario)
+        if isinstance(self.settings, PaperSettings):
+            return changed(scenario, printed={"paper": "bilevel"})
+        return scenario
 
     def sites(self, tasks: int) -> Sites:
-        if self.scenario:
-            return partial(mixture.own_site, scenario=self.scenario, tasks=tasks)
-        draw = mixture.d3qn_site if self.kind == "d3qn" else mixture.bilevel_site
-        return partial(draw, tasks=tasks)
+        if self.on_mixture:
+            return partial(_MIXTURES[self.kind], tasks=tasks)
+        draw = mixture.own_site if self.kind in _MIXTURES else mixture.same_site
+        return partial(draw, scenario=self.home, tasks=tasks)
 
     def validation(self) -> list[Run]:
         sites = self.sites(_VALIDATION_EPISODES * self.settings.episode_tasks)
         return validation_runs(sites, _VALIDATION_RUNS)
 
     def learner(self, device: str = "cpu", update: int = 0) -> Learner:
-        """A run that resumes at `update` meets new worlds, not its first ones again."""
+        if device == "cuda" and isinstance(self.settings, RoscoSettings):
+            raise OfframpError(f"--device cuda: {self.kind} learns on the CPU alone")
         if device == "cuda" and not torch.cuda.is_available():
             raise OfframpError("--device cuda: torch finds no usable GPU here")
-        torch.manual_seed(self.seed)
-        random = np.random.default_rng([self.seed, update])
+        random = seeded(self.seed, update)
         sites = self.sites(self.settings.episode_tasks)
         if isinstance(self.settings, D3qnSettings):
             return D3qn(self.settings, sites, random, device)
-        return Bilevel(self.settings, sites, random, device)
+        if isinstance(self.settings, RoscoSettings):
+            return Rosco(self.settings, [sites], self.seed, update)
+        learner = BilevelPaper if isinstance(self.settings, PaperSettings) else Bilevel
+        return learner(self.settings, sites, random, device)
 
     def as_dict(self) -> dict[str, Any]:
         return {
@@ -71,16 +101,14 @@ class Plan:
 
     @classmethod
     def from_dict(cls, stored: dict[str, Any]) -> "Plan":
-        kind = D3qnSettings if stored["kind"] == "d3qn" else BilevelSettings
+        settings = replace(_DEFAULTS[stored["kind"]], **stored["settings"])
         scenario = Scenario.model_validate(stored["scenario"]) if stored["scenario"] else None
-        return cls(kind(**stored["settings"]), stored["seed"], scenario, stored["start"])
+        return cls(settings, stored["seed"], scenario, stored["start"])
 
 
-def default_settings(kind: Kind, fine_tuning: bool) -> D3qnSettings | BilevelSettings:
-    if kind == "bilevel":
-        return BilevelSettings()
-    settings = D3qnSettings()
-    if not fine_tuning:
+def default_settings(kind: Kind, fine_tuning: bool) -> Settings:
+    settings = _DEFAULTS[kind]
+    if not (fine_tuning and isinstance(settings, D3qnSettings)):
         return settings
     return replace(
         settings,

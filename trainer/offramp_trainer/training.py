@@ -4,6 +4,8 @@ import copy
 import math
 import sys
 from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
 from pathlib import Path
 from statistics import fmean
 
@@ -23,6 +25,16 @@ _VALIDATIONS = 4  # in a whole run, but no closer together than `_LEAST_BETWEEN`
 _LEAST_BETWEEN = 1000  # updates, which is also the time between checkpoints
 _CURVE_EVERY = 100
 _VALIDATION_NOISE = 0.01  # within this much of the best cost, the later model is the safer one
+
+
+@contextmanager
+def denormals_flushed() -> Iterator[None]:
+    """They are slow, and far too small to matter."""
+    torch.set_flush_denormal(True)
+    try:
+        yield
+    finally:
+        torch.set_flush_denormal(False)
 
 
 def _resumed(plan: Plan, folder: Path, resume: bool) -> Checkpoint | None:
@@ -114,16 +126,10 @@ def train(plan: Plan, folder: Path, device: str = "cpu", resume: bool = False) -
         return checkpoint
     training = _Training(plan, folder, device, checkpoint)
     columns = (*Progress.get_default_columns(), MofNCompleteColumn())
-    torch.set_flush_denormal(True)  # they are slow, and far too small to matter
-    try:
-        with Progress(
-            *columns, console=Console(stderr=True), disable=not sys.stderr.isatty()
-        ) as bar:
-            line = bar.add_task(plan.kind, total=total, completed=training.checkpoint.update)
-            while training.checkpoint.update < total:
-                training.step()
-                bar.advance(line)
-    finally:
-        torch.set_flush_denormal(False)
-        training.close()
+    bar = Progress(*columns, console=Console(stderr=True), disable=not sys.stderr.isatty())
+    with closing(training), denormals_flushed(), bar:
+        line = bar.add_task(plan.kind, total=total, completed=training.checkpoint.update)
+        while training.checkpoint.update < total:
+            training.step()
+            bar.advance(line)
     return training.checkpoint

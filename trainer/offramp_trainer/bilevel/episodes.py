@@ -5,17 +5,23 @@ from typing import NamedTuple
 
 import numpy as np
 
-from offramp_controller.core.kernels import bilevel_features
-from offramp_controller.core.kernels.records import HELD, LOCAL, OFFLOAD, Array
+from offramp_controller.core.kernels.records import LOCAL, OFFLOAD, Array, Belief
 from offramp_sim.figures import Figures
 from offramp_sim.run import Run
 from offramp_sim.simulator import Simulation
-from offramp_trainer.kernels.harm import harms
-
-_NEIGHBOURS = 24  # the tasks around an offload that are run again without it
+from offramp_trainer.bilevel.rewards import printed_reward
+from offramp_trainer.seats import Seats
 
 # From states (B, features), terminals (B,) and masks (B, 2) to actions (B,).
 Act = Callable[[Array, Array, Array], Array]
+
+
+class Problem(NamedTuple):
+    """What the agents see, and what they are paid."""
+
+    features: tuple[str, ...]
+    observe: Callable[[Belief, Array], None]
+    rewards: Callable[[Simulation, Array], Array]  # from an ended run and its tasks, for each task
 
 
 class Episode(NamedTuple):
@@ -27,6 +33,7 @@ class Episode(NamedTuple):
     actions: Array
     rewards: Array
     figures: Figures
+    printed_reward: float  # of the whole episode
 
 
 class _Seat:
@@ -37,57 +44,37 @@ class _Seat:
         self.steps: list[tuple[Array, int, Array, float]] = []
         self.choice = (LOCAL, 1.0)
 
-    def _rewards(self) -> Array:
-        """Minus each decision's own part of the site's cost.
+    def move_on(self) -> bool:
+        return self.simulation.step(*self.choice)
 
-        That is its task's cost, and for an offload also what the task cost the others on its
-        node. What a local task costs its terminal's later tasks is left to the discounted return.
-        """
-        world, site = self.simulation.world, self.simulation.belief.site[0]
-        tasks = np.concatenate(self._tasks)
-        costs = world.tally.costs(tasks) - site["load_weight"] * tasks["penalty"]
-        held = np.zeros(_NEIGHBOURS, HELD)
-        for handle, node in enumerate(world.truth.queues[: len(world.specs)].copy()):
-            here = tasks["ran_on"] == handle
-            harm = np.zeros(here.sum())
-            harms(site, node, held, tasks[here], harm)
-            costs[here] += harm
-        rewards: Array = -costs / max(site["delay_weight"] + site["drop_weight"], 1e-9)
-        return rewards
-
-    def episode(self) -> Episode:
-        figures = self.simulation.world.finish()
+    def episode(self, problem: Problem) -> Episode:
+        figures, tasks = self.simulation.world.finish(), np.concatenate(self._tasks)
         states, terminals, masks, actions = map(np.array, zip(*self.steps, strict=True))
-        return Episode(states, terminals, masks, actions, self._rewards(), figures)
+        rewards = problem.rewards(self.simulation, tasks)
+        printed = printed_reward(figures, tasks)
+        return Episode(states, terminals, masks, actions, rewards, figures, printed)
 
 
-class Episodes:
+class Episodes(Seats[_Seat]):
     """Keeps `count` of the `runs` going. `finished` holds each episode, by its number."""
 
-    def __init__(self, runs: Iterator[Run], count: int) -> None:
-        self._seats = (_Seat(number, run) for number, run in enumerate(runs))
-        self.seats = [seat for _, seat in zip(range(count), self._seats, strict=False)]
+    def __init__(self, problem: Problem, runs: Iterator[Run], count: int) -> None:
+        super().__init__(_Seat, runs, count)
+        self._problem = problem
         self.finished: dict[int, Episode] = {}
 
     def step(self, act: Act) -> None:
         """Make one decision in every world."""
-        seats = []
-        for first in self.seats:
-            seat: _Seat | None = first
-            while seat and not seat.simulation.step(*seat.choice):
-                if seat.steps:
-                    self.finished[seat.number] = seat.episode()
-                seat = next(self._seats, None)
-            if seat:
-                seats.append(seat)
-        self.seats = seats
-        if not seats:
+        for seat in self.move_on():
+            if seat.steps:
+                self.finished[seat.number] = seat.episode(self._problem)
+        if not (seats := self.seats):
             return
-        states = np.empty((len(seats), len(bilevel_features.TERMINAL_FEATURES)), np.float32)
+        states = np.empty((len(seats), len(self._problem.features)), np.float32)
         masks = np.empty((len(seats), 2), np.bool_)
         for row, seat in enumerate(seats):
             belief = seat.simulation.belief
-            bilevel_features.terminal_features(belief, states[row])
+            self._problem.observe(belief, states[row])
             masks[row] = belief.task["local_allowed"][0], belief.task["options"][0]
         terminals = np.array([seat.simulation.terminal for seat in seats])
         for row, action in enumerate(act(states, terminals, masks).tolist()):

@@ -1,7 +1,7 @@
 """Learns `bilevel` by DDPG, with one actor for all terminals or an agent for each."""
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -11,13 +11,15 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from offramp_controller.core.kernels import bilevel_features
 from offramp_controller.core.kernels.records import LEAST_LOCAL_SHARE, Array
 from offramp_sim.figures import Figures
 from offramp_sim.run import Run
 from offramp_sim.world import terminal_name
-from offramp_trainer.bilevel.episodes import Episode, Episodes
+from offramp_trainer.bilevel.episodes import Episode, Episodes, Problem
 from offramp_trainer.bilevel.memory import Batch, Memory
 from offramp_trainer.bilevel.networks import OFFLOAD_ACTION, Actor, Critic
+from offramp_trainer.bilevel.rewards import own_rewards
 from offramp_trainer.learner import Inputs, Learner, Sites, training_runs
 
 _NEAR_TIE = 1e-4
@@ -44,6 +46,11 @@ class BilevelSettings:
 class Bilevel(Learner):
     kind = "bilevel"
     outputs = ("action",)
+    problem = Problem(
+        bilevel_features.TERMINAL_FEATURES, bilevel_features.terminal_features, own_rewards
+    )
+    actor_type: type[Actor] = Actor
+    critic_type: type[Critic] = Critic
     model: Actor
 
     def __init__(
@@ -51,9 +58,9 @@ class Bilevel(Learner):
     ) -> None:
         self.settings = settings
         self.terminals = tuple(map(terminal_name, range(settings.own_agents)))
-        agents = 1 + settings.own_agents
-        self.model = Actor(agents, settings.width).to(device)
-        self._critic = Critic(agents, settings.width).to(device)
+        agents, inputs = 1 + settings.own_agents, len(self.problem.features)
+        self.model = self.actor_type(agents, inputs, settings.width).to(device)
+        self._critic = self.critic_type(agents, inputs, settings.width).to(device)
         self._online = torch.nn.ModuleList([self.model, self._critic])
         self._targets = copy.deepcopy(self._online).requires_grad_(False)
         groups = [{"params": network.parameters()} for network in self._online]
@@ -65,12 +72,14 @@ class Bilevel(Learner):
             "optimiser": self._optimiser,
         }
         self._sites, self._random, self._device = sites, random, device
-        self._memory = Memory(agents, settings.memory)
+        self._memory = Memory(agents, inputs, settings.memory)
         self._mean_reward = 0.0
+        self.on_episode: Callable[[Episode], None] = lambda episode: None
 
     @cached_property
     def _episodes(self) -> Episodes:
-        return Episodes(training_runs(self._sites, self._random), self.settings.worlds)
+        runs = training_runs(self._sites, self._random)
+        return Episodes(self.problem, runs, self.settings.worlds)
 
     def copy_to_targets(self) -> None:
         self._targets.load_state_dict(self._online.state_dict())
@@ -98,7 +107,7 @@ class Bilevel(Learner):
     def _critic_loss(self, batch: Batch) -> Tensor:
         actor, critic = self._targets
         assert isinstance(actor, Actor)
-        next_action = Actor.action(*actor.heads(batch.next_state), batch.next_mask)
+        next_action = actor.action(*actor.heads(batch.next_state), batch.next_mask)
         future = self.settings.discount * critic(batch.next_state, next_action)
         target = batch.reward - self._mean_reward + future
         return functional.mse_loss(self._critic(batch.state, batch.action), target)
@@ -117,12 +126,15 @@ class Bilevel(Learner):
         loss: Tensor = (sign_loss - local + penalty).mean()
         return loss
 
+    def _rates(self, progress: float) -> tuple[float, float]:
+        left = 1 - progress
+        return self.settings.actor_rate * left, self.settings.critic_rate * left
+
     def _update(self, progress: float) -> dict[str, float]:
         settings = self.settings
         batch = self._memory.sample(settings.batch, self._random, self._device)
-        rates = (settings.actor_rate, settings.critic_rate)
-        for group, rate in zip(self._optimiser.param_groups, rates, strict=True):
-            group["lr"] = rate * (1 - progress)
+        for group, rate in zip(self._optimiser.param_groups, self._rates(progress), strict=True):
+            group["lr"] = rate
         actor_loss, critic_loss = self._actor_loss(batch.state), self._critic_loss(batch)
         self._optimiser.zero_grad()
         torch.autograd.backward(actor_loss + critic_loss)
@@ -132,31 +144,35 @@ class Bilevel(Learner):
                 old.lerp_(new, settings.soft_update)
         return {"actor_loss": actor_loss.item(), "critic_loss": critic_loss.item()}
 
+    def _remember(self, episode: Episode) -> None:
+        pull = 1.0 if self._memory.is_empty else 0.02
+        self._mean_reward += pull * (float(episode.rewards.mean()) - self._mean_reward)
+        self._memory.add(episode)
+
     def step(self, progress: float) -> dict[str, float]:
         scalars: dict[str, float] = {}
         while True:
             self._episodes.step(self._explore)
             for episode in self._episodes.finished.values():
-                pull = 1.0 if self._memory.is_empty else 0.02
-                self._mean_reward += pull * (float(episode.rewards.mean()) - self._mean_reward)
-                self._memory.add(episode)
+                self.on_episode(episode)
+                self._remember(episode)
                 figures = episode.figures
                 scalars = {"episode_cost": figures.cost, "episode_drop_rate": figures.drop_rate}
             self._episodes.finished.clear()
             if scalars or not self._memory.is_empty:
                 return scalars | self._update(progress)
 
-    def _played(self, runs: Sequence[Run]) -> list[Episode]:
-        episodes = Episodes(iter(runs), len(runs))
+    def played(self, runs: Sequence[Run]) -> list[Episode]:
+        episodes = Episodes(self.problem, iter(runs), len(runs))
         while episodes.seats:
             episodes.step(self._act)
         return [episodes.finished[number] for number in sorted(episodes.finished)]
 
     def play(self, runs: Sequence[Run]) -> list[Figures]:
-        return [episode.figures for episode in self._played(runs)]
+        return [episode.figures for episode in self.played(runs)]
 
     def recorded_inputs(self, runs: Sequence[Run]) -> list[Inputs]:
-        played, random = self._played(runs), np.random.default_rng(0)
+        played, random = self.played(runs), np.random.default_rng(0)
         states = np.concatenate([episode.states for episode in played])
         terminals = np.concatenate([episode.terminals for episode in played])
         return [

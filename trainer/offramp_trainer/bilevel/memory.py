@@ -6,10 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from offramp_controller.core.kernels.bilevel_features import TERMINAL_FEATURES
 from offramp_trainer.bilevel.episodes import Episode
-
-_WIDTH = len(TERMINAL_FEATURES)
 
 
 class Batch(NamedTuple):
@@ -25,8 +22,9 @@ class Batch(NamedTuple):
 class Memory:
     """A ring for each agent. Agent 0 gets every transition, and agent 1 + u those of terminal u."""
 
-    def __init__(self, agents: int, capacity: int) -> None:
-        self._rows = np.zeros((agents, capacity, 2 * _WIDTH + 4), np.float32)
+    def __init__(self, agents: int, features: int, capacity: int) -> None:
+        self._features = features
+        self._rows = np.zeros((agents, capacity, 2 * features + 4), np.float32)
         self._added = np.zeros(agents, np.int64)
 
     @property
@@ -51,6 +49,6 @@ class Memory:
         picks = random.integers(self._added.clip(1, capacity)[:, None], size=(agents, size))
         rows = torch.from_numpy(self._rows[np.arange(agents)[:, None], picks]).to(device)
         state, action, reward, next_state, next_mask = torch.split(
-            rows, [_WIDTH, 1, 1, _WIDTH, 2], dim=-1
+            rows, [self._features, 1, 1, self._features, 2], dim=-1
         )
         return Batch(state, action[..., 0], reward[..., 0], next_state, next_mask > 0)

@@ -6,7 +6,6 @@ from itertools import pairwise
 import torch
 from torch import Tensor, nn
 
-from offramp_controller.core.kernels.bilevel_features import TERMINAL_FEATURES
 from offramp_controller.core.kernels.records import LEAST_LOCAL_SHARE
 
 OFFLOAD_ACTION = -1.0
@@ -40,14 +39,16 @@ class Actor(nn.Module):
     action come from separate outputs, and the actor never has to pass through tiny shares.
     """
 
-    def __init__(self, agents: int, width: int) -> None:
+    outputs = 2
+
+    def __init__(self, agents: int, features: int, width: int) -> None:
         super().__init__()
-        self.layers = Agents(agents, len(TERMINAL_FEATURES), width, width, 2)
+        self.layers = Agents(agents, features, width, width, self.outputs)
 
     def heads(self, state: Tensor, agent: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """The leaning towards local execution, and the share before its tanh."""
         outputs = self.layers(state, agent)
-        return outputs[..., 0], outputs[..., 1]
+        return outputs[..., 0], outputs[..., -1]
 
     @staticmethod
     def share(raw: Tensor) -> Tensor:
@@ -68,13 +69,19 @@ class Actor(nn.Module):
 
 
 class Critic(nn.Module):
-    def __init__(self, agents: int, width: int) -> None:
+    action_inputs = 2
+
+    def __init__(self, agents: int, features: int, width: int) -> None:
         super().__init__()
-        self.layers = Agents(agents, len(TERMINAL_FEATURES) + 2, width, width, 1)
+        self.layers = Agents(agents, features + self.action_inputs, width, width, 1)
+
+    @staticmethod
+    def seen(action: Tensor) -> Tensor:
+        """The action as the network's inputs. All offloads are alike."""
+        local = (action > 0).to(action.dtype)
+        return torch.stack([2 * local - 1, local * (4 * action - 3)], dim=-1)
 
     def forward(self, state: Tensor, action: Tensor) -> Tensor:
-        """From (agents, B, features) and (agents, B) to Q (agents, B). All offloads are alike."""
-        local = (action > 0).to(state.dtype)
-        seen = torch.stack([2 * local - 1, local * (4 * action - 3)], dim=-1)
-        values: Tensor = self.layers(torch.cat([state, seen], dim=-1))
+        """From (agents, B, features) and (agents, B) to Q (agents, B)."""
+        values: Tensor = self.layers(torch.cat([state, self.seen(action)], dim=-1))
         return values[..., 0]

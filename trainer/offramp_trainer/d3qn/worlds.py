@@ -12,6 +12,7 @@ from offramp_sim.run import Run
 from offramp_sim.simulator import Simulation
 from offramp_trainer.d3qn.network import Network
 from offramp_trainer.kernels import visits
+from offramp_trainer.seats import Seats
 
 
 class _Seat:
@@ -29,7 +30,6 @@ class _Seat:
         return visits.Twins(threads, belief.nodes.copy(), belief.held.copy(), np.zeros(1, OPTION))
 
     def move_on(self) -> bool:
-        """Carry out the choice and bring the next task into view. False: there is none."""
         belief = self.simulation.belief
         more = self.simulation.step(self.choice)
         if self.simulation.belief is not belief:  # it has grown
@@ -37,12 +37,11 @@ class _Seat:
         return more
 
 
-class Worlds:
+class Worlds(Seats[_Seat]):
     """Keeps `count` of the `runs` going. `finished` holds the figures of each, by its number."""
 
     def __init__(self, runs: Iterator[Run], count: int, capacity: int, twin_life: float) -> None:
-        self._seats = (_Seat(number, run) for number, run in enumerate(runs))
-        self.seats = [seat for _, seat in zip(range(count), self._seats, strict=False)]
+        super().__init__(_Seat, runs, count)
         capacity = max(capacity, 16 * sum(seat.nodes for seat in self.seats))
         self.visits = np.zeros(capacity, visits.VISIT)
         self.states = np.zeros((capacity, 4, len(NODE_FEATURES)), np.float32)
@@ -52,22 +51,11 @@ class Worlds:
         self._row = 0
         self._serial = 1
 
-    def _move_on(self) -> None:
-        """Bring a task into view in every seat, giving a finished seat the next run."""
-        seats = []
-        for first in self.seats:
-            seat: _Seat | None = first
-            while seat and not seat.move_on():
-                if seat.simulation.world.truth.world["arrived"][0]:
-                    self.finished[seat.number] = seat.simulation.world.finish()
-                seat = next(self._seats, None)
-            if seat:
-                seats.append(seat)
-        self.seats = seats
-
     def step(self, network: Network, epsilon: float, random: np.random.Generator) -> None:
         """Make one decision in every world."""
-        self._move_on()
+        for seat in self.move_on():
+            if seat.simulation.world.truth.world["arrived"][0]:
+                self.finished[seat.number] = seat.simulation.world.finish()
         if self._row + sum(seat.nodes for seat in self.seats) > len(self.visits):
             self._row = 0
         first, starts = self._row, []

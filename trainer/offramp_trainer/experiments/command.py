@@ -5,27 +5,57 @@ from typing import Annotated, Literal
 
 import typer
 
+from offramp.errors import UsageError
 from offramp.output import printable
+from offramp_trainer.commands import needs_train_extra
 from offramp_trainer.experiments import suite
 from offramp_trainer.experiments.jobs import Workers
+from offramp_trainer.papers.budgets import BUDGETS
+
+Name = Literal[
+    "arrival-rate",
+    "terminals",
+    "convergence",
+    "mechanisms",
+    "ablation",
+    "bilevel",
+    "papers",
+    "suite",
+]
+_RESULTS = Path("results")
 
 
 def experiment(
-    name: Annotated[Literal["suite"], typer.Argument(help="The experiment.")],
+    name: Annotated[Name, typer.Argument(help="`papers` runs the six before it.")],
     budget: Annotated[
-        Literal["smoke", "standard"], typer.Option(help="`smoke` only shows that it runs.")
+        Literal["smoke", "standard", "paper"],
+        typer.Option(help="`smoke` only shows that it runs, and `paper` takes days."),
     ] = "standard",
     out: Annotated[Path | None, typer.Option(help="The folder. [results/NAME]")] = None,
     policy: Annotated[list[str] | None, typer.Option(help="Another policy to enter.")] = None,
     data: Annotated[
-        Path, typer.Option(envvar="OFFRAMP_DATA_DIR", help="The folder of public traces.")
+        Path, typer.Option(envvar="OFFRAMP_DATA_DIR", help="The suite's folder of public traces.")
     ] = Path("../shared/data"),
     scheduler: Annotated[
         str | None, typer.Option(metavar="ADDRESS", help="Run on this Dask scheduler's cluster.")
     ] = None,
 ) -> None:
     """Run an experiment on all cores. A stopped one resumes."""
-    out = out or Path("results", name)
-    with Workers(out / "cache", scheduler) as workers:
-        suite.suite(suite.BUDGETS[budget], out, data, policy or [], workers)
-    print(printable(f"The report and the CSV files are in {out}"))
+    if name == "suite" and budget not in suite.BUDGETS:
+        raise UsageError(f"the suite's budgets are {' and '.join(suite.BUDGETS)}, not {budget}")
+    folder = out or (_RESULTS if name == "papers" else _RESULTS / name)
+    with Workers((out or _RESULTS) / "cache", scheduler) as workers:
+        if name == "suite":
+            suite.suite(suite.BUDGETS[budget], folder, data, policy or [], workers)
+        else:
+            with needs_train_extra():
+                from offramp_trainer.papers import plans, run
+
+            folders = {each: folder / each for each in plans.PLANS}
+            run.run(
+                folders if name == "papers" else {name: folder},
+                BUDGETS[budget],
+                policy or [],
+                workers,
+            )
+    print(printable(f"The reports and the CSV files are in {folder}"))

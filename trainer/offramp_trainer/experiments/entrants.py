@@ -54,6 +54,12 @@ class Entrant:
         """False for a user's code, which may read files and modules that change."""
         return self.bundle is not None or not names_object(self.name)
 
+    def tuned(self, run: Run) -> "Entrant":
+        """With the parameters that suit `run`, if it is a rule that was given none."""
+        if self.bundle is not None or not self.cached:
+            return self
+        return Entrant(tuned(self.load(), run, quiet=True).name)
+
     def load(self) -> NamedPolicy:
         """A policy that remembers nothing of an earlier run."""
         if self.bundle is not None:
@@ -71,13 +77,9 @@ class Result(NamedTuple):
 
 def evaluate(run: Run, entrant: Entrant, seeds: Sequence[int], tune: bool) -> bytes:
     """The work of `simulated`, for a job that gets its entrant from another."""
-    name = entrant.name
-    if entrant.bundle is None and entrant.cached:
-        rule = entrant.load()
-        name = (tuned(rule, run, quiet=True) if tune else rule).name
-        entrant = Entrant(name)
+    entrant = entrant.tuned(run) if tune else entrant
     figures = [simulate(run.with_seed(seed), entrant.load().policy) for seed in seeds]
-    return json.dumps([name, [asdict(each) for each in figures]]).encode()
+    return json.dumps([entrant.name, [asdict(each) for each in figures]]).encode()
 
 
 def simulated(run: Run, entrant: Entrant, seeds: Sequence[int], tune: bool, case: str = "") -> Job:

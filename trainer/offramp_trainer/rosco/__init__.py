@@ -1,0 +1,1 @@
+"""RoSCo and the learners that its paper compares it with, as switches on one DQN."""
