@@ -5,6 +5,7 @@ import logging
 import socket
 import ssl
 import subprocess
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
 import grpc
@@ -12,11 +13,13 @@ import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 import offramp
+from offramp.access.command import token
 from offramp.access.credentials import Credentials
-from offramp.access.grants import AccessFile
+from offramp.access.grants import AccessFile, digest, parse_grants
 from offramp.access.guard import Guard
 from offramp.channel import open_channel
 from offramp.cli import main
+from offramp.errors import UsageError
 from offramp.v1 import agent_pb2, node_pb2, operator_pb2, replay_pb2, terminal_pb2
 from offramp.v1.agent_pb2_grpc import AgentServiceStub
 from offramp.v1.node_pb2_grpc import NodeServiceStub
@@ -256,3 +259,19 @@ def test_tokens_are_added_and_revoked_without_a_restart(tmp_path):
 def test_a_configuration_finds_credentials_beside_it(tmp_path):
     (tmp_path / "offramp.toml").write_text('version = 1\ntls_cert = "site.crt"')
     assert load_config(tmp_path / "offramp.toml").tls_cert == tmp_path / "site.crt"
+
+
+def test_new_tokens_keep_the_access_file_as_its_owner_set_it_up(tmp_path):
+    """Behind a link, readable by a group, saved as UTF-16, and added to by several at once."""
+    real, link = tmp_path / "real.toml", tmp_path / "access.toml"
+    real.write_text("version = 1\n", encoding="utf-16")
+    real.chmod(0o640)
+    link.symlink_to(real)
+    files = [tmp_path / f"{number}.token" for number in range(8)]
+    with ThreadPoolExecutor(8) as pool:
+        list(pool.map(lambda out: token(out, ["operator"], link), files))
+    assert link.is_symlink() and real.stat().st_mode & 0o777 == 0o640
+    listed = parse_grants(real.read_bytes(), real)
+    assert set(listed) == {digest(file.read_text().strip()) for file in files}
+    with pytest.raises(UsageError, match="only at the end"):
+        token(tmp_path / "any.token", ["terminal"], link, ["*-camera"])

@@ -2,22 +2,40 @@
 
 import os
 import secrets
+import stat
+from contextlib import suppress
 from pathlib import Path
 
 from offramp.errors import OfframpError
 
 
+def _inherit_access(draft: Path, old: os.stat_result) -> None:
+    if hasattr(os, "chown"):
+        for owner in (old.st_uid, -1):  # only root may give a file away, but the group may stay
+            with suppress(OSError):
+                os.chown(draft, owner, old.st_gid)
+                break
+    with suppress(OSError):  # some file systems have no modes
+        draft.chmod(stat.S_IMODE(old.st_mode))
+
+
 def write_atomically(path: Path, content: bytes | str) -> None:
-    """Leave `path` either as it was or with all of `content`."""
-    draft = path.parent / f".{path.name}.{secrets.token_hex(4)}"
+    """Leave `path` either as it was or with all of `content`. Its links and its access stay."""
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
+        real = Path(os.path.realpath(path))
+        old = path.stat() if path.exists() else None
+        if old and not stat.S_ISREG(old.st_mode):
+            raise OfframpError(f"cannot write {path}: it is there already, and is not a file")
+        real.parent.mkdir(parents=True, exist_ok=True)
+        draft = real.parent / f".{real.name}.{secrets.token_hex(4)}"
         try:
             with draft.open("xb") as file:
+                if old:
+                    _inherit_access(draft, old)
                 file.write(content.encode() if isinstance(content, str) else content)
                 file.flush()
                 os.fsync(file.fileno())
-            draft.replace(path)
+            draft.replace(real)
         finally:
             draft.unlink(missing_ok=True)
     except OSError as error:

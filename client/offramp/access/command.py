@@ -2,6 +2,8 @@
 
 import os
 import secrets
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Annotated, get_args
 
@@ -10,7 +12,7 @@ import typer
 from offramp import wire
 from offramp.access.grants import FORMAT_VERSION, Grant, Role, entry_for, parse_grants
 from offramp.errors import OfframpError, UsageError, suggest
-from offramp.files import read_bytes, write_atomically
+from offramp.files import read_bytes, text_encoding, write_atomically
 from offramp.output import note
 
 
@@ -20,6 +22,27 @@ def _write_secret(path: Path, token: str) -> None:
             file.write(f"{token}\n")
     except OSError as error:
         raise OfframpError(f"cannot write {path}: {error.strerror}") from None
+
+
+@contextmanager
+def _one_writer(path: Path) -> Iterator[None]:
+    """Lock the file's folder, where the system can, since the file itself gets replaced."""
+    with ExitStack() as stack:
+        with suppress(ImportError, OSError):
+            import fcntl
+
+            folder = os.open(path.resolve().parent, os.O_RDONLY)
+            stack.callback(os.close, folder)
+            fcntl.flock(folder, fcntl.LOCK_EX)
+        yield
+
+
+def _with_entry(path: Path, secret: str, grant: Grant) -> bytes:
+    old = read_bytes(path) if path.exists() else f"version = {FORMAT_VERSION}\n".encode()
+    parse_grants(old, path)
+    content = (old.decode(text_encoding(old)) + entry_for(secret, grant)).encode()
+    parse_grants(content, path)
+    return content
 
 
 def token(
@@ -39,18 +62,17 @@ def token(
         raise UsageError("--name: say which terminals or nodes the token speaks for")
     for each in name or ():
         wire.check_name("--name", each)
+        if "*" in each[:-1]:
+            raise UsageError(f"--name: a * may stand only at the end, found {each!r}")
     if out.resolve() == access_file.resolve():
         raise UsageError("the token and the access file must be two files")
-    content = f"version = {FORMAT_VERSION}\n".encode()
-    if access_file.exists():
-        content = read_bytes(access_file)
     secret = secrets.token_urlsafe(32)
-    content += entry_for(secret, Grant(frozenset(role), tuple(name or ()))).encode()
-    parse_grants(content, access_file)
-    _write_secret(out, secret)
-    try:
-        write_atomically(access_file, content)
-    except OfframpError:
-        out.unlink()
-        raise
+    with _one_writer(access_file):
+        content = _with_entry(access_file, secret, Grant(frozenset(role), tuple(name or ())))
+        _write_secret(out, secret)
+        try:
+            write_atomically(access_file, content)
+        except OfframpError:
+            out.unlink()
+            raise
     note(f"Wrote the token to {out}, and its hash to {access_file}.")

@@ -10,7 +10,7 @@ import grpc
 import typer
 
 from offramp.errors import OfframpError
-from offramp.files import read_bytes
+from offramp.files import read_bytes, text_encoding
 
 File = str | PathLike[str]
 
@@ -34,7 +34,8 @@ def _read_authority(path: Path) -> bytes:
 
 
 def _read_token(path: Path) -> str:
-    token = read_bytes(path).decode("utf-8-sig", errors="replace").strip()
+    content = read_bytes(path)
+    token = content.decode(text_encoding(content), errors="replace").strip()
     if not re.fullmatch(r"[A-Za-z0-9._~+/=-]{16,512}", token):
         raise OfframpError(
             f"{path}: expected only a token, of 16 to 512 letters, digits or ._~+/=-; "
