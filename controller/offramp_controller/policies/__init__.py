@@ -4,7 +4,7 @@ from offramp.errors import OfframpError, UsageError, suggest
 from offramp.imports import import_object, names_object
 from offramp_controller.core.policy import Choice, NamedPolicy, Policy, View, revision_of
 from offramp_controller.policies.bundle import SHIPPED, Bundle, Provider, bundle_path
-from offramp_controller.policies.rules import RULES, Rule
+from offramp_controller.policies.rules import RECORDED, RECORDED_NEEDS_A_TRACE, RULES, Rule
 from offramp_controller.policies.runners import runner
 
 __all__ = ["Choice", "NamedPolicy", "Policy", "View", "load_policy"]
@@ -31,6 +31,8 @@ def _users_policy(spec: str) -> Policy:
 
 def load_policy(spec: str, *, provider: Provider = "cpu", allow_code: bool = True) -> NamedPolicy:
     """From a rule's name, a shipped bundle's name, a bundle's path, or `module:object`."""
+    if spec == RECORDED:
+        raise UsageError(RECORDED_NEEDS_A_TRACE)
     if spec.partition(",")[0] in RULES:
         return named_rule(Rule.parse(spec))
     if names_object(spec):

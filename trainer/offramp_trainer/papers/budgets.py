@@ -1,9 +1,9 @@
 """How much training and testing an experiment gets."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 TASKS_PER_SLOT = 250  # at RoSCo's fixed arrival rate, which its episodes are counted in
-TEST_SEEDS = range(2000, 3000)  # seed i is trained under the number i, and tested from the ith
+TEST_SEEDS = range(2000, 3000)  # which no training, tuning or other figure uses
 
 
 @dataclass(frozen=True)
@@ -11,7 +11,7 @@ class Budget:
     name: str
     seeds: int
     episodes: int  # of each RoSCo learner, which makes one update a decision
-    episode_slots: int
+    episode_slots: float
     stage_episodes: int  # trained in one job; a stopped run loses no more
     test_slots: int
     bilevel_episodes: int  # of 40 epochs
@@ -21,18 +21,43 @@ class Budget:
 
     @property
     def episode_tasks(self) -> int:
-        return self.episode_slots * TASKS_PER_SLOT
+        return round(self.episode_slots * TASKS_PER_SLOT)
 
     @property
     def updates(self) -> int:
         return self.episodes * self.episode_tasks
 
 
-BUDGETS = {
-    budget.name: budget
-    for budget in (
-        Budget("smoke", 2, 4, 1, 4, 1, 4, 8, 1, whole=False),
-        Budget("standard", 5, 64, 5, 64, 50, 1000, 20, 20),
-        Budget("paper", 5, 1000, 200, 5, 200, 1000, 5, 100),
-    )
-}
+_STANDARD = Budget(
+    name="standard",
+    seeds=5,
+    episodes=64,
+    episode_slots=5,
+    stage_episodes=64,
+    test_slots=50,
+    bilevel_episodes=1000,
+    bilevel_worlds=20,
+    bilevel_test_episodes=20,
+)
+_SMOKE = replace(
+    _STANDARD,
+    name="smoke",
+    seeds=2,
+    episodes=4,
+    episode_slots=0.2,
+    test_slots=1,
+    bilevel_episodes=4,
+    bilevel_test_episodes=1,
+    whole=False,
+)
+_PAPER = replace(
+    _STANDARD,
+    name="paper",
+    episodes=1000,
+    episode_slots=200,
+    stage_episodes=20,
+    test_slots=200,
+    bilevel_worlds=5,
+    bilevel_test_episodes=100,
+)
+BUDGETS = {budget.name: budget for budget in (_SMOKE, _STANDARD, _PAPER)}

@@ -61,9 +61,13 @@ def _shown(key: str, values: Array) -> Array:
     return NAMES[key.removeprefix("printed_")].factor * values
 
 
-def _grid(rows: Sequence[tuple[str, str]], draw: Draw, x_label: str, height: float) -> Figure:
+def _grid(
+    rows: Sequence[tuple[str, str]], draw: Draw, x_label: str, height: float, share_y: bool
+) -> Figure:
     figure = Figure(figsize=(10, 0.7 + height * len(rows)), layout="constrained")
     for pair, row in zip(rows, figure.subplots(len(rows), 2, squeeze=False), strict=True):
+        if share_y and pair[0] == f"printed_{pair[1]}":
+            row[1].sharey(row[0])
         for key, axes in zip(pair, row, strict=True):
             axes.set_title(title(key, pair), loc="left", fontsize=11)
             axes.set_xlabel(x_label)
@@ -92,7 +96,7 @@ def along(lines: Lines, rows: Sequence[tuple[str, str]], x_label: str) -> Figure
                 _band(axes, line.points, _shown(key, line.values(key).T), styles[name])
                 axes.set_xticks(line.points)
 
-    return _legend(_grid(rows, draw, x_label, 2.8), styles)
+    return _legend(_grid(rows, draw, x_label, 2.8, share_y=True), styles)
 
 
 def bars(lines: Lines, rows: Sequence[tuple[str, str]]) -> Figure:
@@ -107,7 +111,7 @@ def bars(lines: Lines, rows: Sequence[tuple[str, str]]) -> Figure:
         axes.margins(x=0.15)
         axes.invert_yaxis()
 
-    return _grid(rows, draw, "", 0.6 + 0.22 * len(lines))
+    return _grid(rows, draw, "", 0.6 + 0.22 * len(lines), share_y=False)
 
 
 def running_mean(curve: Array, window: int) -> Array:
@@ -155,4 +159,4 @@ def episodes(lines: Lines, rows: Sequence[tuple[str, str]], window: int) -> Figu
             else:
                 _level(axes, line, key, styles[name])
 
-    return _legend(_grid(rows, draw, "episode", 2.8), styles)
+    return _legend(_grid(rows, draw, "episode", 2.8, share_y=False), styles)

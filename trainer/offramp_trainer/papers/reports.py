@@ -94,6 +94,18 @@ def _claims(name: str, parts: Parts) -> Table:
     ]
 
 
+def _claim_rows(name: str, parts: Parts) -> Iterator[Row]:
+    for result in claims.results(name, parts):
+        row: Row = {"comparison": result.comparison, "figure": result.figure}
+        row["claimed"] = "higher" if result.claimed > 0 else "lower"
+        row["claimed_percent"] = result.claimed if math.isfinite(result.claimed) else None
+        for form, finding in (("printed", result.printed), ("realised", result.realised)):
+            if finding:
+                row[f"{form}_percent"], row[f"{form}_half_width"] = finding.change
+                row[f"{form}_verdict"] = finding.verdict
+        yield row
+
+
 def _summary(lines: Mapping[str, Line], keys: Sequence[str]) -> Table:
     columns = [column for pair in both(*keys) for column in pair] + ["load_cv"]
 
@@ -135,9 +147,7 @@ def write(name: str, parts: Parts, budget: Budget, out: Path) -> None:
     report, (header, rows) = Report(_TITLES[name]), _claims(name, parts)
     write_atomically(out / "per-seed.csv", csv_text(list(_per_seed(name, parts))))
     write_atomically(out / "training.csv", csv_text(list(_per_episode(parts))))
-    write_atomically(
-        out / "claims.csv", csv_text([dict(zip(header, r, strict=True)) for r in rows])
-    )
+    write_atomically(out / "claims.csv", csv_text(list(_claim_rows(name, parts))))
     report.paragraph(_method(name, budget))
     report.paragraph("Bands, bars and ± show the standard deviation over the seeds.")
     with plain_text():
