@@ -2,7 +2,7 @@
 
     python benchmarks/bench.py [GROUP ...] [--out FILE]
 
-It exits with 1 if a line misses its target.
+It exits with 1 if a line misses its target, or cannot be measured.
 """
 
 import argparse
@@ -30,10 +30,13 @@ GROUPS = {
 
 
 def main(groups: list[str], out: Path) -> int:
-    lines = []
+    lines, failures = [], {}
     for group in groups:
         note(f"Measuring {group}")
-        lines += GROUPS[group]()
+        try:
+            lines += GROUPS[group]()
+        except OfframpError as error:
+            failures[group] = str(error)
     print("| Line | Measured | Baseline | Figure | Target | Verdict |\n|---|---|---|---|---|---|")
     for line in lines:
         print(f"| {' | '.join(line.cells())} |")
@@ -41,14 +44,18 @@ def main(groups: list[str], out: Path) -> int:
     for line in lines:
         if line.conditions:
             print(f"- {line.name}: {line.conditions}.")
+    for group, failure in failures.items():
+        print(f"- {group} could not be measured: {failure}")
     results = {
         "version": 1,
         "python": platform.python_version(),
         "cores": os.cpu_count(),
+        "load_average": os.getloadavg()[1],
         "lines": [asdict(line) | {"holds": line.holds} for line in lines],
+        "failures": failures,
     }
     write_atomically(out, json.dumps(results, indent=2) + "\n")
-    return int(not all(line.holds for line in lines))
+    return int(bool(failures) or not all(line.holds for line in lines))
 
 
 if __name__ == "__main__":

@@ -3,8 +3,9 @@
 import random
 import time
 import tracemalloc
-from collections.abc import Generator
+from collections.abc import Callable, Generator
 from dataclasses import replace
+from typing import Any
 
 import simpy
 
@@ -17,22 +18,45 @@ _QUEUES, _LOAD = 8, 0.9
 _TASKS = 100_000
 
 
-def _simpy_tasks_per_s(tasks: int = 30_000) -> float:
+Process = Generator[simpy.Event, Any, None]
+Queue = Callable[[float], object]  # takes a task, as its run time
+
+
+def _store(world: simpy.Environment) -> Queue:
+    """A queue as a store and one process that serves it, which is the faster way."""
+    store = simpy.Store(world)
+
+    def serve() -> Process:
+        while True:
+            yield world.timeout((yield store.get()))
+
+    world.process(serve())
+    return store.put
+
+
+def _resource(world: simpy.Environment) -> Queue:
+    """A queue as a resource, with a process for each task, which is the usual way."""
+    server = simpy.Resource(world)
+
+    def run(run_s: float) -> Process:
+        with server.request() as turn:
+            yield turn
+            yield world.timeout(run_s)
+
+    return lambda run_s: world.process(run(run_s))
+
+
+def _simpy_tasks_per_s(kind: Callable[[simpy.Environment], Queue], tasks: int = 30_000) -> float:
     """Poisson arrivals join a random one of 8 queues. Nothing is decided or recorded."""
     world, draws = simpy.Environment(), random.Random(0)
-    queues = [simpy.Store(world) for _ in range(_QUEUES)]
+    queues = [kind(world) for _ in range(_QUEUES)]
 
-    def serve(queue: simpy.Store) -> Generator[simpy.Event, float, None]:
-        while True:
-            yield world.timeout((yield queue.get()))
-
-    def arrive() -> Generator[simpy.Event, None, None]:
+    def arrive() -> Process:
         for _ in range(tasks):
             yield world.timeout(draws.expovariate(_QUEUES * _LOAD))
-            queues[int(draws.random() * _QUEUES)].put(draws.expovariate(1.0))
+            queues[int(draws.random() * _QUEUES)](draws.expovariate(1.0))
 
-    for process in (*map(serve, queues), arrive()):
-        world.process(process)
+    world.process(arrive())
     began_s = time.perf_counter()
     world.run()
     return tasks / (time.perf_counter() - began_s)
@@ -63,7 +87,8 @@ def _peak_mb(tasks: int) -> float:
 
 def speed_and_growth() -> list[Line]:
     _simulate(100)
-    rates = side_by_side(_tasks_per_s, _simpy_tasks_per_s, rounds=7)
+    stores = side_by_side(_tasks_per_s, lambda: _simpy_tasks_per_s(_store))
+    resources = side_by_side(_tasks_per_s, lambda: _simpy_tasks_per_s(_resource))
     # Ten short runs last as long as the long one, and so meet as much of the machine's noise.
     times_s = side_by_side(
         lambda: _simulate(10 * _TASKS)[1],
@@ -72,7 +97,8 @@ def speed_and_growth() -> list[Line]:
     )
     peaks_mb = _peak_mb(10 * _TASKS), _peak_mb(_TASKS)
     return [
-        Line("Simulated tasks", "/s", *rates, "at least", 5),
+        Line("Simulated tasks, to SimPy's stores", "/s", *stores, "at least", 5),
+        Line("Simulated tasks, to SimPy's resources", "/s", *resources, "at least", 5),
         Line("Ten times the tasks: time", "s", *times_s, "at most", 11),
         Line("Ten times the tasks: memory", "MB", *peaks_mb, "at most", 1.1),
     ]

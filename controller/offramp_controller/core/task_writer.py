@@ -20,9 +20,9 @@ _ASKED = (
 
 def _packer(record: np.dtype[np.void], names: tuple[str, ...]) -> struct.Struct:
     """Sets these fields and clears those between them, several times as fast as numpy would."""
-    layout = "="
+    layout, fields = "=", dict(record.fields or {})
     for name in names:
-        kind, offset, *_ = (record.fields or {})[name]
+        kind, offset, *_ = fields[name]
         layout += f"{offset - struct.calcsize(layout)}x{'d' if kind.kind == 'f' else 'q'}"
     return struct.Struct(layout)
 

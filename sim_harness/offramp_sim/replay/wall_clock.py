@@ -1,10 +1,11 @@
 """Replays a run in real time. Tasks arrive on schedule, whether or not replies have come."""
 
 import math
+import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from queue import Empty, SimpleQueue
 
@@ -24,9 +25,11 @@ from offramp_sim.run import Run
 
 _CALLS_IN_FLIGHT = 128
 _BATCH_TASKS = 512
-_PATIENCE_S, _PATIENCE = 0.002, 0.03  # the most that a task waits behind each call; of its deadline
+# The longest that a task waits behind each call in flight: in all, and as a part of its deadline.
+_PATIENCE_S, _PATIENCE = 0.02, 0.25
+_SWITCH_S = 2e-4
 _LONGEST_REPORT_S = 3.0  # between reports, so that none comes after the daemon's grace period
-_LATE = 0.05  # of its deadline: a task sent later than this was held up by the harness
+_LATE = 0.05  # of its deadline: a task made later than this was held up by the harness
 _TOLERATED_LATE_SHARE = 0.01
 
 
@@ -36,7 +39,7 @@ class Timing:
 
     mean_lag_s: float
     max_lag_s: float
-    late_share: float  # of tasks, which the harness itself sent late
+    late_share: float  # of tasks, which the harness itself made late
     max_behind_s: float
     fell_behind: bool
     shed: int  # tasks that the daemon was too busy to decide, and so ran locally if they could
@@ -70,6 +73,17 @@ def _rehearse(run: Run) -> None:
     site.last_news()
 
 
+@contextmanager
+def _quick_turns() -> Iterator[None]:
+    """Python would let a call's thread wait up to 5 ms while the world is being played."""
+    usual_s = sys.getswitchinterval()
+    sys.setswitchinterval(_SWITCH_S)
+    try:
+        yield
+    finally:
+        sys.setswitchinterval(usual_s)
+
+
 class WallClock:
     def __init__(self, channel: grpc.Channel, run: Run, seen: Seen, speed: float) -> None:
         _rehearse(run)
@@ -82,6 +96,7 @@ class WallClock:
         self._round_trip_s = self._jitter_s = 0.0  # on the wire, smoothed
         self._lag_s = self._max_lag_s = self._max_behind_s = 0.0
         self._tasks = self._late = self._shed = self._in_flight = 0
+        self._windowed = False  # some task has waited in a window
         self._unsent: list[DecideRequest] = []
         self._arrivals_s: list[float] = []  # of the unsent
 
@@ -95,15 +110,20 @@ class WallClock:
             return _Answered(arrivals_s, [_unaided(r) for r in requests], 0.0, shed=True)
         return _Answered(arrivals_s, responses, time.monotonic() - began_s)
 
+    def _arrive(self, arrival_s: float, now_s: float) -> None:
+        request, behind_s = self._site.request(), now_s - arrival_s
+        self._unsent.append(request)
+        self._arrivals_s.append(arrival_s)
+        self._tasks += 1
+        self._late += behind_s / self._speed > _LATE * request.deadline_s
+        self._max_behind_s = max(self._max_behind_s, behind_s)
+
     def _send(self, callers: ThreadPoolExecutor, now_s: float) -> None:
         """Take the time lost so far, and a slow round trip, off each unsent task's deadline."""
         requests, arrivals_s = self._unsent, self._arrivals_s
         self._unsent, self._arrivals_s = [], []
-        self._tasks += len(requests)
-        self._max_behind_s = max(self._max_behind_s, now_s - arrivals_s[0])
         for request, arrival_s in zip(requests, arrivals_s, strict=True):
             behind_s, deadline_s = (now_s - arrival_s) / self._speed, request.deadline_s
-            self._late += behind_s > _LATE * deadline_s
             lost_s = behind_s + self._round_trip_s + 2.0 * self._jitter_s
             request.deadline_s = max(deadline_s - lost_s, 0.01 * deadline_s)
         for start in range(0, len(requests), _BATCH_TASKS):
@@ -113,11 +133,13 @@ class WallClock:
             self._in_flight += 1
 
     def _sends_s(self) -> float:
-        """When the unsent tasks go. Behind a call they wait a little, to share the next one."""
+        """When the unsent tasks go. They would only queue behind a call, so they share the next."""
         if not self._unsent:
             return math.inf
+        # A call that waits in a window is no sign that the daemon is busy.
+        calls = 0 if self._windowed else self._in_flight
         patience_s = min(_PATIENCE_S, _PATIENCE * self._unsent[0].deadline_s)
-        return self._arrivals_s[0] + self._in_flight * patience_s * self._speed
+        return self._arrivals_s[0] + calls * patience_s * self._speed
 
     def _act(self, answered: _Answered, now_s: float) -> None:
         self._seen.add_call(answered.call_s, len(answered.responses))
@@ -127,7 +149,9 @@ class WallClock:
             self._lag_s += now_s - arrival_s
             self._max_lag_s = max(self._max_lag_s, now_s - arrival_s)
         # The controller allows for its own window, so a call that waited in one says nothing.
-        if not answered.shed and not any(response.window for response in answered.responses):
+        if any(response.window for response in answered.responses):
+            self._windowed = True
+        elif not answered.shed:
             error_s = answered.call_s - self._round_trip_s
             self._round_trip_s += 0.05 * error_s
             self._jitter_s += 0.05 * (abs(error_s) - self._jitter_s)
@@ -147,8 +171,7 @@ class WallClock:
         while not (world["last_chunk"] and world["oldest"] == world["rows"]):
             now_s = (time.monotonic() - started_s) * self._speed
             while (event := site.next_event(now_s))[0] != events.TIME_UP:
-                self._unsent.append(site.request())
-                self._arrivals_s.append(event[1])
+                self._arrive(event[1], now_s)
             self._in_flight -= len(answered)
             if now_s >= self._sends_s():
                 self._send(callers, now_s)
@@ -167,7 +190,7 @@ class WallClock:
         self._register()
         callers, reporter = ThreadPoolExecutor(_CALLS_IN_FLIGHT), ThreadPoolExecutor(1)
         try:
-            with prompt():
+            with prompt(), _quick_turns():
                 self._play(callers, Rounds(self._site, self._seen, self._reporter, reporter))
         finally:
             callers.shutdown(cancel_futures=True)
