@@ -1,14 +1,20 @@
 """The harness against a live daemon."""
 
+import math
+
+import numpy as np
 import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from offramp.errors import OfframpError
+from offramp.v1.terminal_pb2 import DecideResponse
 from offramp_controller.policies import load_policy
 from offramp_controller.service.config import Config
 from offramp_controller.service.server import Server
+from offramp_sim.kernels import events
 from offramp_sim.replay.harness import replay
+from offramp_sim.replay.site import Site
 from offramp_sim.run import Run
 from offramp_sim.simulator import simulate
 from offramp_sim.trace import read_trace
@@ -45,8 +51,8 @@ def test_lockstep_equals_the_simulator_on_any_site(run, policy):
 
 
 def test_lockstep_holds_in_a_slow_world_with_a_long_outage(serve):
-    events = [{"at_s": 0.01, "node": "node-3", "action": "fail"}]
-    run = Run(slowed(built_in(duration_s=1.2, events=events).scenario, 1000))
+    outage = [{"at_s": 0.01, "node": "node-3", "action": "fail"}]
+    run = Run(slowed(built_in(duration_s=1.2, events=outage).scenario, 1000))
     replayed = replay(run, serve(policy="greedy", clock="replay").address, speed=None)
     assert replayed.figures == play(run, "greedy")[0]
     assert replayed.counts_agree
@@ -107,3 +113,27 @@ def test_on_a_production_trace_d3qn_drops_under_half_of_what_greedy_does(serve, 
     figures = replay(run, serve(policy="d3qn", clock="replay").address, speed=None).figures
     assert (figures.tasks, figures.violations) == (19_366, 0)
     assert figures.drop_rate <= play(run, "greedy")[0].drop_rate / 2
+
+
+def test_nodes_that_take_turns_report_each_attempt_once():
+    site = Site(built_in(duration_s=0.1))
+    site.next_event(math.inf)
+    site.news()
+    site.report_on_demand()
+    sent, told, reported = [], [], []
+    for turn in range(1, 32):
+        while (event := site.next_event(0.01 * turn))[0] == events.ARRIVAL:
+            request = site.request()
+            specs = site.world.specs
+            node = next(s.name for s in specs if request.service in [o.service for o in s.services])
+            reply = DecideResponse(key={"task_id": request.task_id}, node=node)
+            site.act(reply, event[1])
+            sent.append((node, request.task_id))
+        news = site.news_from(np.arange(8) == turn % 8, 0.01 * turn)
+        (beat,) = [heartbeat.request for heartbeat in news.heartbeats]
+        assert beat.node.name == f"node-{turn % 8}"
+        told += [(beat.node.name, attempt.key.task_id) for attempt in beat.ended]
+        reported += [report.key.task_id for report in news.reports.reports]
+    assert len(sent) > 200
+    assert sorted(told) == sorted(sent)
+    assert sorted(reported) == sorted(task_id for _, task_id in sent)

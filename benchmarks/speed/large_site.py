@@ -12,7 +12,7 @@ from offramp_controller.policies import load_policy
 from speed import reference
 from speed.line import Line, side_by_side
 
-_TASKS = 4000  # in a round
+_TASKS = 2500  # in a round
 
 
 class Site:

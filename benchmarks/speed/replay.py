@@ -23,7 +23,10 @@ def full_speed() -> list[Line]:
         replayed = replay(RUN, served.target, speed=1.0)
     timing, figures = replayed.timing, replayed.figures
     if timing is None or not replayed.counts_agree or figures.fallbacks:
-        raise OfframpError(f"the replay went wrong: {replayed}")
+        raise OfframpError(
+            f"the daemon counted {replayed.daemon_outcomes} and {figures.fallbacks} fallbacks, "
+            f"and the harness {figures.outcomes}"
+        )
     conditions = (
         f"the lag was {1e3 * timing.mean_lag_s:.2f} ms on average and "
         f"{1e3 * timing.max_lag_s:.0f} ms at most; `simulate` drops "

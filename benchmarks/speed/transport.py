@@ -136,7 +136,7 @@ def batch() -> list[Line]:
     with _servers(BATCH_TASKS) as (load, empty):
         load.settle(50, BATCHES_IN_FLIGHT)
         rates = side_by_side(
-            lambda: BATCH_TASKS * load.send(200, BATCHES_IN_FLIGHT).calls_per_s,
+            lambda: BATCH_TASKS * load.send(150, BATCHES_IN_FLIGHT).calls_per_s,
             lambda: _empty(empty, 4000, CALLS_IN_FLIGHT).calls_per_s,
         )
         return [

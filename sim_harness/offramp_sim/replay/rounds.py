@@ -28,6 +28,7 @@ class Rounds:
         self._lag_s = float(world["report_lag_s"])
         self._node_turns = np.arange(len(site.names)) % _TURNS
         self._turns = 0  # taken so far
+        self._gathers_s = self._turn_s
         self._on_its_way: deque[tuple[float, News]] = deque()  # each with the time to send it
         self._calls: deque[Future[None]] = deque()
         site.report_on_demand()
@@ -35,13 +36,14 @@ class Rounds:
     @property
     def next_s(self) -> float:
         sends_s = self._on_its_way[0][0] if self._on_its_way else math.inf
-        return min((self._turns + 1) * self._turn_s, sends_s)
+        return min(self._gathers_s, sends_s)
 
     def _gather(self, now_s: float) -> None:
         """Take every turn that is due, in one report."""
         due = max(int(now_s / self._turn_s) - self._turns, 1)
         news = self._site.news_from((self._node_turns - self._turns) % _TURNS < due, now_s)
         self._turns += due
+        self._gathers_s = (self._turns + 1) * self._turn_s
         self._seen.add_news(news, self._site.world.load_cv)
         self._on_its_way.append((now_s + self._lag_s, news))
 
@@ -52,11 +54,14 @@ class Rounds:
 
     def advance(self, now_s: float) -> None:
         """The site must have been run to `now_s`. It raises the error of any call that failed."""
-        if now_s >= (self._turns + 1) * self._turn_s:
-            self._gather(now_s)
-        self._send(now_s)
         while self._calls and self._calls[0].done():
             self._calls.popleft().result()
+        if now_s >= self._gathers_s and self._calls:
+            # A report that queued would only grow stale, so this turn joins a later one.
+            self._gathers_s = now_s + self._turn_s / 4
+        elif now_s >= self._gathers_s:
+            self._gather(now_s)
+        self._send(now_s)
 
     def finish(self) -> None:
         self._send(math.inf)
