@@ -80,7 +80,9 @@ class Tasks:
         self._ended_early: deque[tuple[float, Task]] = deque()  # with the time to forget each
         self._now_s = 0.0
         self._senders: OrderedDict[tuple[str, int], _Numbering] = OrderedDict()
-        self._unreported: OrderedDict[Key, None] = OrderedDict()
+        # Hashes of their keys, which take far less memory; and the same, oldest first.
+        self._unreported: set[int] = set()
+        self._unreported_order: deque[int] = deque()
 
     def remember(self, key: Key, service: str, deadline_s: float, now_s: float) -> Task:
         """The task with this key, which is added if it is new."""
@@ -88,7 +90,7 @@ class Tasks:
         if task is None:
             self._handles += 1
             task = Task(key, self._handles, service, deadline_s, now_s + deadline_s)
-            task.counted = key in self._unreported
+            task.counted = hash(key) in self._unreported
             self.by_key[key] = task
             heapq.heappush(self._to_forget, (task.due_s + self._grace_s, task.handle, task))
         return task
@@ -146,6 +148,7 @@ class Tasks:
             if task.asked is not None and self.count(
                 task, "refused" if task.rejected else UNREPORTED
             ):
-                self._unreported[task.key] = None
-                if len(self._unreported) > _UNREPORTED_KEYS:
-                    self._unreported.popitem(last=False)
+                self._unreported.add(hashed := hash(task.key))
+                self._unreported_order.append(hashed)
+                if len(self._unreported_order) > _UNREPORTED_KEYS:
+                    self._unreported.discard(self._unreported_order.popleft())

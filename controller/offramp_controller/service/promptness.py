@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 # What a batch holds should die young, and a full collection walks every remembered task.
-_THRESHOLDS = 5000, 1, 50
+_THRESHOLDS = 5000, 1, 10
 
 
 @contextmanager
