@@ -1,6 +1,7 @@
 """Past a limit comes a refusal, nothing live is evicted, and what has ended is let go."""
 
 import queue
+import sys
 import threading
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
@@ -53,6 +54,8 @@ def test_ended_tasks_with_far_deadlines_take_no_lasting_memory():
             story.now += 0.1
             story.decide(i, deadline_s=86_400)
             story.report(i + 10**6, i)  # numbered from before this controller started
+        # Python's attribute cache, which is bounded, keeps names that kernel calls look up.
+        getattr(sys, "_clear_internal_caches", sys._clear_type_cache)()
         return tracemalloc.get_traced_memory()[0]
 
     play(range(100))
