@@ -17,9 +17,6 @@ import typer
 from manual import PAGES, ROOT, Page, calls
 from manual_shell import follow, reasons_not_to_run
 
-# Pages whose commands do not run yet.
-SKIPPED = {"README.md", "docs/daemon.md", "docs/simulating.md", "docs/training.md"}
-
 # What a page's commands must print, beyond succeeding.
 PRINTS = {
     "docs/first-offload.md": [
@@ -94,8 +91,6 @@ def broken_links(page):
 
 @pytest.mark.parametrize("name", [n for n in PAGES if any(b.runs for b in Page(ROOT / n).blocks)])
 def test_a_pages_commands_run(name, tmp_path, program):
-    if name in SKIPPED:
-        pytest.skip("its commands do not run yet")
     page = Page(ROOT / name)
     used = {call[0] for block in page.blocks if block.runs for call in calls(block.text)}
     for each in sorted(used & SYSTEM_PROGRAMS):

@@ -2,6 +2,8 @@
 
 import csv
 import io
+import pkgutil
+import re
 from dataclasses import replace
 from statistics import fmean
 
@@ -9,6 +11,7 @@ import numpy as np
 import pytest
 import torch
 
+from manual import ROOT
 from offramp_trainer.experiments.jobs import Workers
 from offramp_trainer.papers import claims, verdicts
 from offramp_trainer.papers.axes import RATE
@@ -64,7 +67,7 @@ def test_a_training_in_stages_carries_on_with_its_memory_and_its_optimiser():
     state = torch.load(io.BytesIO(stored))
     assert state["training"]["counts"].tolist() == [100, 100]
     finished = torch.load(io.BytesIO(third.function(stored)))
-    assert finished["returns"][:2] == state["returns"] and len(finished["returns"]) == 3
+    assert finished["curves"]["returns"][:-1] == state["curves"]["returns"] != []
     assert not third.needs[0].keep and third.keep
 
 
@@ -108,3 +111,10 @@ def test_the_best_baseline_is_the_lowest_of_them():
 
 def test_a_running_mean_uses_as_many_episodes_as_there_are():
     assert running_mean(np.array([[2.0, 4, 6, 8, 10]]), 3).tolist() == [[2, 3, 4, 6, 8]]
+
+
+def test_the_table_of_equations_names_code_that_exists():
+    table = (ROOT / "docs/experiments.md").read_text().partition("## From equations")[2]
+    names = re.findall(r"`(offramp_[\w.]+)`", table)
+    assert len(names) > 20
+    assert all(callable(pkgutil.resolve_name(name)) for name in names)

@@ -118,7 +118,7 @@ class _Training:
 
 
 def train(plan: Plan, folder: Path, device: str = "cpu", resume: bool = False) -> Checkpoint:
-    """Train into `folder`. A resumed run refills its replay memory, which is not saved."""
+    """Train into `folder`. A resumed run refills any replay memory that was too large to save."""
     torch.set_num_threads(1)  # networks this small gain nothing from more
     checkpoint, total = _resumed(plan, folder, resume), plan.settings.updates
     if checkpoint and checkpoint.update >= total:

@@ -64,7 +64,7 @@ def _train(name: str, budget: Budget, seed: int) -> bytes:
 
 def _key(budget: Budget, *more: object) -> str:
     site = Run(load_scenario("iot")).digest
-    return json.dumps([trainer_code(), site, budget.bilevel_test_episodes, *more])
+    return json.dumps([trainer_code(), site, repr(TEST_SEEDS), budget.bilevel_test_episodes, *more])
 
 
 def learner_jobs(name: str, budget: Budget) -> list[Job]:

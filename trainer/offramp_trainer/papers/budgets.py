@@ -31,12 +31,12 @@ class Budget:
 _STANDARD = Budget(
     name="standard",
     seeds=5,
-    episodes=64,
-    episode_slots=5,
-    stage_episodes=64,
+    episodes=80,
+    episode_slots=4,
+    stage_episodes=80,
     test_slots=50,
     bilevel_episodes=1000,
-    bilevel_worlds=20,
+    bilevel_worlds=16,
     bilevel_test_episodes=20,
 )
 _SMOKE = replace(

@@ -17,7 +17,8 @@ Lines = dict[str, list[Job]]  # by the line's name
 class Line:
     rows: list[Row] = field(default_factory=list)  # of the tests: one for each point and seed
     returns: list[list[float]] = field(default_factory=list)  # of training, by seed and episode
-    episodes: list[list[Row]] = field(default_factory=list)  # likewise, for the bi-level learners
+    validation: list[list[float]] = field(default_factory=list)  # costs, in its second half
+    episodes: list[list[Row]] = field(default_factory=list)  # a bi-level learner's training
     updates: int = 0
 
     @property
@@ -38,8 +39,8 @@ def _line(results: Sequence[bytes]) -> Line:
     line = Line()
     for result in map(json.loads, results):
         line.rows += result["rows"]
-        line.returns += [result["returns"]] if "returns" in result else []
-        line.episodes += [result["episodes"]] if "episodes" in result else []
+        for curve in {"returns", "validation", "episodes"} & set(result):
+            getattr(line, curve).append(result[curve])
         line.updates = max(line.updates, result.get("updates", 0))
     return line
 

@@ -24,7 +24,7 @@ _DECIDING = (
     "papers/*_jobs.py",
     "papers/measures.py",
 )
-_SHARED = ("learner.py", "mixture.py", "plan.py", "seats.py")
+_SHARED = ("learner.py", "mixture.py", "plan.py", "seats.py", "experiments/entrants.py")
 
 
 @cache
@@ -56,7 +56,7 @@ def bilevel_row(figures: Figures, printed_reward: float, duration_s: float) -> R
     per_s, printed = figures.tasks / duration_s, figures.printed
     return {
         "printed_reward": printed_reward,
-        "reward": -figures.cost * figures.tasks,
+        "fallback_share": figures.fallbacks / figures.tasks,
         "printed_device_power_w": printed.device_energy_j_per_task * per_s,
         "device_power_w": figures.device_energy_j_per_task * per_s,
         "printed_server_power_w": printed.server_energy_j_per_task * per_s,

@@ -15,6 +15,7 @@ import torch
 from offramp_controller.core.kernels.records import Array
 from offramp_sim.run import Run
 from offramp_sim.scenario import Scenario
+from offramp_sim.seeds import VALIDATION_SEEDS
 from offramp_sim.simulator import simulate
 from offramp_sim.variations import changed
 from offramp_trainer import mixture
@@ -46,6 +47,15 @@ class Training:
         sites = [partial(mixture.same_site, scenario=site, tasks=tasks) for site in self.sites]
         return Rosco(self.settings, sites, self.seed, update)
 
+    def validation(self, episode: int) -> Run | None:
+        """The run that is played after an episode. The last two quarters play the same ones."""
+        quarter = self.settings.updates // self.settings.episode_tasks // 4
+        if not quarter or episode < 2 * quarter:
+            return None
+        number = episode % quarter
+        site = self.sites[number % len(self.sites)]
+        return Run(site, VALIDATION_SEEDS[number]).shortened(self.settings.episode_tasks)
+
 
 @dataclass(frozen=True)
 class Stage:
@@ -57,20 +67,24 @@ class Stage:
 
     def __call__(self, *earlier: bytes) -> bytes:
         learner, settings = self.training.learner(self.first), self.training.settings
-        returns: list[float] = []  # R29 a task, for each episode's worth of decisions
+        # For each episode's worth of decisions: R29 a task, and then its cost in validation.
+        curves: dict[str, list[float]] = {"returns": [], "validation": []}
         for state in map(_loaded, earlier):
             for name, part in learner.parts.items():
                 part.load_state_dict(state[name])
-            returns = state["returns"]
+            curves = state["curves"]
         end, total = self.first + self.updates, settings.updates
         with denormals_flushed():
             for start in range(self.first, end, settings.episode_tasks):
                 episode = range(start, start + settings.episode_tasks)
-                returns.append(fmean(learner.step(i / total)["reward"] for i in episode))
+                curves["returns"].append(fmean(learner.step(i / total)["reward"] for i in episode))
+                if run := self.training.validation(start // settings.episode_tasks):
+                    cost = run.scenario.weights.drop - learner.played(run).reward
+                    curves["validation"].append(cost)
         parts = learner.parts if end < total else {"model": learner.model}
         content = io.BytesIO()
         torch.save(
-            {"returns": returns} | {k: part.state_dict() for k, part in parts.items()}, content
+            {"curves": curves} | {k: part.state_dict() for k, part in parts.items()}, content
         )
         return content.getvalue()
 
@@ -93,11 +107,11 @@ def _test_learner(training: Training, runs: Mapping[float, Run], stored: bytes) 
     learner, state, rows = training.learner(), _loaded(stored), []
     learner.model.load_state_dict(state["model"])
     for point, run in runs.items():
-        figures, tasks, infeasible_share = learner.played(run)
+        figures, tasks, _, infeasible_share = learner.played(run)
         row = rosco_row(run, figures, tasks) | {"infeasible_share": infeasible_share}
         rows.append({"point": point, "seed": training.seed} | row)
     updates = training.settings.updates
-    return json.dumps({"rows": rows, "returns": state["returns"], "updates": updates}).encode()
+    return json.dumps({"rows": rows, "updates": updates} | state["curves"]).encode()
 
 
 def _trained(title: str, training: Training, stage_updates: int) -> Job:
@@ -113,7 +127,7 @@ def _trained(title: str, training: Training, stage_updates: int) -> Job:
 
 
 def learner_jobs(name: str, settings: RoscoSettings, axis: Axis, budget: Budget) -> list[Job]:
-    """A job for each seed. Its result holds `rows`, by point, and the `returns` of training."""
+    """A job for each seed. Its result holds `rows`, by point, and the curves of training."""
     settings = replace(settings, updates=budget.updates, episode_tasks=budget.episode_tasks)
     sites = {point: settings.site(site) for point, site in axis.sites(budget).items()}
     tests, jobs = {point: _test_runs(site, budget) for point, site in sites.items()}, []
@@ -142,7 +156,7 @@ def entrant_jobs(entrant: Entrant, axis: Axis, budget: Budget, fifo: bool = Fals
     jobs = []
     for point, site in axis.sites(budget).items():
         runs = _test_runs(changed(site, nodes={"discipline": "fifo"}) if fifo else site, budget)
-        key = [trainer_code(), entrant.key, point, runs[0].digest, budget.seeds, budget.whole]
+        key = [trainer_code(), entrant.key, point, [(r.digest, r.seed) for r in runs], budget.whole]
         title = f"{entrant.name}{' on fifo nodes' if fifo else ''}, {axis.label} {point:g}"
         test = partial(_test_entrant, entrant, point, runs, budget.whole)
         jobs.append(Job(title, json.dumps(key), test, cached=entrant.cached))

@@ -9,7 +9,6 @@ import torch
 from offramp_controller.core.kernels.records import Array
 from offramp_sim.figures import Figures
 from offramp_sim.run import Run
-from offramp_trainer.kernels.rosco_step import LOAD_TERM, TASK_TERMS
 from offramp_trainer.learner import Inputs, Learner, Sites, seeded, training_runs, validation_runs
 from offramp_trainer.rosco.kernels import dqn
 from offramp_trainer.rosco.network import Network
@@ -23,6 +22,7 @@ _NEAR_TIE = 1e-4  # of the size of the values
 class Played(NamedTuple):
     figures: Figures
     tasks: Array
+    reward: float  # for each task, with the load term
     infeasible_share: float  # of decisions whose best action before the mask is infeasible
 
 
@@ -68,7 +68,7 @@ class Rosco(Learner):
     def _act(self, turn: int, action: int) -> float:
         """Store the transition, and return its whole reward, whatever part is learnt from."""
         settings, world, width = self.settings, self._worlds[turn], self._width
-        own, load = world.rewards.item(action, TASK_TERMS), world.rewards.item(action, LOAD_TERM)
+        own, load = world.reward(action)
         state, before_s = world.state.copy(), world.now_s
         world.act(action)
         if world.running:
@@ -80,7 +80,7 @@ class Rosco(Learner):
             self._counts[0] += 1
         else:  # an episode's end is no part of the state, so nothing is learnt from it
             self._worlds[turn] = first_running(self._runs[turn])
-        return float(own + load)
+        return own + load
 
     def _learn(self, draws: Array) -> float:
         filled, rate = min(self._counts.item(0), len(self._rows)), self.settings.learning_rate
@@ -102,14 +102,16 @@ class Rosco(Learner):
         return scalars
 
     def played(self, run: Run) -> Played:
-        world, infeasible = World(run), 0
+        world, infeasible, reward = World(run), 0, 0.0
         no_draws = np.zeros(1 + self._shape.actions, np.float32)
         while world.running:
             action, preferred = dqn.choose(self._shape, self._weights, world.state, 0.0, no_draws)
             infeasible += not world.mask[preferred]
+            reward += sum(world.reward(action))
             world.act(action)
         figures = world.simulation.world.finish()
-        return Played(figures, np.concatenate(world.ended), infeasible / figures.tasks)
+        tasks = np.concatenate(world.ended)
+        return Played(figures, tasks, reward / len(tasks), infeasible / len(tasks))
 
     def play(self, runs: Sequence[Run]) -> list[Figures]:
         return [self.played(run).figures for run in runs]

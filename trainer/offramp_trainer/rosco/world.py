@@ -10,8 +10,11 @@ from offramp_controller.core.kernels.paper_states import rosco_width
 from offramp_controller.core.kernels.records import LOCAL, Array
 from offramp_sim.run import Run
 from offramp_sim.simulator import Simulation
-from offramp_trainer.kernels.rosco_step import observe
+from offramp_trainer.kernels.rosco_step import LOAD_TERM, TASK_TERMS, observe
 
+# R29 has no bound, and under Rayleigh fading an upload's time has no finite mean. One explored
+# link in a deep fade can ruin a network, so a task costs at most so many times its weights.
+_WORST = 10.0
 _EMPTY_RUNS = 100
 _NO_TASKS = "no task arrives in this scenario; raise its rate or its duration"
 
@@ -28,6 +31,7 @@ class World:
         self.mask = self.state[-1 - nodes :]
         self.rewards = np.zeros((1 + nodes, 2))
         self._columns = np.zeros(nodes, np.int64)
+        self._least = -_WORST * (run.scenario.weights.delay + run.scenario.weights.energy)
         self.now_s = 0.0
         self._move_on(LOCAL)
 
@@ -37,6 +41,11 @@ class World:
             self.now_s = observe(self.simulation.belief, self._columns, self.state, self.rewards)
             if self.now_s < 0:
                 raise OfframpError("RoSCo's learners need every node to be there from the start")
+
+    def reward(self, action: int) -> tuple[float, float]:
+        """R29 in two parts: that of the task, and the load term."""
+        own, load = self.rewards.item(action, TASK_TERMS), self.rewards.item(action, LOAD_TERM)
+        return max(own, self._least), load
 
     def act(self, action: int) -> None:
         """An infeasible action runs locally, and counts as a fallback, as it does when served."""
