@@ -4,11 +4,18 @@ import hashlib
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from offramp_controller import core
 from offramp_controller.core.settings import PlacementName
 from offramp_sim.kernels import kernel
 from offramp_sim.scenario import Scenario
 from offramp_sim.trace import Trace
 from offramp_sim.uplinks import Uplinks
+
+# Beside the kernels, the code that can decide a result.
+_SOURCES = [
+    *sorted(path for path in Path(__file__).parent.glob("*.py") if path.name != "report.py"),
+    *(Path(core.__file__).with_name(f"{name}.py") for name in ("belief", "policy", "settings")),
+]
 
 
 @dataclass(frozen=True)
@@ -39,7 +46,7 @@ class Run:
     def digest(self) -> str:
         """A key for cached results: it changes with the simulator's code, but not with the seed."""
         digest = hashlib.sha256(kernel.digest.encode())
-        for source in sorted(Path(__file__).parent.glob("*.py")):
+        for source in _SOURCES:
             digest.update(source.read_bytes())
         trace = self.trace.digest if self.trace else ""
         trace += self.uplinks.digest if self.uplinks else ""
