@@ -43,7 +43,9 @@ def test_the_smoke_run_writes_every_experiment_with_a_users_policy_in_it(tmp_pat
         assert report.read_text().count("<svg") == len(list(report.parent.glob("*.png"))) > 0
         assert " src=" not in report.read_text()
         judged = rows(tmp_path / name / "claims.csv")
-        assert {row["printed_verdict"] for row in judged} == {"not converged"}
+        assert {row["printed_verdict"] or row["realised_verdict"] for row in judged} == {
+            "not converged"
+        }
 
     def mean(line):
         own = [r for r in rows(tmp_path / "arrival-rate/per-seed.csv") if r["line"] == line]
@@ -78,10 +80,10 @@ def test_the_papers_budget_is_table_1s_and_says_how_long_it_takes(tmp_path):
     assert "hours of one core" in said or "days of one core" in said
 
 
-def line(level, returns=None, updates=80_000):
-    """Five seeds at one point. Its training is flat, unless `returns` says otherwise."""
+def line(level, cost=(0.5, 0.5), updates=80_000):
+    """Five seeds at one point. `cost` is that of its third and last quarters of training."""
     own = [{"seed": seed, "drop_rate": value} for seed, value in enumerate(level)]
-    return Line(own, [list(np.ones(64) if returns is None else returns)] * 5, updates=updates)
+    return Line(own, validation=[list(cost)] * 5, updates=updates)
 
 
 @pytest.mark.parametrize(
@@ -89,9 +91,10 @@ def line(level, returns=None, updates=80_000):
     [
         ("rosco", line(0.19 + NOISE), "holds"),
         ("rosco", line(0.21 + NOISE), "does not hold"),
-        ("rosco", line(0.1995 + NOISE), "within noise"),
-        ("rosco", line(0.21 + NOISE, np.linspace(0.9, 1, 64)), "not converged"),
-        ("rosco", line(0.19 + NOISE, np.linspace(0.9, 1, 64)), "not converged"),
+        ("rosco", line(0.1995 + NOISE), "does not hold"),  # no gain, and surely not the claimed
+        ("rosco", line(0.1995 + 10 * NOISE), "within noise"),
+        ("rosco", line(0.21 + NOISE, (0.5, 0.48)), "not converged"),
+        ("rosco", line(0.19 + NOISE, (0.5, 0.52)), "not converged"),
         ("rosco (per slot)", line(0.21 + NOISE), "not converged"),
         ("rosco (per slot)", line(0.21 + NOISE, updates=50_000_000), "does not hold"),
     ],
@@ -99,7 +102,7 @@ def line(level, returns=None, updates=80_000):
 def test_a_verdict_needs_a_clear_difference_between_settled_learners(name, subject, verdict):
     baseline = line(np.full(5, 0.2))
     found = verdicts.change(subject.values("drop_rate")[0], baseline.values("drop_rate")[0])
-    assert verdicts.judged(found, -4.67, {name: subject, "ca-rl": baseline}).verdict == verdict
+    assert verdicts.verdict(found, -4.67, {name: subject, "ca-rl": baseline}) == verdict
 
 
 def test_the_best_baseline_is_the_lowest_of_them():

@@ -105,6 +105,13 @@ def test_the_reward_is_r29_as_the_simulator_prints_it(discipline):
     assert (tasks["node"][tasks["fell_back"] == 1] == LOCAL).all()
 
 
+def test_a_link_in_a_deep_fade_earns_a_bounded_reward():
+    site = plain(terminal={"cpu": "parallel"}, links={"uplink_bits_per_s": 1e-6})
+    world = World(Run(site))
+    assert world.rewards[1, 0] < -10_000
+    assert world.reward(1)[0] == pytest.approx(-4)
+
+
 def test_the_state_is_r30_with_the_fastest_node_first():
     nodes = [{"speed_hz": 1, "queue_limit_s": 10}, {"speed_hz": 2, "queue_limit_s": 10}]
     site = plain(terminal={"cpu": "parallel"}, nodes=nodes)
@@ -172,21 +179,23 @@ def test_the_bilevel_papers_reward_is_that_of_all_the_tasks_of_an_epoch():
     assert unit == pytest.approx(unit[0]) and unit[0] > 0
 
 
-def test_each_agent_of_the_bilevel_paper_finds_its_own_best_side(tmp_path):
-    """Local work is nearly free for terminal 0, and dear for terminal 1. An upload takes 2 s."""
+def test_the_agents_of_the_bilevel_paper_find_the_cheaper_side(tmp_path):
+    """As printed, local work costs next to nothing on the first terminal. On the second it costs
+    twice an offload even at the least share."""
     terminals = [
-        {"speed_hz": 100, "cpu": "shares", "energy_j_per_cycle": joules} for joules in (0.01, 40)
+        {"speed_hz": 100, "cpu": "shares", "energy_j_per_cycle": 0.01},
+        {"speed_hz": 100, "cpu": "shares", "energy_j_per_cycle": 1600},
     ]
-    site = plain(
-        {"speed_hz": 100, "discipline": "shares"},
-        terminals=terminals,
-        slot_s=5,
-        arrivals={"rate_per_s": 0.2, "pattern": "periodic"},
-        tasks={"size_bytes": 2, "work_cycles": 1, "deadline_s": 4, "priority": 0},
-    )
-    settings = PaperSettings(updates=500, own_agents=2, actor_rate=1e-3, noise=0.6, width=16)
-    plan, learner = trained(replace(settings, discount=0.5, critic_rate=1e-2), site)
-    _, tasks = play(Run(plan.home), bundle_of(plan, learner, tmp_path))
-    assert (tasks["node"][tasks["terminal"] == 0] == LOCAL).all()
-    dear = tasks[tasks["terminal"] == 1]
-    assert ((dear["node"] == 0) | (dear["share"] < 0.2)).all()  # as printed, a small share is cheap
+    settings = PaperSettings(updates=400, own_agents=2, actor_rate=1e-3, noise=0.6, width=16)
+    for terminal, offloads in zip(terminals, (False, True), strict=True):
+        site = plain(
+            {"speed_hz": 100, "discipline": "shares"},
+            terminals=[terminal | {"count": 2}],
+            slot_s=5,
+            arrivals={"rate_per_s": 0.2, "pattern": "periodic"},
+            tasks={"size_bytes": 2, "work_cycles": 1, "deadline_s": 4, "priority": 0},
+        )
+        plan, learner = trained(replace(settings, discount=0.5, critic_rate=1e-2), site)
+        assert learner.play([Run(plan.home)])[0].local_share == (not offloads)
+    served, _ = play(Run(plan.home), bundle_of(plan, learner, tmp_path))
+    assert (served.local_share, served.fallbacks) == (0, 0)

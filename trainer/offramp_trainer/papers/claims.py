@@ -3,10 +3,12 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
+import numpy as np
+
 from offramp_controller.core.kernels.records import Array
 from offramp_trainer.papers.lines import Line
 from offramp_trainer.papers.plans import FIFO_GREEDY, PER_SLOT
-from offramp_trainer.papers.verdicts import Finding, change, judged, training_curve
+from offramp_trainer.papers.verdicts import Finding, change, verdict
 from offramp_trainer.papers.words import NAMES
 
 Parts = Mapping[str, Mapping[str, Line]]  # an experiment's lines, by part and name
@@ -26,14 +28,15 @@ class Claim(NamedTuple):
     comparison: str
     sides: Sides
     changes: Mapping[str, float]  # by the figure's key
+    rivals: Sequence[str] = ()  # if the baseline is the best of several, all must have settled
 
 
 class Result(NamedTuple):
     comparison: str
     figure: str
     claimed: float
-    printed: Finding
-    realised: Finding | None  # None: the figure has only one form
+    printed: Finding | None  # None: the figure has no such form
+    realised: Finding | None
 
 
 def _against(subject: str, *baselines: str, at: float | None = None) -> Sides:
@@ -63,7 +66,7 @@ def _last_returns(subject: str, baseline: str) -> Sides:
 
     def sides(lines: Mapping[str, Line], key: str) -> tuple[Side, Side]:
         def side(name: str) -> Side:
-            curve = training_curve(lines[name])
+            curve = np.array(lines[name].returns)
             return name, curve[:, -max(curve.shape[1] // 20, 1) :].mean(axis=1)
 
         return side(subject), side(baseline)
@@ -103,6 +106,7 @@ CLAIMS: dict[str, list[Claim]] = {
         _versus("axis", "rosco", "ca-rl", _sized(_FOUR, -4.67, -3.22, -1.12, -8.95)),
         _versus("axis", "rosco", "ca-rl", _sized(_FOUR, -0.86, -1.04, -0.75, -7.14), at=420),
         _versus("axis", "rosco", FIFO_GREEDY, dict.fromkeys(_RISING, _LOWER)),
+        _versus("axis", "rosco", "greedy", dict.fromkeys(_RISING, _LOWER)),
         Claim("axis", "rosco at 420 against 80", _ends, dict.fromkeys(_RISING, _HIGHER)),
     ],
     "terminals": [
@@ -111,6 +115,7 @@ CLAIMS: dict[str, list[Claim]] = {
             "rosco against the best baseline",
             _against("rosco", *_BASELINES),
             _sized(_FOUR, -5.00, -3.69, -1.16, -9.62),
+            rivals=_BASELINES,
         ),
         _versus("axis", "rosco", "ps-rl", _sized(_FOUR, -2.60, -4.72, -1.04, -7.22), at=80),
         Claim("axis", "rosco at 100 against 20", _ends, dict.fromkeys(_RISING, _HIGHER)),
@@ -150,17 +155,20 @@ CLAIMS: dict[str, list[Claim]] = {
 }
 
 
+def _finding(claim: Claim, lines: Mapping[str, Line], key: str, claimed: float) -> Finding | None:
+    is_measured = key == "printed_training_return" or key in next(iter(lines.values())).rows[0]
+    if not is_measured or not (sides := claim.sides(lines, key)):
+        return None
+    (subject, values), (baseline, base_values) = sides
+    found = change(values, base_values)
+    compared = {name: lines[name] for name in (subject, baseline, *claim.rivals)}
+    return Finding(found, verdict(found, claimed, compared), baseline if claim.rivals else "")
+
+
 def results(experiment: str, parts: Parts) -> Iterator[Result]:
     for claim in CLAIMS[experiment]:
-        lines = parts[claim.part]
-        known = next(iter(lines.values())).rows[0]
         for key, claimed in claim.changes.items():
-            findings = []
-            for form in (f"printed_{key}", key) if f"printed_{key}" in known else (key,):
-                if sides := claim.sides(lines, form):
-                    (subject, values), (baseline, base_values) = sides
-                    compared = {name: lines[name] for name in (subject, baseline)}
-                    findings.append(judged(change(values, base_values), claimed, compared))
-            if findings:
-                realised = findings[1] if len(findings) > 1 else None
-                yield Result(claim.comparison, NAMES[key].words, claimed, findings[0], realised)
+            forms = (f"printed_{key}", key)
+            printed, realised = (_finding(claim, parts[claim.part], f, claimed) for f in forms)
+            if printed or realised:
+                yield Result(claim.comparison, NAMES[key].words, claimed, printed, realised)

@@ -8,7 +8,7 @@ from pathlib import Path
 from matplotlib.figure import Figure
 
 from offramp.files import write_atomically
-from offramp.output import print_table
+from offramp.output import note, print_table
 from offramp_sim.report import Report, plain_text
 from offramp_trainer.experiments.tables import csv_text
 from offramp_trainer.papers import claims, plots
@@ -18,7 +18,7 @@ from offramp_trainer.papers.claims import Parts
 from offramp_trainer.papers.lines import Line
 from offramp_trainer.papers.measures import Row
 from offramp_trainer.papers.plots import both
-from offramp_trainer.papers.verdicts import Finding, converged, late_gain
+from offramp_trainer.papers.verdicts import Finding, converged, late_change
 from offramp_trainer.papers.words import NAMES
 
 Table = tuple[list[str], list[list[str]]]
@@ -34,14 +34,14 @@ _TITLES = {
 _AXES = {"arrival-rate": RATE, "terminals": TERMINALS, "mechanisms": ELIGIBILITY}
 _MAIN = ("drop_rate", "mean_delay_s", "energy_j_per_task")
 _HIGH = "high_priority_delay_s"
-_POWERS = ("reward", "device_power_w", "server_power_w")
+_POWERS = ("device_power_w", "server_power_w")
 _SITE = ("load_cv", "local_share")
 _BILEVEL_WINDOW = 100
 
 
 def _figures(name: str, parts: Parts, budget: Budget) -> dict[str, Figure]:
     if name == "bilevel":
-        rows = [*both(*_POWERS, "drop_rate"), _SITE]
+        rows = [("printed_reward", "cost"), *both(*_POWERS, "drop_rate"), _SITE]
         return {name: plots.episodes(parts["iot"], rows, _BILEVEL_WINDOW)}
     if name == "convergence":
         return {
@@ -80,7 +80,10 @@ def _method(name: str, budget: Budget) -> str:
 
 
 def _finding(finding: Finding | None) -> list[str]:
-    return [finding.change.text("+.1f"), finding.verdict] if finding else ["", ""]
+    if not finding:
+        return ["", ""]
+    baseline = f" ({finding.baseline})" if finding.baseline else ""
+    return [finding.change.text("+.1f") + baseline, finding.verdict]
 
 
 def _claims(name: str, parts: Parts) -> Table:
@@ -102,7 +105,7 @@ def _claim_rows(name: str, parts: Parts) -> Iterator[Row]:
         for form, finding in (("printed", result.printed), ("realised", result.realised)):
             if finding:
                 row[f"{form}_percent"], row[f"{form}_half_width"] = finding.change
-                row[f"{form}_verdict"] = finding.verdict
+                row[f"{form}_verdict"], row[f"{form}_baseline"] = finding.verdict, finding.baseline
         yield row
 
 
@@ -120,10 +123,18 @@ def _summary(lines: Mapping[str, Line], keys: Sequence[str]) -> Table:
 def _training(lines: Mapping[str, Line]) -> Table:
     def row(name: str, line: Line) -> list[str]:
         settled = "yes" if converged(name, line) else "no"
-        return [name, f"{line.updates:,}", late_gain(line).text("+.1f"), settled]
+        return [name, f"{line.updates:,}", late_change(name, line).text("+.1f"), settled]
 
-    header = ["learner", "updates", "gain in the last quarter (%)", "converged"]
+    header = ["learner", "updates", "change in cost in the last quarter (%)", "converged"]
     return header, [row(name, line) for name, line in lines.items() if line.updates]
+
+
+def _fallbacks(parts: Parts) -> Iterator[str]:
+    """A policy that fails must not pass for the rule that answers in its place."""
+    for lines in parts.values():
+        for name, line in lines.items():
+            if not line.updates and (share := line.values("fallback_share").mean()):
+                yield f"{name} failed in {share:.1%} of its decisions, and a rule made those."
 
 
 def _per_seed(name: str, parts: Parts) -> Iterator[Row]:
@@ -150,6 +161,9 @@ def write(name: str, parts: Parts, budget: Budget, out: Path) -> None:
     write_atomically(out / "claims.csv", csv_text(list(_claim_rows(name, parts))))
     report.paragraph(_method(name, budget))
     report.paragraph("Bands, bars and ± show the standard deviation over the seeds.")
+    for warning in _fallbacks(parts):
+        report.paragraph(warning)
+        note(f"{name}: {warning}")
     with plain_text():
         for title, figure in _figures(name, parts, budget).items():
             report.figure(figure)

@@ -7,15 +7,15 @@ import numpy as np
 
 from offramp_controller.core.kernels.records import Array
 from offramp_sim.comparison import Interval, interval
+from offramp_trainer.papers import bilevel_jobs
 from offramp_trainer.papers.budgets import TASKS_PER_SLOT
 from offramp_trainer.papers.lines import Line
 from offramp_trainer.papers.plans import SETTINGS
 
 HOLDS, FAILS, NOISE, UNSETTLED = "holds", "does not hold", "within noise", "not converged"
 
-_STILL_GAINING = 1.0  # percent, from the third quarter of training to the last
-_HORIZONS = 3  # values look one decision further with each copy to the target network
-_LEAST_EPISODES = 40
+_SETTLED = 2.0  # percent of change in cost, either way, from the third quarter to the last
+_HORIZONS = 3  # of the discount, which the values must have had time to look through
 
 
 def change(values: Array, baseline: Array) -> Interval:
@@ -25,39 +25,49 @@ def change(values: Array, baseline: Array) -> Interval:
     return Interval(scale * mean, scale * (half_width or 0.0))
 
 
-def training_curve(line: Line) -> Array:
-    """(seeds, episodes) of the reward as printed; empty for a line that does not learn."""
-    return line.curve("printed_reward") if line.episodes else np.array(line.returns)
-
-
-def late_gain(line: Line) -> Interval:
-    *_, third, last = np.array_split(training_curve(line), 4, axis=1)
+def late_change(name: str, line: Line) -> Interval:
+    """In the cost that a learner minimises, from the third quarter of its training to the last."""
+    if line.validation:
+        third, last = np.array_split(np.array(line.validation), 2, axis=1)
+    else:
+        costs = -line.curve("printed_reward") if name == "bilevel-paper" else line.curve("cost")
+        *_, third, last = np.array_split(costs, 4, axis=1)
     return change(last.mean(axis=1), third.mean(axis=1))
 
 
+def _horizons(name: str, updates: int) -> float:
+    """Values look one decision further each time that the target network catches up."""
+    if own := SETTINGS.get(name):
+        decisions = TASKS_PER_SLOT if own.discount_per == "slot" else 1
+        return updates / own.target_every * (1 - own.discount) / decisions
+    settings = bilevel_jobs.LEARNERS[name][1]()
+    return updates * settings.soft_update * (1 - settings.discount)
+
+
 def converged(name: str, line: Line) -> bool:
+    """True too of a line that does not learn."""
     if not line.updates:
         return True
-    if training_curve(line).shape[1] < _LEAST_EPISODES:
-        return False
-    if settings := SETTINGS.get(name):
-        horizon = (TASKS_PER_SLOT if settings.discount_per == "slot" else 1) / (
-            1 - settings.discount
-        )
-        if line.updates / settings.target_every < _HORIZONS * horizon:
-            return False
-    return late_gain(line).mean < _STILL_GAINING
+    had_time = _horizons(name, line.updates) >= _HORIZONS
+    return had_time and abs(late_change(name, line).mean) < _SETTLED
 
 
 class Finding(NamedTuple):
     change: Interval
     verdict: str
+    baseline: str = ""
 
 
-def judged(found: Interval, direction: float, lines: Mapping[str, Line]) -> Finding:
-    """`direction` has the sign of the claimed change, and `lines` are those compared."""
+def verdict(found: Interval, claimed: float, lines: Mapping[str, Line]) -> str:
+    """`claimed` is infinite for a claim that gives only a direction. `lines` are those compared.
+
+    A claim holds if its direction does. It does not if the interval shows the other direction,
+    or shows neither and rules out the claimed size.
+    """
+    half_width = found.half_width or 0.0
     if not all(converged(name, line) for name, line in lines.items()):
-        return Finding(found, UNSETTLED)
-    if abs(found.mean) <= (found.half_width or 0.0):
-        return Finding(found, NOISE)
-    return Finding(found, HOLDS if found.mean * direction > 0 else FAILS)
+        return UNSETTLED
+    if abs(found.mean) > half_width:
+        return HOLDS if found.mean * claimed > 0 else FAILS
+    ruled_out = np.isfinite(claimed) and abs(found.mean - claimed) > half_width
+    return FAILS if ruled_out else NOISE

@@ -28,6 +28,7 @@ NAMES = {
     "energy_j_per_task": Name("energy a task", "J"),
     "load_cv": Name("load CV"),
     "local_share": Name("local share"),
+    "cost": Name("realised cost a task"),
     "return": Name("return a task"),
     "training_return": Name("return at the end of training"),
     "infeasible_share": Name("infeasible before the mask"),
