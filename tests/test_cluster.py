@@ -23,6 +23,10 @@ from offramp_sim.simulator import simulate
 from offramp_trainer.experiments import cluster
 from offramp_trainer.experiments.entrants import Entrant, read_result, simulated
 from offramp_trainer.experiments.jobs import Job, Workers
+from offramp_trainer.papers.axes import FIXED
+from offramp_trainer.papers.budgets import BUDGETS
+from offramp_trainer.papers.rosco_jobs import learner_jobs
+from offramp_trainer.rosco.settings import LEARNERS
 
 RUN = Run(load_scenario("reference")).shortened(200)
 ROTATION = """
@@ -84,6 +88,12 @@ def test_a_cluster_that_loses_a_worker_gives_the_local_results(tmp_path, address
         assert workers.missing(jobs) == jobs[2:]
     expected = [simulate(RUN.with_seed(seed), load_policy("d3qn").policy) for seed in (1, 2)]
     assert read_result(local[1]).figures == expected
+
+
+def test_a_learner_trains_to_the_same_figures_on_a_cluster(tmp_path, address):
+    test = learner_jobs("rosco", LEARNERS["rosco"], FIXED, BUDGETS["smoke"])[0]
+    with Workers(tmp_path, address) as workers:
+        assert workers.run([test]) == [test.function(test.needs[0].function())]
 
 
 def test_an_entrant_is_new_each_time_and_its_key_follows_its_content(entrants):
