@@ -104,7 +104,7 @@ def test_fine_tuning_says_whether_it_helped(call, tmp_path):
         ("status --watch --json", 2, "not both"),
         ("status --interval 1", 2, "needs --watch"),
         ("status --watch --interval nan", 2, "from 0.1 to 3600"),
-        ("train --agents per-device", 2, "needs --policy bilevel"),
+        ("train --agents per-terminal", 2, "needs --policy bilevel"),
         ("export missing", 1, "holds no checkpoint"),
     ],
 )

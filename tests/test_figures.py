@@ -23,8 +23,8 @@ def test_realised_figures_charge_the_overtaken_task():
     assert figures.mean_delay_s == pytest.approx((6 + 3) / 2)
     assert figures.p99_delay_s == pytest.approx(6, rel=1e-3)
     assert figures.high_priority_delay_s == pytest.approx(3)
-    assert figures.device_energy_j_per_task == pytest.approx(1)
-    assert figures.server_energy_j_per_task == pytest.approx((8 + 4) / 2)
+    assert figures.terminal_energy_j_per_task == pytest.approx(1)
+    assert figures.node_energy_j_per_task == pytest.approx((8 + 4) / 2)
     first = 0.3 * 1 + 0.1 * 9 / 16 + 1.0 + 0.3 * 0.4**2
     second = 0.3 * 3 / 4 + 0.1 * 5 / 8 + 0.3 * 0.5**2
     assert figures.cost == pytest.approx((first + second) / 2)
@@ -88,11 +88,11 @@ def one_iot_window(policy, sizes):
 def test_the_second_papers_local_formulas_multiply_by_the_share():
     figures = one_iot_window("threshold,multiple=4,share=0.5", [500_000])
     power, time = 6e-3 * 400 * 500_000 * 0.5, 400 * 500_000 * 0.5 / 500e6  # equations 1 and 2
-    assert figures.printed.device_energy_j_per_task == pytest.approx(power)
+    assert figures.printed.terminal_energy_j_per_task == pytest.approx(power)
     assert figures.printed.mean_delay_s == pytest.approx(time)
     assert figures.printed.cost == pytest.approx(0.2 * power + 0.8 * time)  # equation 3
     assert figures.mean_delay_s == pytest.approx(4 * time)
-    assert figures.device_energy_j_per_task == pytest.approx(power)
+    assert figures.terminal_energy_j_per_task == pytest.approx(power)
 
 
 def test_the_second_papers_remote_formulas_and_the_fairness_of_shares():
@@ -102,7 +102,7 @@ def test_the_second_papers_remote_formulas_and_the_fairness_of_shares():
     shares = np.array([larger, 1 - larger])
     upload = sizes / (1e5 * np.log2(1 + sizes * 2.0 / 1e-3))  # equations 4 and 7
     time, power = 4000 * sizes * shares / 4e9, 1e-6 * 4000 * sizes * shares  # equations 5 and 6
-    assert figures.printed.server_energy_j_per_task == pytest.approx(power.mean())
+    assert figures.printed.node_energy_j_per_task == pytest.approx(power.mean())
     assert figures.printed.cost == pytest.approx(np.mean(0.2 * power + 0.8 * (upload + time)))
     assert figures.tasks_per_window == 2
     assert figures.share_fairness == pytest.approx(1 / (2 * np.sum(shares**2)))

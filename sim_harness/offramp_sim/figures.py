@@ -24,8 +24,8 @@ class PrintedFigures:
     drop_rate: float
     mean_delay_s: float
     energy_j_per_task: float
-    device_energy_j_per_task: float
-    server_energy_j_per_task: float
+    terminal_energy_j_per_task: float
+    node_energy_j_per_task: float
     cost: float
 
 
@@ -39,8 +39,8 @@ class Figures:
     p99_delay_s: float
     high_priority_delay_s: float
     energy_j_per_task: float
-    device_energy_j_per_task: float
-    server_energy_j_per_task: float
+    terminal_energy_j_per_task: float
+    node_energy_j_per_task: float
     load_cv: float
     cost: float
     local_share: float
@@ -190,8 +190,8 @@ class Tally:
             p99_delay_s=self._p99_delay_s(),
             high_priority_delay_s=self._high_priority_delay_s(),
             energy_j_per_task=mean["device"] + mean["server"],
-            device_energy_j_per_task=mean["device"],
-            server_energy_j_per_task=mean["server"],
+            terminal_energy_j_per_task=mean["device"],
+            node_energy_j_per_task=mean["server"],
             load_cv=load_cv,
             cost=mean["cost"],
             local_share=mean["local"],
@@ -207,8 +207,8 @@ class Tally:
                 drop_rate=mean["printed dropped"],
                 mean_delay_s=mean["printed delay"],
                 energy_j_per_task=mean["printed device"] + mean["printed server"],
-                device_energy_j_per_task=mean["printed device"],
-                server_energy_j_per_task=mean["printed server"],
+                terminal_energy_j_per_task=mean["printed device"],
+                node_energy_j_per_task=mean["printed server"],
                 cost=mean["printed cost"],
             ),
         )

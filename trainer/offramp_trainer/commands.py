@@ -59,7 +59,7 @@ def train(
         str | None, typer.Option("--from", metavar="BUNDLE", help="Go on from this bundle.")
     ] = None,
     agents: Annotated[
-        Literal["shared", "per-device"],
+        Literal["shared", "per-terminal"],
         typer.Option(help="For bilevel: one actor, or one for each terminal of --scenario."),
     ] = "shared",
     discount_per: Annotated[
@@ -86,9 +86,9 @@ def train(
         if not isinstance(settings, RoscoSettings):
             raise UsageError(f"--discount-per is for {', '.join(LEARNERS)}, not for {kind}")
         settings = replace(settings, discount_per=discount_per)
-    if (site and kind == "bilevel-paper") or (agents == "per-device" and kind != "bilevel-paper"):
+    if (site and kind == "bilevel-paper") or (agents == "per-terminal" and kind != "bilevel-paper"):
         if not isinstance(settings, BilevelSettings) or site is None:
-            raise UsageError("--agents per-device needs --policy bilevel and a --scenario")
+            raise UsageError("--agents per-terminal needs --policy bilevel and a --scenario")
         settings = replace(settings, own_agents=site.terminal_count)
     folder = out or Path("runs", f"{kind}-{Path(site.name).name}" if site else kind)
     plan = Plan(settings, seed, site, start)

@@ -7,7 +7,7 @@ from offramp_controller.policies.bundle import SHIPPED, Bundle, Provider, bundle
 from offramp_controller.policies.rules import RECORDED, RECORDED_NEEDS_A_TRACE, RULES, Rule
 from offramp_controller.policies.runners import runner
 
-__all__ = ["Choice", "NamedPolicy", "Policy", "View", "load_policy"]
+__all__ = ["Choice", "Policy", "View"]
 
 
 def named_rule(rule: Rule) -> NamedPolicy:

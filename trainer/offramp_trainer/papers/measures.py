@@ -57,10 +57,10 @@ def bilevel_row(figures: Figures, printed_reward: float, duration_s: float) -> R
     return {
         "printed_reward": printed_reward,
         "fallback_share": figures.fallbacks / figures.tasks,
-        "printed_device_power_w": printed.device_energy_j_per_task * per_s,
-        "device_power_w": figures.device_energy_j_per_task * per_s,
-        "printed_server_power_w": printed.server_energy_j_per_task * per_s,
-        "server_power_w": figures.server_energy_j_per_task * per_s,
+        "printed_device_power_w": printed.terminal_energy_j_per_task * per_s,
+        "device_power_w": figures.terminal_energy_j_per_task * per_s,
+        "printed_server_power_w": printed.node_energy_j_per_task * per_s,
+        "server_power_w": figures.node_energy_j_per_task * per_s,
         "printed_drop_rate": printed.drop_rate,
         "printed_mean_delay_s": printed.mean_delay_s,
     } | {key: getattr(figures, key) for key in ("tasks", *COMPARED, "violations")}
