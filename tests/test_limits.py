@@ -18,10 +18,10 @@ from offramp.v1 import node_pb2, terminal_pb2
 from offramp.v1.node_pb2_grpc import NodeServiceStub
 from offramp.v1.terminal_pb2_grpc import TerminalServiceStub
 from offramp_controller.core import limits
+from offramp_controller.core.policy import Choice, NamedPolicy
 from offramp_controller.core.refusals import BadRequest, LimitReached
 from offramp_controller.core.tasks import Tasks
 from offramp_controller.core.totals import OTHER_SERVICE, Totals
-from offramp_controller.policies import Choice, NamedPolicy
 from offramp_controller.service import servicers
 from real_site import PATIENCE_S, status, until
 from stories import EDGE, LOCAL, Story, ended, held, request, spec
