@@ -56,7 +56,8 @@ def _figures(name: str, parts: Parts, budget: Budget) -> dict[str, Figure]:
             "infeasible": plots.along(parts["axis"], rows, ELIGIBILITY.label),
             "high-priority": plots.bars(parts["fixed"], both(_HIGH)),
         }
-    return {name: plots.along(parts["axis"], [*both(*_MAIN), _SITE], _AXES[name].label)}
+    panels = {"drop-rate": both("drop_rate"), "other-figures": [*both(*_MAIN[1:]), _SITE]}
+    return {k: plots.along(parts["axis"], rows, _AXES[name].label) for k, rows in panels.items()}
 
 
 def _method(name: str, budget: Budget) -> str:
