@@ -2,7 +2,8 @@ PYTHON ?= python3
 BIN := .venv/bin
 RUNS ?= runs
 DEVICE ?= cpu
-POLICIES ?= d3qn bilevel
+POLICIES ?= d3qn bilevel rosco
+SHIPPED := $(filter d3qn bilevel,$(POLICIES))
 STUBS ?= client
 BUDGET ?= standard
 
@@ -43,6 +44,7 @@ lint: .venv/full ## Run ruff, mypy and the import rules
 train: .venv/full ## Train each of POLICIES into RUNS, side by side; a stopped run resumes
 	$(MAKE) --no-print-directory -j 2 $(POLICIES:%=train-%)
 
+train-rosco: override DEVICE := cpu
 train-%:
 	$(BIN)/offramp train --policy $* --out $(RUNS)/$* --device $(DEVICE) --resume
 
@@ -52,7 +54,7 @@ export: .venv/full ## Turn the trained runs into bundles, and print how to serve
 	done
 
 bundles: export ## Replace the shipped bundles with the exported ones
-	cp $(POLICIES:%=$(RUNS)/%.onnx) controller/offramp_controller/policies/bundles/
+	cp $(SHIPPED:%=$(RUNS)/%.onnx) controller/offramp_controller/policies/bundles/
 
 suite: .venv/base ## Run every policy on every case of the suite, into results/suite
 	$(BIN)/offramp experiment suite

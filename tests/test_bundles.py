@@ -6,12 +6,14 @@ import numpy as np
 import onnx
 import pytest
 
+from manual import ROOT
 from offramp.errors import OfframpError
 from offramp_controller.core.kernels.d3qn_features import NODE_FEATURES
 from offramp_controller.policies import load_policy
 from offramp_controller.policies.bundle import METADATA_KEY, SHIPPED, Bundle, bundle_path
 from offramp_sim.simulator import simulate
 from offramp_sim.tuning import tuned
+from stories import request
 from worlds import built_in, play
 
 
@@ -85,3 +87,15 @@ def test_a_rule_answers_when_the_model_gives_nan(monkeypatch):
     monkeypatch.setattr("offramp_controller.core.kernels.d3qn_features.inputs", poisoned)
     figures, _ = play(run, policy)
     assert (figures.fallbacks, figures.violations) == (figures.tasks, 0)
+
+
+def test_a_daemon_says_when_its_nodes_do_not_fit_a_bundle_and_serves_it_when_they_do(serve, caplog):
+    path = str(ROOT / "tests/released/bundle-1-rosco.onnx")
+    fits = load_policy(path).policy.nodes
+    for count, fallbacks in ((fits + 1, 1), (fits, 0)):
+        caplog.clear()
+        nodes = [{"name": f"node-{i}", "services": ["detect"]} for i in range(count)]
+        daemon = serve(policy=path, nodes=nodes).daemon
+        said = f"fits a site of {fits} nodes, and this one has {count}" in caplog.text
+        daemon.decide(request(1), print)
+        assert (said, daemon.controller.books.totals.fallbacks) == (fallbacks, fallbacks)

@@ -21,6 +21,7 @@ from offramp_controller.core.refusals import BadRequest, WrongState
 from offramp_controller.core.tasks import Key, Task, key_of
 from offramp_controller.core.totals import Histogram
 from offramp_controller.policies import load_policy, named_rule
+from offramp_controller.policies.rosco import Rosco
 from offramp_controller.policies.rules import Rule
 from offramp_controller.service.config import Config
 from offramp_controller.service.decision_log import DecisionLog
@@ -85,6 +86,7 @@ class Daemon:
             DecisionLog(config.decision_log, self._origin_s) if config.decision_log else None
         )
         self._restart(config, self._policy)
+        self._warn_of_misfit()
         self._timer = threading.Thread(target=self._keep_time, name="offramp-timer", daemon=True)
         if not self.replaying:
             self._timer.start()
@@ -98,6 +100,12 @@ class Daemon:
             self.controller.decider.on_placed = self.decision_log.add
         self._replay_s = 0.0
         self._released: list[replay_pb2.Released] = []
+
+    def _warn_of_misfit(self) -> None:
+        """It is no error, since nodes may yet register or leave."""
+        policy, nodes = self._policy.policy, len(self.controller.books.nodes.by_name)
+        if isinstance(policy, Rosco) and nodes != policy.nodes:
+            log.warning("a rule answers for now: %s", policy.misfit(nodes))
 
     def _origin_s(self) -> float:
         """The time since the epoch at which the controller's clock read 0."""
@@ -271,6 +279,7 @@ class Daemon:
                 self._policy = policy
                 self.controller.use_policy(policy)
         log.info("serving policy %r, revision %s", policy.name, policy.revision)
+        self._warn_of_misfit()
         return policy
 
     def reset(self, request: replay_pb2.ResetRequest) -> str:
