@@ -28,7 +28,6 @@ _LOOPBACK = ("127.0.0.1", "localhost")
 _READY = {
     "offramp serve": "serving policy",
     "offramp node": "registered with",
-    "prometheus": "Server is ready",
 }
 # Unless told otherwise, these use a fixed port that the page does not show.
 _MUST_SAY_WHERE = {"prometheus": "--web.listen-address", "dask": "127.0.0.1"}
