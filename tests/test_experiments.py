@@ -80,10 +80,11 @@ def test_the_papers_budget_is_table_1s_and_says_how_long_it_takes(tmp_path):
     assert "hours of one core" in said or "days of one core" in said
 
 
-def line(level, cost=(0.5, 0.5), updates=80_000):
+def line(level, cost=(0.5, 0.5), updates=80_000, doubt=0):
     """Five seeds at one point. `cost` is that of its third and last quarters of training."""
     own = [{"seed": seed, "drop_rate": value} for seed, value in enumerate(level)]
-    return Line(own, validation=[list(cost)] * 5, updates=updates)
+    validation = [[cost[0], cost[1] + doubt * noise] for noise in NOISE]
+    return Line(own, validation=validation, updates=updates)
 
 
 @pytest.mark.parametrize(
@@ -93,6 +94,8 @@ def line(level, cost=(0.5, 0.5), updates=80_000):
         ("rosco", line(0.21 + NOISE), "does not hold"),
         ("rosco", line(0.1995 + NOISE), "does not hold"),  # no gain, and surely not the claimed
         ("rosco", line(0.1995 + 10 * NOISE), "within noise"),
+        ("rosco", line(0.19 + NOISE, doubt=10), "holds"),
+        ("rosco", line(0.21 + NOISE, doubt=10), "not converged"),
         ("rosco", line(0.21 + NOISE, (0.5, 0.48)), "not converged"),
         ("rosco", line(0.19 + NOISE, (0.5, 0.52)), "not converged"),
         ("rosco (per slot)", line(0.21 + NOISE), "not converged"),

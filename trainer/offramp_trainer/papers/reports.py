@@ -18,7 +18,7 @@ from offramp_trainer.papers.claims import Parts
 from offramp_trainer.papers.lines import Line
 from offramp_trainer.papers.measures import Row
 from offramp_trainer.papers.plots import both
-from offramp_trainer.papers.verdicts import Finding, converged, late_change
+from offramp_trainer.papers.verdicts import Finding, convergence, late_change
 from offramp_trainer.papers.words import NAMES
 
 Table = tuple[list[str], list[list[str]]]
@@ -123,7 +123,7 @@ def _summary(lines: Mapping[str, Line], keys: Sequence[str]) -> Table:
 
 def _training(lines: Mapping[str, Line]) -> Table:
     def row(name: str, line: Line) -> list[str]:
-        settled = "yes" if converged(name, line) else "no"
+        settled = convergence(name, line)
         return [name, f"{line.updates:,}", late_change(name, line).text("+.1f"), settled]
 
     header = ["learner", "updates", "change in cost in the last quarter (%)", "converged"]

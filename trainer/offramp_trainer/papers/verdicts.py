@@ -1,7 +1,7 @@
 """How a claim is judged: by a paired interval over the seeds, once the learners have settled."""
 
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 
@@ -44,12 +44,14 @@ def _horizons(name: str, updates: int) -> float:
     return updates * settings.soft_update * (1 - settings.discount)
 
 
-def converged(name: str, line: Line) -> bool:
-    """True too of a line that does not learn."""
+def convergence(name: str, line: Line) -> Literal["yes", "nearly", "no"]:
+    """Yes if the whole interval of its late change is small, and nearly if only the mean is."""
     if not line.updates:
-        return True
-    had_time = _horizons(name, line.updates) >= _HORIZONS
-    return had_time and abs(late_change(name, line).mean) < _SETTLED
+        return "yes"
+    mean, half_width = late_change(name, line)
+    if _horizons(name, line.updates) < _HORIZONS or abs(mean) >= _SETTLED:
+        return "no"
+    return "yes" if abs(mean) + (half_width or 0.0) < _SETTLED else "nearly"
 
 
 class Finding(NamedTuple):
@@ -62,12 +64,16 @@ def verdict(found: Interval, claimed: float, lines: Mapping[str, Line]) -> str:
     """`claimed` is infinite for a claim that gives only a direction. `lines` are those compared.
 
     A claim holds if its direction does. It does not if the interval shows the other direction,
-    or shows neither and rules out the claimed size.
+    or shows neither and rules out the claimed size. A learner that has only nearly converged may
+    still be gaining slowly, so it refutes nothing.
     """
     half_width = found.half_width or 0.0
-    if not all(converged(name, line) for name, line in lines.items()):
+    states = {convergence(name, line) for name, line in lines.items()}
+    if "no" in states:
         return UNSETTLED
-    if abs(found.mean) > half_width:
-        return HOLDS if found.mean * claimed > 0 else FAILS
-    ruled_out = np.isfinite(claimed) and abs(found.mean - claimed) > half_width
-    return FAILS if ruled_out else NOISE
+    is_clear = abs(found.mean) > half_width
+    if is_clear and found.mean * claimed > 0:
+        return HOLDS
+    if is_clear or (np.isfinite(claimed) and abs(found.mean - claimed) > half_width):
+        return UNSETTLED if "nearly" in states else FAILS
+    return NOISE
