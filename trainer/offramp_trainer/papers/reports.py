@@ -172,7 +172,10 @@ def write(name: str, parts: Parts, budget: Budget, out: Path) -> None:
             figure.savefig(picture, format="png", dpi=100, metadata={"Software": None})
             write_atomically(out / f"{title}.png", picture.getvalue())
     report.heading("The paper's claims")
-    report.paragraph("Changes are paired by seed. Here ± shows the 95% interval.")
+    report.paragraph(
+        "Changes are paired by seed, and here ± shows the 95% interval. A claim holds if its "
+        "direction does. Only learners that have fully converged can refute one."
+    )
     report.table(header, rows)
     keys = (*_POWERS, "drop_rate") if name == "bilevel" else (*_MAIN, _HIGH)
     for part, lines in parts.items():
