@@ -50,7 +50,7 @@ def at(*times):
         "time,size,work\n11.5,200,9000\n10,100,2000.5\n10.25,300,4000\n",
         "time,size,work,note\n2026-01-31 23:59:59.0000000,100,2000.5,\n"
         '2026-01-31T23:59:59.25,300,4000,"a, b"\n2026-02-01 00:00:00.5,200,9e3\n',
-        gzip.compress(CLEAN.encode("utf-16")),
+        gzip.compress(CLEAN.encode("utf-16"), mtime=0),
         "Größe\n".encode("cp1252") + CLEAN.encode(),
         "sep=;\nTime;Size;Work\n0;100;2.000,5\n0,25;300;4.000\n1,5;200;9 000\n",
         "time;size;work\n0;100;2000,5\n0,25;300;4'000\n1,5;200 B;9 kcycles\n",
@@ -113,7 +113,7 @@ def test_files_as_people_save_them_read_like_a_clean_one(tmp_path, content):
         ('time,note\n0,"a\nb"\n\nsoon,c\n', "row 5, column 'time'"),
         ("time,size\n1,2\nTotal,2\n", "row 3, column 'time': found 'Total'"),
         ("time,cycles_per_bit\n0,1\n", "only with a column for the size"),
-        (gzip.compress(CLEAN.encode())[:-9], "unfinished gzip"),
+        (gzip.compress(CLEAN.encode(), mtime=0)[:-9], "unfinished gzip"),
         (b"PK\x03\x04 and so on", "save it as CSV"),
         ("time\n2026-01-31 10:00Z\n2026-01-31 10:01\n", "row 3.*time zone"),
         ("time,service\n1,servce-1\n", "row 2.*did you mean 'service-1'"),
