@@ -71,7 +71,8 @@ def at(*times):
         "01/02/2026,00:00:00.5,200,9000\n",
         gzip.compress(
             b'{"Time": 0, "size": 100, "work": 2000.5}\r\n{"Time": 0.25, "size": "300", '
-            b'"work": 4000}\n{"Time": 1.5, "size": 200, "work": 9e3, "more": [1]}'
+            b'"work": 4000}\n{"Time": 1.5, "size": 200, "work": 9e3, "more": [1]}',
+            mtime=0,
         ),
     ],
 )
