@@ -7,9 +7,12 @@ from functools import cache, partial
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
+
 from offramp.files import read_bytes
 from offramp.imports import ModuleSource, names_object
 from offramp_controller import policies
+from offramp_controller.core.kernels.records import Array
 from offramp_controller.core.policy import NamedPolicy, revision_of
 from offramp_controller.policies import load_policy, named_bundle
 from offramp_controller.policies.bundle import Bundle, bundle_path
@@ -60,6 +63,11 @@ class Entrant:
             return self
         return Entrant(tuned(self.load(), run, quiet=True).name)
 
+    def played(self, run: Run) -> tuple[Figures, Array]:
+        """The figures of a run, and the record of each task."""
+        chunks: list[Array] = []
+        return simulate(run, self.load().policy, chunks.append), np.concatenate(chunks)
+
     def load(self) -> NamedPolicy:
         """A policy that remembers nothing of an earlier run."""
         if self.bundle is not None:
@@ -75,8 +83,7 @@ class Result(NamedTuple):
     figures: list[Figures]  # by seed
 
 
-def evaluate(run: Run, entrant: Entrant, seeds: Sequence[int], tune: bool) -> bytes:
-    """The work of `simulated`, for a job that gets its entrant from another."""
+def _evaluate(run: Run, entrant: Entrant, seeds: Sequence[int], tune: bool) -> bytes:
     entrant = entrant.tuned(run) if tune else entrant
     figures = [simulate(run.with_seed(seed), entrant.load().policy) for seed in seeds]
     return json.dumps([entrant.name, [asdict(each) for each in figures]]).encode()
@@ -87,7 +94,7 @@ def simulated(run: Run, entrant: Entrant, seeds: Sequence[int], tune: bool, case
     return Job(
         title=f"{entrant.name} on {case or run.scenario.name}",
         key=json.dumps(["simulated", run.digest, entrant.key, list(seeds), tune]),
-        function=partial(evaluate, run, entrant, list(seeds), tune),
+        function=partial(_evaluate, run, entrant, list(seeds), tune),
         cached=entrant.cached,
     )
 

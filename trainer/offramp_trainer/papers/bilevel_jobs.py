@@ -5,12 +5,8 @@ from dataclasses import replace
 from functools import partial
 from statistics import fmean
 
-import numpy as np
-
-from offramp_controller.core.kernels.records import Array
 from offramp_sim.run import Run
 from offramp_sim.scenario import load_scenario
-from offramp_sim.simulator import simulate
 from offramp_trainer import mixture
 from offramp_trainer.bilevel.episodes import Episode
 from offramp_trainer.bilevel.learner import Bilevel, BilevelSettings
@@ -84,9 +80,8 @@ def _test_entrant(entrant: Entrant, budget: Budget) -> bytes:
     entrant = entrant.tuned(_test_runs(budget, 0)[0]) if budget.whole else entrant
 
     def row(run: Run) -> Row:
-        tasks: list[Array] = []
-        figures = simulate(run, entrant.load().policy, tasks.append)
-        return bilevel_row(figures, printed_reward(figures, np.concatenate(tasks)), run.duration_s)
+        figures, tasks = entrant.played(run)
+        return bilevel_row(figures, printed_reward(figures, tasks), run.duration_s)
 
     rows = [
         {"seed": seed, "policy": entrant.name} | _mean(list(map(row, _test_runs(budget, seed))))

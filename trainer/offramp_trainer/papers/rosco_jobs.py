@@ -9,14 +9,11 @@ from functools import partial
 from statistics import fmean
 from typing import Any
 
-import numpy as np
 import torch
 
-from offramp_controller.core.kernels.records import Array
 from offramp_sim.run import Run
 from offramp_sim.scenario import Scenario
 from offramp_sim.seeds import VALIDATION_SEEDS
-from offramp_sim.simulator import simulate
 from offramp_sim.variations import changed
 from offramp_trainer import mixture
 from offramp_trainer.experiments.entrants import Entrant
@@ -144,9 +141,7 @@ def learner_jobs(name: str, settings: RoscoSettings, axis: Axis, budget: Budget)
 def _test_entrant(entrant: Entrant, point: float, runs: list[Run], tune: bool) -> bytes:
     entrant, rows = entrant.tuned(runs[0]) if tune else entrant, list[Row]()
     for seed, run in enumerate(runs):
-        tasks: list[Array] = []
-        figures = simulate(run, entrant.load().policy, tasks.append)
-        row = rosco_row(run, figures, np.concatenate(tasks))
+        row = rosco_row(run, *entrant.played(run))
         rows.append({"point": point, "seed": seed, "policy": entrant.name} | row)
     return json.dumps({"rows": rows}).encode()
 
