@@ -31,7 +31,7 @@ bench: .venv/full ## Measure speed beside baselines, into results/speed.json; ON
 	$(BIN)/python benchmarks/bench.py $(ONLY)
 
 soak: .venv/full ## Play 10,000 seeds of faults, send a million decisions, and time a failover
-	OFFRAMP_FAULT_SEEDS=10000 $(BIN)/python -m pytest -q -n 2 tests/test_faulty_site.py
+	OFFRAMP_FAULT_SEEDS=10000 $(BIN)/python -m pytest -q -n 2 tests/controller/core/test_faulty_site.py
 	$(BIN)/python benchmarks/soak.py
 	$(BIN)/python benchmarks/soak_failover.py
 

@@ -19,10 +19,10 @@ import numpy as np
 
 from offramp.output import print_table
 from offramp_controller.policies import load_policy
+from offramp_sim.engine.simulation import simulate
 from offramp_sim.run import Run
-from offramp_sim.scenario import load_scenario
-from offramp_sim.simulator import simulate
-from offramp_sim.trace import read_trace
+from offramp_sim.scenario.model import load_scenario
+from offramp_sim.traces.trace import read_trace
 
 RATE_PER_S = 800
 BLOCK_ROWS = 100_000

@@ -30,10 +30,10 @@ from offramp.output import note, print_table
 from offramp.v1.operator_pb2 import StatusRequest
 from offramp.v1.operator_pb2_grpc import OperatorServiceStub
 from offramp_controller.policies import load_policy
+from offramp_sim.engine.simulation import simulate
 from offramp_sim.run import Run
-from offramp_sim.scenario import Scenario
-from offramp_sim.simulator import simulate
-from offramp_sim.trace import Trace
+from offramp_sim.scenario.model import Scenario
+from offramp_sim.traces.trace import Trace
 
 POLICIES = ("d3qn", "lookahead", "least-loaded", "round-robin", "local")
 LEARNING_POLICIES = ("d3qn", "lookahead")  # run again with nothing declared

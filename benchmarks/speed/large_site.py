@@ -7,8 +7,8 @@ import time
 from offramp.errors import OfframpError
 from offramp.v1.node_pb2 import NodeSpec
 from offramp_controller.core.controller import Controller
-from offramp_controller.core.settings import Settings
 from offramp_controller.policies import load_policy
+from offramp_controller.settings import Settings
 from speed import reference
 from speed.line import Line, side_by_side
 

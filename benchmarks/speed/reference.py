@@ -4,10 +4,10 @@ import math
 
 from offramp.v1.terminal_pb2 import DecideRequest
 from offramp_sim.kernels import events
-from offramp_sim.replay.news import News
+from offramp_sim.replay.reports import News
 from offramp_sim.replay.site import Site
 from offramp_sim.run import Run
-from offramp_sim.scenario import load_scenario
+from offramp_sim.scenario.model import load_scenario
 
 RUN = Run(load_scenario("reference"))
 

@@ -6,8 +6,8 @@ from daemons import daemon
 
 from offramp.errors import OfframpError
 from offramp_controller.policies import load_policy
+from offramp_sim.engine.simulation import simulate
 from offramp_sim.replay.harness import replay
-from offramp_sim.simulator import simulate
 from speed.line import Line
 from speed.reference import RUN
 

@@ -10,7 +10,7 @@ from typing import Any
 import simpy
 
 from offramp_controller.policies.rules import Rule
-from offramp_sim.simulator import simulate
+from offramp_sim.engine.simulation import simulate
 from speed.line import Line, side_by_side
 from speed.reference import RUN
 

@@ -15,8 +15,8 @@ from offramp.v1.operator_pb2 import StatusRequest
 from offramp.v1.operator_pb2_grpc import OperatorServiceStub
 from offramp.v1.terminal_pb2 import DecideBatchRequest, DecideRequest
 from offramp.v1.terminal_pb2_grpc import TerminalServiceStub
-from offramp_sim.replay.news import News
 from offramp_sim.replay.reporter import Reporter
+from offramp_sim.replay.reports import News
 from speed import h2load, reference
 from speed.line import Line, side_by_side
 

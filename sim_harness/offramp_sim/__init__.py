@@ -6,11 +6,11 @@ from typing import TYPE_CHECKING
 __all__ = ["Figures", "simulate"]
 
 if TYPE_CHECKING:
-    from offramp_sim.figures import Figures
-    from offramp_sim.one_call import simulate
+    from offramp_sim.api import simulate
+    from offramp_sim.engine.figures import Figures
 else:
     # These load the kernels, which reading a scenario or a table does without.
-    _MODULES = {"Figures": "offramp_sim.figures", "simulate": "offramp_sim.one_call"}
+    _MODULES = {"Figures": "offramp_sim.engine.figures", "simulate": "offramp_sim.api"}
 
     def __getattr__(name: str) -> object:
         if name not in _MODULES:

@@ -2,20 +2,12 @@
 
 import hashlib
 from dataclasses import dataclass, field, replace
-from pathlib import Path
 
-from offramp_controller import core
-from offramp_controller.core.settings import PlacementName
-from offramp_sim.kernels import kernel
-from offramp_sim.scenario import Scenario
-from offramp_sim.trace import Trace
-from offramp_sim.uplinks import Uplinks
-
-# Beside the kernels, the code that can decide a result.
-_SOURCES = [
-    *sorted(path for path in Path(__file__).parent.glob("*.py") if path.name != "report.py"),
-    *(Path(core.__file__).with_name(f"{name}.py") for name in ("belief", "policy", "settings")),
-]
+from offramp.fingerprint import code_digest
+from offramp_controller.settings import PlacementName
+from offramp_sim.scenario.model import Scenario
+from offramp_sim.traces.trace import Trace
+from offramp_sim.workload.uplinks import Uplinks
 
 
 @dataclass(frozen=True)
@@ -45,9 +37,7 @@ class Run:
     @property
     def digest(self) -> str:
         """A key for cached results: it changes with the simulator's code, but not with the seed."""
-        digest = hashlib.sha256(kernel.digest.encode())
-        for source in _SOURCES:
-            digest.update(source.read_bytes())
+        digest = hashlib.sha256(code_digest("offramp_sim").encode())
         trace = self.trace.digest if self.trace else ""
         trace += self.uplinks.digest if self.uplinks else ""
         digest.update(f"{self.placement} {trace} {self.scenario.model_dump_json()}".encode())

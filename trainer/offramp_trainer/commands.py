@@ -14,11 +14,11 @@ from offramp.output import print_table, printable
 from offramp_controller.policies import load_policy, named_bundle
 from offramp_controller.policies.bundle import Bundle, Kind, bundle_path
 from offramp_sim.commands.options import Seed
-from offramp_sim.comparison import Comparison
+from offramp_sim.engine.simulation import simulate
+from offramp_sim.evaluation.comparison import Comparison
 from offramp_sim.run import Run
-from offramp_sim.scenario import Scenario, load_scenario
-from offramp_sim.simulator import simulate
-from offramp_trainer.rosco.settings import LEARNERS, RoscoSettings
+from offramp_sim.scenario.model import Scenario, load_scenario
+from offramp_trainer.learners.rosco.settings import LEARNERS, RoscoSettings
 
 _VERDICT_SEEDS = range(5)
 _VERDICT_TASKS = 50_000
@@ -74,8 +74,8 @@ def train(
     """Learn a policy in the simulator."""
     with needs_train_extra():
         from offramp_trainer import training
-        from offramp_trainer.bilevel.learner import BilevelSettings
         from offramp_trainer.export import make_bundle
+        from offramp_trainer.learners.bilevel.learner import BilevelSettings
         from offramp_trainer.plan import Plan, default_settings
 
     started = Bundle.read(bundle_path(start)).metadata.kind if start else None

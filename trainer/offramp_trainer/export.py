@@ -20,11 +20,11 @@ from offramp_controller.policies.bundle import (
     bundle_path,
     open_session,
 )
+from offramp_sim.engine.simulation import simulate
 from offramp_sim.run import Run
 from offramp_sim.seeds import VALIDATION_SEEDS
-from offramp_sim.simulator import simulate
 from offramp_trainer.checkpoint import Checkpoint
-from offramp_trainer.learner import Inputs, Learner
+from offramp_trainer.learners.base import Inputs, Learner
 
 _EVALUATION_SEEDS = VALIDATION_SEEDS[-3:]
 _EVALUATION_TASKS = 12_500

@@ -9,15 +9,15 @@ import torch
 from offramp.errors import OfframpError
 from offramp_controller.policies.bundle import Kind
 from offramp_sim.run import Run
-from offramp_sim.scenario import Scenario, load_scenario
-from offramp_sim.variations import changed
-from offramp_trainer import mixture
-from offramp_trainer.bilevel.learner import Bilevel, BilevelSettings
-from offramp_trainer.bilevel.paper import BilevelPaper, PaperSettings
-from offramp_trainer.d3qn.learner import D3qn, D3qnSettings
-from offramp_trainer.learner import Learner, Sites, seeded, validation_runs
-from offramp_trainer.rosco.learner import Rosco
-from offramp_trainer.rosco.settings import LEARNERS, RoscoSettings
+from offramp_sim.scenario.model import Scenario, load_scenario
+from offramp_sim.scenario.variations import changed
+from offramp_trainer.learners import randomization
+from offramp_trainer.learners.base import Learner, Sites, seeded, validation_runs
+from offramp_trainer.learners.bilevel.learner import Bilevel, BilevelSettings
+from offramp_trainer.learners.bilevel.paper import BilevelPaper, PaperSettings
+from offramp_trainer.learners.d3qn.learner import D3qn, D3qnSettings
+from offramp_trainer.learners.rosco.learner import Rosco
+from offramp_trainer.learners.rosco.settings import LEARNERS, RoscoSettings
 
 Settings = D3qnSettings | BilevelSettings | RoscoSettings
 
@@ -28,7 +28,7 @@ _DEFAULTS: dict[str, Settings] = {
     **LEARNERS,
 }
 _HOME_SCENARIOS = {"bilevel": "iot-busy", "bilevel-paper": "iot"}
-_MIXTURES = {"d3qn": mixture.d3qn_site, "bilevel": mixture.bilevel_site}
+_MIXTURES = {"d3qn": randomization.d3qn_site, "bilevel": randomization.bilevel_site}
 _VALIDATION_RUNS = 12
 _VALIDATION_EPISODES = 2  # how many episodes long each of those is
 _FINE_TUNING = 0.2  # of the updates and of the learning rates
@@ -69,7 +69,7 @@ class Plan:
     def sites(self, tasks: int) -> Sites:
         if self.on_mixture:
             return partial(_MIXTURES[self.kind], tasks=tasks)
-        draw = mixture.own_site if self.kind in _MIXTURES else mixture.same_site
+        draw = randomization.own_site if self.kind in _MIXTURES else randomization.same_site
         return partial(draw, scenario=self.home, tasks=tasks)
 
     def validation(self) -> list[Run]:

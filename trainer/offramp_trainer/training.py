@@ -18,7 +18,7 @@ from offramp.errors import OfframpError
 from offramp.output import note
 from offramp_trainer.checkpoint import FILE_NAME, Checkpoint
 from offramp_trainer.export import load_weights
-from offramp_trainer.learner import Learner
+from offramp_trainer.learners.base import Learner
 from offramp_trainer.plan import Plan
 
 _VALIDATIONS = 4  # in a whole run, but no closer together than `_LEAST_BETWEEN`

@@ -4,10 +4,11 @@ import math
 
 import numpy as np
 
+from offramp_controller.arrays import Array
 from offramp_controller.by_reference import by_reference
 from offramp_controller.core.kernels import records
-from offramp_controller.core.kernels.records import Array, Belief
-from offramp_controller.core.settings import Settings, Weights
+from offramp_controller.core.kernels.records import Belief
+from offramp_controller.settings import Settings, Weights
 
 
 def new_belief(settings: Settings, nodes: int = 8, services: int = 8) -> Belief:

@@ -22,10 +22,10 @@ from offramp_controller.core.kernels import decision, reconcile
 from offramp_controller.core.learning import Learner
 from offramp_controller.core.nodes import Node, Nodes
 from offramp_controller.core.refusals import LimitReached
-from offramp_controller.core.settings import Settings
 from offramp_controller.core.tasks import Key, Task, Tasks, key_of
 from offramp_controller.core.totals import OTHER_SERVICE, Totals
 from offramp_controller.core.work_curve import Run
+from offramp_controller.settings import Settings
 
 _GRACE_BEATS = 3  # a node cannot report sooner than its heartbeats come
 _ATTEMPTS = 16  # the ended attempts remembered for one task

@@ -26,9 +26,9 @@ from offramp_controller.core.decider import Decider
 from offramp_controller.core.nodes import Node, load_cv
 from offramp_controller.core.policy import NamedPolicy
 from offramp_controller.core.refusals import BadRequest, UnknownNode, WrongState
-from offramp_controller.core.settings import Settings, Weights
 from offramp_controller.core.tasks import Key, Task, key_of
 from offramp_controller.core.totals import UNREPORTED
+from offramp_controller.settings import Settings, Weights
 
 _SWEEP_SERVICES_S = 60.0
 

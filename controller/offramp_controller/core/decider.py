@@ -14,9 +14,9 @@ from offramp_controller.core.kernels import readings, reconcile, scheduler
 from offramp_controller.core.kernels.records import LOCAL, OFFLOAD, REJECT
 from offramp_controller.core.policy import NamedPolicy, View, checked_choice
 from offramp_controller.core.replies import Place
-from offramp_controller.core.settings import Settings
 from offramp_controller.core.task_writer import Packed, TaskWriter
 from offramp_controller.core.tasks import Key, Task
+from offramp_controller.settings import Settings
 
 _AT_RISK = 0.9  # of the deadline
 _ANSWERED = ["node", "share", "predicted_s", "window", "fell_back"]  # fields of a TASK

@@ -23,7 +23,7 @@ from offramp_controller.core.kernels.records import (
 )
 from offramp_controller.core.refusals import LimitReached, UnknownNode
 from offramp_controller.core.services import Services
-from offramp_controller.core.settings import Settings
+from offramp_controller.settings import Settings
 
 _FAILURES_TO_SET_ASIDE = 3  # in a row
 _FIRST_SET_ASIDE_S = 1.0  # it doubles each time

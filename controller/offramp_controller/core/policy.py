@@ -4,9 +4,10 @@ import hashlib
 import operator
 from typing import NamedTuple, Protocol, runtime_checkable
 
+from offramp_controller.arrays import Array
 from offramp_controller.core.kernels import cost
-from offramp_controller.core.kernels.records import LOCAL, OFFLOAD, Array, Belief, Record
-from offramp_controller.core.settings import Weights
+from offramp_controller.core.kernels.records import LOCAL, OFFLOAD, Belief, Record
+from offramp_controller.settings import Weights
 
 _NOWHERE = -99  # a choice that no mask allows
 

@@ -8,7 +8,7 @@ import numpy as np
 from offramp_controller.core.ask import Ask
 from offramp_controller.core.books import Books
 from offramp_controller.core.kernels.records import LINK, TASK, Belief
-from offramp_controller.core.settings import Settings
+from offramp_controller.settings import Settings
 
 # The fields of a TASK that a request sets, in the record's order.
 _ASKED = (

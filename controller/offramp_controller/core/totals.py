@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from offramp.words import MASK_REASONS, OUTCOMES
-from offramp_controller.core.kernels.records import Array
+from offramp_controller.arrays import Array
 
 UNREPORTED = "unreported"
 OUTCOME_WORDS = (*OUTCOMES.values(), UNREPORTED)

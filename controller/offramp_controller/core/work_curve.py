@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from offramp_controller.core.kernels.records import Array
+from offramp_controller.arrays import Array
 
 Place = tuple[int, str]  # PLACEMENT_EDGE and a node, or PLACEMENT_LOCAL and a terminal
 

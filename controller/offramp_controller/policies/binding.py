@@ -4,7 +4,7 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-from offramp_controller.core.kernels.records import Array
+from offramp_controller.arrays import Array
 
 NOT_NUMBERS = "the model's scores are not finite numbers"
 

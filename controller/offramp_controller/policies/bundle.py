@@ -15,7 +15,7 @@ from offramp_controller.core.kernels.bilevel_features import TERMINAL_FEATURES
 from offramp_controller.core.kernels.d3qn_features import NODE_FEATURES
 from offramp_controller.core.kernels.paper_states import DEVICE_FEATURES, ROSCO_FEATURES
 from offramp_controller.core.policy import revision_of
-from offramp_controller.core.settings import Model, Weights
+from offramp_controller.settings import Model, Weights
 
 FORMAT_VERSION = 1
 METADATA_KEY = "offramp"

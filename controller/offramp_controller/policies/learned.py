@@ -5,8 +5,9 @@ from collections.abc import Callable
 import numpy as np
 
 from offramp.errors import OfframpError
+from offramp_controller.arrays import Array
 from offramp_controller.core.kernels import bilevel_features, d3qn_features
-from offramp_controller.core.kernels.records import REJECT, Array, Belief
+from offramp_controller.core.kernels.records import REJECT, Belief
 from offramp_controller.core.policy import Choice, View
 from offramp_controller.policies.binding import NOT_NUMBERS, bound_run
 from offramp_controller.policies.bundle import Bundle

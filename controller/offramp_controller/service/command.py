@@ -10,11 +10,11 @@ import typer
 
 from offramp.access.guard import AccessFileOption, Insecure, TlsCert, TlsKey
 from offramp.errors import OfframpError
-from offramp_controller.core.settings import PlacementName
 from offramp_controller.policies.bundle import Provider
+from offramp_controller.service.gc_tuning import prompt
 from offramp_controller.service.layers import layered
-from offramp_controller.service.promptness import prompt
 from offramp_controller.service.server import Server
+from offramp_controller.settings import PlacementName
 
 log = logging.getLogger("offramp")
 

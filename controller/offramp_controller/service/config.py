@@ -11,7 +11,9 @@ from offramp.v1.node_pb2 import NodeSpec, Offer
 from offramp.wire import DEFAULT_TARGET, split_address
 from offramp_controller import toml_files
 from offramp_controller.core import limits
-from offramp_controller.core.settings import (
+from offramp_controller.policies.bundle import Provider
+from offramp_controller.policies.rules import RECORDED, RECORDED_NEEDS_A_TRACE
+from offramp_controller.settings import (
     DisciplineName,
     Model,
     Name,
@@ -19,8 +21,6 @@ from offramp_controller.core.settings import (
     Positive,
     Settings,
 )
-from offramp_controller.policies.bundle import Provider
-from offramp_controller.policies.rules import RECORDED, RECORDED_NEEDS_A_TRACE
 
 FORMAT_VERSION = 1
 

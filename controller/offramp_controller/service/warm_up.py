@@ -4,10 +4,10 @@ from offramp.v1 import node_pb2, task_pb2, terminal_pb2
 from offramp_controller.core.controller import Controller
 from offramp_controller.core.kernels import reconcile
 from offramp_controller.core.policy import NamedPolicy
-from offramp_controller.core.settings import Settings
 from offramp_controller.policies import named_rule
 from offramp_controller.policies.rules import Rule
 from offramp_controller.policies.runners import Runner
+from offramp_controller.settings import Settings
 
 
 def warm_up(policy: NamedPolicy) -> None:

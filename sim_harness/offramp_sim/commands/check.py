@@ -14,8 +14,8 @@ from offramp_controller.policies.bundle import SHIPPED, Bundle, bundle_path
 from offramp_controller.service.config import Config
 from offramp_controller.service.layers import layered, set_variables
 from offramp_sim.run import Run
-from offramp_sim.scenario import BUILT_IN, Scenario, load_scenario
-from offramp_sim.site import site_nodes
+from offramp_sim.scenario.model import BUILT_IN, Scenario, load_scenario
+from offramp_sim.scenario.site import site_nodes
 
 
 class _Verdict(NamedTuple):

@@ -9,13 +9,13 @@ from offramp.errors import UsageError
 from offramp.output import JsonFlag, print_json, print_table, printable
 from offramp_controller.policies import load_policy
 from offramp_controller.policies.rules import RECORDED
-from offramp_sim import recorded
-from offramp_sim.bound import hindsight_drop_rate
 from offramp_sim.commands.options import POLICY_HELP, takes_run
-from offramp_sim.comparison import Comparison, interval
+from offramp_sim.engine.simulation import simulate
+from offramp_sim.evaluation import recorded
+from offramp_sim.evaluation.bound import hindsight_drop_rate
+from offramp_sim.evaluation.comparison import Comparison, interval
+from offramp_sim.evaluation.tuning import tuned
 from offramp_sim.run import Run
-from offramp_sim.simulator import simulate
-from offramp_sim.tuning import tuned
 
 
 @takes_run

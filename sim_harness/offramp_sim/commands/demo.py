@@ -21,14 +21,14 @@ from offramp.v1.operator_pb2_grpc import OperatorServiceStub
 from offramp.v1.replay_pb2_grpc import ReplayServiceStub
 from offramp.v1.terminal_pb2_grpc import TerminalServiceStub
 from offramp_controller.policies import load_policy
-from offramp_sim.comparison import Comparison
-from offramp_sim.figures import Figures
+from offramp_sim.engine.figures import Figures
+from offramp_sim.engine.simulation import simulate
+from offramp_sim.evaluation.comparison import Comparison
+from offramp_sim.evaluation.report import Report
+from offramp_sim.evaluation.tuning import tuned
 from offramp_sim.replay.harness import replay
-from offramp_sim.report import Report
 from offramp_sim.run import Run
-from offramp_sim.scenario import load_scenario
-from offramp_sim.simulator import simulate
-from offramp_sim.tuning import tuned
+from offramp_sim.scenario.model import load_scenario
 
 # Each bundle, its scenario, the tasks to replay, and its baselines, the strongest last.
 _SHOWN = {

@@ -12,12 +12,12 @@ from offramp.files import write_atomically
 from offramp.output import note, printable
 from offramp_controller import toml_files
 from offramp_sim.commands.options import Deadlines, DecimalMark, Map, TraceFile, parse_deadlines
-from offramp_sim.request_log import read_log
-from offramp_sim.scenario import Scenario, TraceFormat, load_scenario
-from offramp_sim.starters.derive import LIKELY_COLUMNS, Derived
-from offramp_sim.starters.survey import Survey
-from offramp_sim.starters.texts import EXAMPLE_SITE, config_text, scenario_text
-from offramp_sim.trace_fields import parse_map
+from offramp_sim.scaffold.derive import LIKELY_COLUMNS, Derived
+from offramp_sim.scaffold.survey import Survey
+from offramp_sim.scaffold.texts import EXAMPLE_SITE, config_text, scenario_text
+from offramp_sim.scenario.model import Scenario, TraceFormat, load_scenario
+from offramp_sim.traces.fields import parse_map
+from offramp_sim.traces.request_log import read_log
 
 _FILES = {"scenario": Path("scenario.toml"), "config": Path("offramp.toml")}
 

@@ -12,14 +12,14 @@ from offramp import units
 from offramp.errors import OfframpError, UsageError, suggest
 from offramp.flags import takes_variables, with_parameters
 from offramp.output import note
-from offramp_controller.core.settings import PlacementName
-from offramp_sim import variations
+from offramp_controller.settings import PlacementName
 from offramp_sim.run import Run
-from offramp_sim.scenario import BUILT_IN, load_scenario
+from offramp_sim.scenario import variations
+from offramp_sim.scenario.model import BUILT_IN, load_scenario
 from offramp_sim.seeds import USER_SEEDS
-from offramp_sim.trace import read_trace
-from offramp_sim.trace_fields import FIELDS, parse_map
-from offramp_sim.trace_tasks import find_name, traced_speeds_hz
+from offramp_sim.traces.fields import FIELDS, parse_map
+from offramp_sim.traces.tasks import find_name, traced_speeds_hz
+from offramp_sim.traces.trace import read_trace
 
 POLICY_HELP = "A rule, a shipped bundle, a bundle's path or MODULE:OBJECT."
 

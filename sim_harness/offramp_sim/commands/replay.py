@@ -19,7 +19,7 @@ from offramp_controller.service.metrics_port import serve_metrics
 from offramp_sim.commands.options import takes_run
 from offramp_sim.commands.simulate import print_result, result
 from offramp_sim.replay import harness
-from offramp_sim.replay.seen import Seen
+from offramp_sim.replay.metrics import Seen
 from offramp_sim.run import Run
 
 

@@ -9,11 +9,12 @@ from offramp.output import JsonFlag, print_json, print_table, printable
 from offramp_controller.core.policy import revision_of
 from offramp_controller.policies import load_policy
 from offramp_controller.policies.rules import RECORDED
-from offramp_sim import recorded, simulator
 from offramp_sim.commands.options import POLICY_HELP, takes_run
-from offramp_sim.figures import Figures
+from offramp_sim.engine import simulation
+from offramp_sim.engine.figures import Figures
+from offramp_sim.evaluation import recorded
+from offramp_sim.evaluation.tuning import tuned
 from offramp_sim.run import Run
-from offramp_sim.tuning import tuned
 
 _LABELS = {
     "drop_rate": "drop rate",
@@ -70,5 +71,5 @@ def simulate(
         values = result(run, policy, revision_of(policy.encode()), figures) | {RECORDED: counts}
     else:
         named = tuned(load_policy(policy), run)
-        values = result(run, named.name, named.revision, simulator.simulate(run, named.policy))
+        values = result(run, named.name, named.revision, simulation.simulate(run, named.policy))
     (print_json if json else print_result)(values)

@@ -7,15 +7,15 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from offramp.errors import OfframpError, UsageError
-from offramp_controller.core.kernels.records import Array
+from offramp_controller.arrays import Array
 from offramp_controller.core.policy import Choice, View
 from offramp_sim.commands.options import build_run
-from offramp_sim.figures import Figures
+from offramp_sim.engine.figures import Figures
+from offramp_sim.engine.simulation import Simulation
+from offramp_sim.engine.world import terminal_name
 from offramp_sim.kernels.records import OPEN
 from offramp_sim.run import Run
 from offramp_sim.seeds import TRAINING_SEEDS
-from offramp_sim.simulator import Simulation
-from offramp_sim.world import terminal_name
 
 NOT_RUNNING = "no episode is running: call reset() first"
 

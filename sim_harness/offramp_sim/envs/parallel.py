@@ -9,12 +9,12 @@ from gymnasium import spaces
 from pettingzoo import ParallelEnv  # type: ignore[import-untyped]
 
 from offramp.errors import UsageError
-from offramp_controller.core.kernels.records import Array
+from offramp_controller.arrays import Array
+from offramp_sim.engine.world import terminal_name
 from offramp_sim.envs.episode import NOT_RUNNING, Episode, run_of, seeded
 from offramp_sim.envs.problems import LocalShare
 from offramp_sim.envs.single import observation_box, share_box
 from offramp_sim.run import Run
-from offramp_sim.world import terminal_name
 
 Infos = dict[str, dict[str, Any]]
 

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from offramp.errors import OfframpError
-from offramp_controller.core.kernels.records import Array
+from offramp_controller.arrays import Array
 from offramp_controller.core.policy import Choice, View
 from offramp_sim.envs.problems import LocalShare, NodeChoice
 

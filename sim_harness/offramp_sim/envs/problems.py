@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from offramp.errors import OfframpError, UsageError
+from offramp_controller.arrays import Array
 from offramp_controller.core.kernels.bilevel_features import TERMINAL_FEATURES, terminal_features
-from offramp_controller.core.kernels.records import Array
 from offramp_controller.core.policy import Choice, View
 
 BOUND = 4.0  # of every observed value, either way

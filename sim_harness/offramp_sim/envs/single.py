@@ -9,7 +9,8 @@ import numpy as np
 from gymnasium import spaces
 
 from offramp.errors import UsageError
-from offramp_controller.core.kernels.records import LOCAL, Array
+from offramp_controller.arrays import Array
+from offramp_controller.core.kernels.records import LOCAL
 from offramp_controller.core.policy import Choice
 from offramp_sim.envs.episode import NOT_RUNNING, Episode, run_of, seeded
 from offramp_sim.envs.problems import BOUND, LocalShare, NodeChoice

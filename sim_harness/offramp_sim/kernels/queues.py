@@ -2,8 +2,9 @@
 
 import math
 
+from offramp_controller.arrays import Array
 from offramp_controller.core.kernels import ledger
-from offramp_controller.core.kernels.records import DONE, Array, Record
+from offramp_controller.core.kernels.records import DONE, Record
 from offramp_sim.kernels import kernel
 from offramp_sim.kernels.records import MISSED, ON_TIME, TOLD, Truth
 

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from offramp.v1 import task_pb2
-from offramp_controller.core.kernels.records import Array, record
+from offramp_controller.arrays import Array, record
 
 OPEN = int(task_pb2.OUTCOME_UNSPECIFIED)
 ON_TIME = int(task_pb2.OUTCOME_ON_TIME)

@@ -2,9 +2,10 @@
 
 import math
 
+from offramp_controller.arrays import Array
 from offramp_controller.core.kernels import ledger
 from offramp_controller.core.kernels.draws import mix, unit
-from offramp_controller.core.kernels.records import WAITING, Array, Record
+from offramp_controller.core.kernels.records import WAITING, Record
 from offramp_sim.kernels import kernel, queues
 from offramp_sim.kernels.records import (
     BILEVEL_LINKS,

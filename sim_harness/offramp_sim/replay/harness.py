@@ -12,12 +12,12 @@ from offramp.v1.operator_pb2_grpc import OperatorServiceStub
 from offramp_controller.core.totals import OUTCOME_WORDS
 from offramp_controller.policies import named_rule
 from offramp_controller.policies.rules import RULES, Rule
-from offramp_sim.figures import Figures
+from offramp_sim.engine.figures import Figures
+from offramp_sim.evaluation.tuning import tuned
 from offramp_sim.replay.lockstep import Lockstep, reset
-from offramp_sim.replay.seen import Seen
+from offramp_sim.replay.metrics import Seen
 from offramp_sim.replay.wall_clock import Timing, WallClock
 from offramp_sim.run import Run
-from offramp_sim.tuning import tuned
 
 _STATUS_TIMEOUT_S = 10.0
 

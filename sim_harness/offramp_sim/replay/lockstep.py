@@ -9,11 +9,11 @@ import grpc
 from offramp.v1 import replay_pb2, task_pb2, terminal_pb2
 from offramp.v1.replay_pb2_grpc import ReplayServiceStub
 from offramp.v1.terminal_pb2_grpc import TerminalServiceStub
-from offramp_sim.figures import Figures
+from offramp_sim.engine.figures import Figures
 from offramp_sim.kernels import events
-from offramp_sim.replay.news import News
+from offramp_sim.replay.metrics import Seen
 from offramp_sim.replay.reporter import CALL_TIMEOUT_S, Reporter
-from offramp_sim.replay.seen import Seen
+from offramp_sim.replay.reports import News
 from offramp_sim.replay.site import Site
 from offramp_sim.run import Run
 

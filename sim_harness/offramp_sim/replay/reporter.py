@@ -8,7 +8,7 @@ from offramp.v1 import node_pb2, terminal_pb2
 from offramp.v1.node_pb2_grpc import NodeServiceStub
 from offramp.v1.terminal_pb2_grpc import TerminalServiceStub
 from offramp_controller.core import limits
-from offramp_sim.replay.news import Heartbeat, News
+from offramp_sim.replay.reports import Heartbeat, News
 
 CALL_TIMEOUT_S = 60.0
 

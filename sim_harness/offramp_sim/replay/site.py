@@ -12,15 +12,16 @@ import numpy as np
 from offramp.errors import OfframpError
 from offramp.v1 import task_pb2, terminal_pb2
 from offramp.v1.terminal_pb2 import DecideRequest, DecideResponse
+from offramp_controller.arrays import Array
 from offramp_controller.by_reference import Follower
-from offramp_controller.core.kernels.records import LINK, LOCAL, REJECT, TASK, Array
+from offramp_controller.core.kernels.records import LINK, LOCAL, REJECT, TASK
+from offramp_sim.engine.world import World, terminal_name
 from offramp_sim.kernels import events
 from offramp_sim.kernels.dispatch import dispatch
 from offramp_sim.kernels.records import TOLD, UNTOLD, Truth
 from offramp_sim.kernels.terminals import arrive
-from offramp_sim.replay.news import News, NewsWriter
+from offramp_sim.replay.reports import News, NewsWriter
 from offramp_sim.run import Run
-from offramp_sim.world import World, terminal_name
 
 _HANDLES = {task_pb2.PLACEMENT_LOCAL: LOCAL, task_pb2.PLACEMENT_REJECT: REJECT}
 _NEVER = 2**53  # a count of reports that puts the next beyond any run

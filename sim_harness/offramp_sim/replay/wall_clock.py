@@ -14,12 +14,12 @@ import grpc
 from offramp.v1 import task_pb2, terminal_pb2
 from offramp.v1.terminal_pb2 import DecideRequest, DecideResponse
 from offramp.v1.terminal_pb2_grpc import TerminalServiceStub
-from offramp_controller.service.promptness import prompt
-from offramp_sim.figures import Figures
+from offramp_controller.service.gc_tuning import prompt
+from offramp_sim.engine.figures import Figures
 from offramp_sim.kernels import events
+from offramp_sim.replay.heartbeat_schedule import Rounds
+from offramp_sim.replay.metrics import Seen
 from offramp_sim.replay.reporter import CALL_TIMEOUT_S, Reporter
-from offramp_sim.replay.rounds import Rounds
-from offramp_sim.replay.seen import Seen
 from offramp_sim.replay.site import Site
 from offramp_sim.run import Run
 

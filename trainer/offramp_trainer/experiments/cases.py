@@ -4,9 +4,9 @@ from pathlib import Path
 
 from offramp.output import note
 from offramp_sim.run import Run
-from offramp_sim.scenario import Scenario, load_scenario
-from offramp_sim.trace import read_trace
-from offramp_sim.variations import changed, with_nodes
+from offramp_sim.scenario.model import Scenario, load_scenario
+from offramp_sim.scenario.variations import changed, with_nodes
+from offramp_sim.traces.trace import read_trace
 
 # Public traces, by their place in the data folder, with the column of each field.
 TRACES = {

@@ -9,8 +9,8 @@ from offramp.errors import UsageError
 from offramp.output import printable
 from offramp_trainer.commands import needs_train_extra
 from offramp_trainer.experiments import suite
-from offramp_trainer.experiments.jobs import Workers
-from offramp_trainer.papers.budgets import BUDGETS
+from offramp_trainer.experiments.papers.budgets import BUDGETS
+from offramp_trainer.jobs.runner import Workers
 
 Name = Literal[
     "arrival-rate",
@@ -49,7 +49,7 @@ def experiment(
             suite.suite(suite.BUDGETS[budget], folder, data, policy or [], workers)
         else:
             with needs_train_extra():
-                from offramp_trainer.papers import plans, run
+                from offramp_trainer.experiments.papers import plans, run
 
             folders = {each: folder / each for each in plans.PLANS}
             run.run(

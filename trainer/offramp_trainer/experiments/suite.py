@@ -8,13 +8,13 @@ from offramp.files import write_atomically
 from offramp.output import print_table
 from offramp_controller.policies.bundle import SHIPPED
 from offramp_controller.policies.rules import RULES
-from offramp_sim.comparison import COMPARED, Comparison, Interval
-from offramp_sim.report import Report
-from offramp_sim.simulator import simulate
+from offramp_sim.engine.simulation import simulate
+from offramp_sim.evaluation.comparison import COMPARED, Comparison, Interval
+from offramp_sim.evaluation.report import Report
 from offramp_trainer.experiments.cases import suite_cases
-from offramp_trainer.experiments.entrants import Entrant, Result, read_result, simulated
-from offramp_trainer.experiments.jobs import Workers
+from offramp_trainer.experiments.policies import Entrant, Result, read_result, simulated
 from offramp_trainer.experiments.tables import csv_text
+from offramp_trainer.jobs.runner import Workers
 
 BASELINE = "lookahead"
 

@@ -2,8 +2,9 @@
 
 import math
 
+from offramp_controller.arrays import Array
 from offramp_controller.core.kernels import cost, ledger
-from offramp_controller.core.kernels.records import Array, Record
+from offramp_controller.core.kernels.records import Record
 from offramp_trainer.kernels import kernel
 
 

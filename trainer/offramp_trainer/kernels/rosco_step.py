@@ -1,7 +1,8 @@
 """What RoSCo's learners see of a decision: the state, and the printed reward of each action."""
 
+from offramp_controller.arrays import Array
 from offramp_controller.core.kernels import cost, paper_states
-from offramp_controller.core.kernels.records import Array, Belief
+from offramp_controller.core.kernels.records import Belief
 from offramp_trainer.kernels import kernel
 
 TASK_TERMS, LOAD_TERM = range(2)

@@ -1,0 +1,1 @@
+"""The simulated site, and the loop that drives the controller through it."""

@@ -1,0 +1,1 @@
+"""Tunes, compares and reports on policies."""

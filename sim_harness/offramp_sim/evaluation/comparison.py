@@ -1,0 +1,114 @@
+"""Policies on identical workloads, with 95% confidence intervals."""
+
+import hashlib
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict
+from statistics import fmean, stdev
+from typing import Any, NamedTuple
+
+from offramp_sim.engine.figures import Figures
+
+COMPARED = (
+    "drop_rate",
+    "mean_delay_s",
+    "p99_delay_s",
+    "high_priority_delay_s",
+    "energy_j_per_task",
+    "load_cv",
+    "cost",
+    "local_share",
+)
+
+
+class Interval(NamedTuple):
+    mean: float
+    half_width: float | None  # None from a single seed
+
+    def as_dict(self) -> dict[str, float | None]:
+        if self.half_width is None:
+            return {"mean": self.mean, "low": None, "high": None}
+        low, high = self.mean - self.half_width, self.mean + self.half_width
+        return {"mean": self.mean, "low": low, "high": high}
+
+    def text(self, form: str = ".3f") -> str:
+        spread = "" if self.half_width is None else f" ± {self.half_width:{form.lstrip('+')}}"
+        return f"{self.mean:{form}}{spread}"
+
+
+def interval(values: Sequence[float]) -> Interval:
+    """Student's t interval for the mean."""
+    if len(values) < 2:
+        return Interval(values[0], None)
+    from scipy.special import stdtrit
+
+    critical = float(stdtrit(len(values) - 1, 0.975))
+    return Interval(fmean(values), critical * stdev(values) / math.sqrt(len(values)))
+
+
+def _mean(values: Sequence[Any]) -> Any:
+    present = [value for value in values if value is not None]
+    if not present:
+        return None
+    if isinstance(present[0], dict):
+        return {key: _mean([value[key] for value in present]) for key in present[0]}
+    return present[0] if isinstance(present[0], str) else fmean(present)
+
+
+class Comparison:
+    """`results` holds each policy's figures, seed by seed. Differences are paired by seed."""
+
+    def __init__(self, results: Mapping[str, Sequence[Figures]], baseline: str) -> None:
+        self.results = results
+        self.baseline = baseline
+
+    def interval(self, policy: str, key: str) -> Interval:
+        return interval([getattr(figures, key) for figures in self.results[policy]])
+
+    def difference(self, policy: str, key: str) -> Interval:
+        pairs = zip(self.results[policy], self.results[self.baseline], strict=True)
+        return interval([getattr(own, key) - getattr(base, key) for own, base in pairs])
+
+    def averaged(self, policy: str) -> dict[str, Any]:
+        runs = self.results[policy]
+        averages: dict[str, Any] = _mean([asdict(figures) for figures in runs])
+        if len(runs) > 1:
+            hashes = "".join(figures.decisions_sha256 for figures in runs)
+            averages["decisions_sha256"] = hashlib.sha256(hashes.encode()).hexdigest()
+        return averages
+
+    def as_dict(self) -> dict[str, Any]:
+        return {
+            "policies": {policy: self.averaged(policy) for policy in self.results},
+            "intervals": {
+                policy: {key: self.interval(policy, key).as_dict() for key in COMPARED}
+                for policy in self.results
+            },
+            "baseline": self.baseline,
+            "differences": {
+                policy: {key: self.difference(policy, key).as_dict() for key in COMPARED}
+                for policy in self.results
+                if policy != self.baseline
+            },
+        }
+
+    def table(self) -> tuple[list[str], list[list[str]]]:
+        """A header and a row for each policy."""
+        header = ["policy", "drop rate", "load CV", "delay (s)", "p99 (s)", "energy (J)", "cost"]
+        forms = {
+            "drop_rate": ".3f",
+            "load_cv": ".2f",
+            "mean_delay_s": ".3g",
+            "p99_delay_s": ".3g",
+            "energy_j_per_task": ".3g",
+            "cost": ".3f",
+        }
+        rows = []
+        for policy in self.results:
+            row = [policy]
+            for key, form in forms.items():
+                found = self.interval(policy, key)
+                row.append(found.text() if form == ".3f" else f"{found.mean:{form}}")
+            is_baseline = policy == self.baseline
+            rows.append([*row, "" if is_baseline else self.difference(policy, "cost").text("+.3f")])
+        return [*header, f"cost vs {self.baseline}"], rows

@@ -1,0 +1,81 @@
+"""Tunes a rule's parameters for the lowest cost in one scenario, on seeds of its own."""
+
+import json
+from collections.abc import Callable
+from contextlib import suppress
+
+import numpy as np
+
+from offramp.errors import OfframpError
+from offramp.files import cache_folder, write_atomically
+from offramp.output import note
+from offramp_controller.arrays import Array
+from offramp_controller.core.policy import NamedPolicy
+from offramp_controller.policies import named_rule
+from offramp_controller.policies.rules import Rule
+from offramp_sim.engine.simulation import simulate
+from offramp_sim.run import Run
+from offramp_sim.seeds import TUNING_SEEDS
+
+_SEEDS = 3
+_TASKS = 5000  # for each seed, or more if that is under `_DEADLINES`
+_DEADLINES = 12
+_TRIALS = 90
+
+
+def _search(cost: Callable[[Array], float], start: Array, steps: Array, bounds: Array) -> Array:
+    """Nelder and Mead's method, started again from its best point with half the steps."""
+    from scipy.optimize import minimize
+
+    best = start
+    for share, scale in ((0.6, 1.0), (0.4, 0.5)):
+        inward = np.where(best + scale * steps <= bounds[:, 1], steps, -steps)
+        simplex = np.vstack([best, best + scale * np.diag(inward)])
+        options = {"initial_simplex": simplex, "maxfev": int(share * _TRIALS), "fatol": 1e-5}
+        best = minimize(cost, best, method="Nelder-Mead", bounds=bounds, options=options).x
+    return best
+
+
+def _tune(rule: Rule, run: Run) -> dict[str, float]:
+    scenario = run.scenario
+    tasks = scenario.arrivals.rate_per_s * scenario.tasks.deadline_s.expected * _DEADLINES
+    short = run.shortened(max(_TASKS, int(tasks)))
+    # A trace or a schedule of events is tuned on whole, since its start is not like its rest.
+    if run.trace or scenario.events or any(node.joins_at_s for node in scenario.nodes):
+        short = run.shortened(50_000)
+    seeds = max(1, min(round(_SEEDS * _TASKS / short.expected_tasks), 10))
+    if scenario.eligibility:  # each seed draws other services onto the nodes
+        seeds = max(seeds, _SEEDS)
+    runs = [short.with_seed(seed) for seed in TUNING_SEEDS[:seeds]]
+    if run.trace and seeds > 1 and simulate(runs[0], rule) == simulate(runs[1], rule):
+        runs = runs[:1]  # the trace leaves nothing to chance
+
+    def parameters(values: Array) -> dict[str, float]:
+        return {key: round(float(v), 3) for key, v in zip(rule.tunable, values, strict=True)}
+
+    def cost(values: Array) -> float:
+        trial = Rule(rule.name, parameters(values))
+        return float(np.mean([simulate(each, trial).cost for each in runs]))
+
+    table = np.array(list(rule.tunable.values()), float)
+    start, bounds = table[:, 0], table[:, 1:]
+    return parameters(_search(cost, start, (bounds[:, 1] - bounds[:, 0]) / 10, bounds))
+
+
+def tuned(policy: NamedPolicy, run: Run, quiet: bool = False) -> NamedPolicy:
+    """`policy`, tuned for `run` if it is a rule with parameters and was given none."""
+    rule = policy.policy
+    if not isinstance(rule, Rule) or not rule.tunable or rule.parameters:
+        return policy
+    folder = cache_folder("tuning")
+    path = folder / f"{rule.name}-{run.digest}.json" if folder else None
+    if path:
+        with suppress(OSError, ValueError, TypeError, AttributeError, OfframpError):
+            return named_rule(Rule(rule.name, json.loads(path.read_text())))
+    if not quiet:
+        note(f"Tuning {rule.name} for this scenario; the result is kept for next time.")
+    parameters = _tune(rule, run)
+    if path:
+        with suppress(OfframpError):
+            write_atomically(path, json.dumps(parameters))
+    return named_rule(Rule(rule.name, parameters))

@@ -1,0 +1,69 @@
+"""The reports of a replay on the wall clock.
+
+Nodes take turns through each interval, as real ones drift apart. All at once, their heartbeats
+would be stale by the time that the last was read, and would hold up decisions meanwhile.
+"""
+
+import math
+from collections import deque
+from concurrent.futures import Executor, Future
+
+import numpy as np
+
+from offramp_sim.replay.metrics import Seen
+from offramp_sim.replay.reporter import Reporter
+from offramp_sim.replay.reports import News
+from offramp_sim.replay.site import Site
+
+_TURNS = 8  # in an interval
+
+
+class Rounds:
+    """Times are the scenario's. `thread` makes the calls, one after another."""
+
+    def __init__(self, site: Site, seen: Seen, reporter: Reporter, thread: Executor) -> None:
+        self._site, self._seen, self._reporter, self._thread = site, seen, reporter, thread
+        world = site.world.truth.world[0]
+        self._turn_s = float(world["report_interval_s"]) / _TURNS
+        self._lag_s = float(world["report_lag_s"])
+        self._node_turns = np.arange(len(site.names)) % _TURNS
+        self._turns = 0  # taken so far
+        self._gathers_s = self._turn_s
+        self._on_its_way: deque[tuple[float, News]] = deque()  # each with the time to send it
+        self._calls: deque[Future[None]] = deque()
+        site.report_on_demand()
+
+    @property
+    def next_s(self) -> float:
+        sends_s = self._on_its_way[0][0] if self._on_its_way else math.inf
+        return min(self._gathers_s, sends_s)
+
+    def _gather(self, now_s: float) -> None:
+        """Take every turn that is due, in one report."""
+        due = max(int(now_s / self._turn_s) - self._turns, 1)
+        news = self._site.news_from((self._node_turns - self._turns) % _TURNS < due, now_s)
+        self._turns += due
+        self._gathers_s = (self._turns + 1) * self._turn_s
+        self._seen.add_news(news, self._site.world.load_cv)
+        self._on_its_way.append((now_s + self._lag_s, news))
+
+    def _send(self, now_s: float) -> None:
+        while self._on_its_way and self._on_its_way[0][0] <= now_s:
+            _, news = self._on_its_way.popleft()
+            self._calls.append(self._thread.submit(self._reporter.send, news))
+
+    def advance(self, now_s: float) -> None:
+        """The site must have been run to `now_s`. It raises the error of any call that failed."""
+        while self._calls and self._calls[0].done():
+            self._calls.popleft().result()
+        if now_s >= self._gathers_s and self._calls:
+            # A report that queued would only grow stale, so this turn joins a later one.
+            self._gathers_s = now_s + self._turn_s / 4
+        elif now_s >= self._gathers_s:
+            self._gather(now_s)
+        self._send(now_s)
+
+    def finish(self) -> None:
+        self._send(math.inf)
+        for call in self._calls:
+            call.result()

@@ -1,0 +1,228 @@
+"""Derives a scenario from a request log, and keeps a list of what it had to guess."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from offramp import units
+from offramp.errors import OfframpError
+from offramp_controller.arrays import Array
+from offramp_controller.core import limits
+from offramp_sim.scaffold.commented import with_unit
+from offramp_sim.scaffold.survey import Survey, means
+from offramp_sim.traces.request_log import RequestLog
+from offramp_sim.traces.tasks import LOCAL_WORD, OTHER_WORD, declared_cycles, work_field
+
+# What other programs call each field. The field's own name is tried first.
+LIKELY_COLUMNS = {
+    field: [field, *names.split()]
+    for field, names in {
+        "time": "timestamp @timestamp datetime arrival_time arrival generation_time"
+        " received received_at start_time start started_at created_at ts date",
+        "size": "bytes size_bytes input_size task_size request_size payload_size payload input",
+        "work": "cycles cpu_cycles",
+        "run_time": "cpu_time execution_time exec_time processing_time service_time duration",
+        "deadline": "ddl timeout slo",
+        "service": "endpoint function model operation application app",
+        "terminal": "client device camera sensor source src_name user",
+        "node": "server backend upstream worker host",
+    }.items()
+}
+
+_PLAIN_UNITS = {"size": "bytes", "run_time": "seconds", "deadline": "seconds"}
+_NODE_HZ, _TERMINAL_HZ, _UPLINK_BITS_PER_S = 3e9, 1e9, 100e6
+_SIZE_BYTES, _WORK_CYCLES = 100e3, 100e6
+_NODES, _TERMINALS = 3, 10
+_BUSY_SHARE = 0.8
+_MOST_SLOTS = 1e6
+
+
+def _rounded(value: float, digits: int = 3) -> float:
+    return float(f"{value:.{digits}g}")
+
+
+def _spread(values: Array, least: float) -> float | dict[str, float]:
+    """A number if the values are all alike, or else a log-normal with their mean."""
+    values = np.maximum(values, least)
+    sigma = round(float(np.log(values).std()), 2)
+    return {"mean": _rounded(values.mean()), "sigma": sigma} if sigma else _rounded(values[0], 6)
+
+
+class Derived:
+    """`site` holds the scenario's keys. `guesses` are for the user, and `guessed` their keys."""
+
+    def __init__(
+        self,
+        log: RequestLog,
+        survey: Survey,
+        given: Mapping[str, str],
+        deadlines_s: Mapping[str, float],
+    ) -> None:
+        if log.duration_s <= 0:
+            raise OfframpError(f"{log.path} needs rows at different times, to give a rate")
+        self.guesses: list[str] = []
+        self.guessed: set[str] = set()
+        self._log, self._survey, self._given = log, survey, given
+        self._work_field = work_field(log, given)
+        self.names_nodes = bool(survey.nodes)
+        self.site = self._site(deadlines_s)
+
+    def _guess(self, text: str, *keys: str) -> None:
+        self.guesses.append(text)
+        self.guessed.update(keys)
+
+    def _columns(self) -> dict[str, str]:
+        """The map that lets the scenario read this log."""
+        log, columns = self._log, dict(self._given)
+        for field, source in log.sources.items():
+            if field not in columns and not log.has_own_name(field):
+                columns[field] = log.column(field)
+                self._guess(f"The {field} is in the column {columns[field]!r}.")
+            if field in _PLAIN_UNITS and source.scale is None and not log.is_decision_log:
+                self._guess(
+                    f"The column {log.column(field)!r} is in {_PLAIN_UNITS[field]}. "
+                    f"--map {field}=COLUMN:UNIT names another unit."
+                )
+        return columns
+
+    def _sizes(self) -> Array:
+        if "size" in self._survey.sample:
+            return self._survey.sample["size"]
+        self._guess(f"Tasks are {with_unit(_SIZE_BYTES, units.SIZE)}.", "tasks.size_bytes")
+        return np.full(len(self._survey.sample["time"]), _SIZE_BYTES)
+
+    def _work_and_speeds(self) -> tuple[Array, Array]:
+        """The work of the sample's tasks, and the speed of each place."""
+        survey, field, usual = self._survey, self._work_field, with_unit(_NODE_HZ, units.SPEED)
+        sample = survey.sample
+        if field == "run_time":
+            self._guess(
+                f"The middle node runs at {usual}, and run times give the rest. "
+                "Any other figure would change only the unit of work."
+            )
+            speeds_hz = np.array([_rounded(_NODE_HZ * s) for s in survey.relative_speeds()])
+            return np.maximum(sample[field] * speeds_hz[sample["node"]], 1.0), speeds_hz
+        if field:
+            work = declared_cycles(sample, field)
+        else:
+            work = np.full(len(sample["time"]), _WORK_CYCLES)
+            self._guess(f"Tasks take {with_unit(_WORK_CYCLES, units.WORK)}.", "tasks.work_cycles")
+        if "run_time" in sample:
+            return work, np.array([_rounded(hz) for hz in survey.measured_speeds_hz(work)])
+        needed_hz = 3 * np.median(work / sample["deadline"]) if "deadline" in sample else 0.0
+        speeds_hz = np.full(len(survey.places), _rounded(max(_NODE_HZ, needed_hz), 2))
+        text = f"Nodes run at {with_unit(speeds_hz[0], units.SPEED)}; the log has no run times."
+        self._guess(text, "nodes.speed_hz")
+        return work, speeds_hz
+
+    def _services(self, times_s: Array, deadlines_s: Mapping[str, float]) -> list[dict[str, Any]]:
+        """`times_s` are what the sample's tasks would take on an idle node."""
+        survey, services, guessed = self._survey, [], []
+        for index, name in enumerate(survey.services):
+            own = survey.sample["service"] == index
+            deadline_s: Any = deadlines_s.get(name)
+            if deadline_s is None and "deadline" in survey.sample:
+                deadline_s = _spread(survey.sample["deadline"][own], 1e-9)
+            elif deadline_s is None:
+                deadline_s = _rounded(2 * np.quantile(times_s[own], 0.95), 2)
+                guessed.append(f"{name} {with_unit(deadline_s, units.TIME)}")
+                self.guessed.add(f"services[{index}].deadline_s")
+            share = _rounded(survey.counts[index].sum() / len(self._log))
+            services.append({"name": name, "popularity": share, "deadline_s": deadline_s})
+        if guessed:
+            self._guess(
+                f"Deadlines are twice what 95% of tasks need on an idle node: "
+                f"{', '.join(guessed[:8])}{', ...' * (len(guessed) > 8)}. "
+                "--deadline SERVICE=TIME sets one."
+            )
+        return services
+
+    def _nodes(self, work: Array, speeds_hz: Array) -> list[dict[str, Any]]:
+        survey = self._survey
+        cycles = survey.counts.sum(axis=0) * means(survey.sample["node"], work, len(survey.places))
+
+        def node(speed_hz: float, cycles: float) -> dict[str, Any]:
+            cores = math.ceil(cycles / speed_hz / self._log.duration_s / _BUSY_SHARE)
+            return {"speed_hz": speed_hz, "cores": min(max(cores, 1), limits.CORES)}
+
+        self._guess(
+            f"Each node has the fewest cores that keep it under {_BUSY_SHARE:.0%} busy.",
+            "nodes.cores",
+        )
+        habits = {"discipline": "fifo", "cancels_running": False}
+        self._guess(
+            "Nodes serve in order of arrival, finish what they start, and have no queue limit.",
+            *(f"nodes.{key}" for key in habits),
+        )
+        if not survey.nodes:
+            self._guess(f"There are {_NODES} like nodes; the log names none.", "nodes.count")
+            alike = node(speeds_hz.max(), cycles.sum() / _NODES)
+            return [{"name": "node", "count": _NODES} | alike | habits]
+        self._guess("Each node offers only the services that it ran.", "nodes.services")
+        names = np.array(survey.services, object)
+        return [
+            {"name": survey.places[place]}
+            | node(speeds_hz[place], cycles[place])
+            | {"services": names[survey.counts[:, place] > 0].tolist()}
+            | habits
+            for place in survey.nodes
+        ]
+
+    def _terminals(self, speeds_hz: Array) -> dict[str, Any]:
+        survey, names = self._survey, self._log.names.get("terminal")
+        if not names:
+            self._guess(f"There are {_TERMINALS} terminals; the log names none.", "terminals.count")
+        group = {"count": min(len(names.first_rows), 100_000) if names else _TERMINALS}
+        if survey.local is not None and "run_time" in survey.sample:
+            return group | {"speed_hz": speeds_hz[survey.local], "cpu": "shares"}
+        if survey.local is None and survey.nodes:
+            self._guess("Terminals cannot run tasks, since none did.", "terminals.cpu")
+            return group | {"speed_hz": _TERMINAL_HZ, "cpu": "none"}
+        text = f"Terminals can run tasks, at {with_unit(_TERMINAL_HZ, units.SPEED)}."
+        self._guess(text, "terminals.speed_hz", "terminals.cpu")
+        return group | {"speed_hz": _TERMINAL_HZ, "cpu": "shares"}
+
+    def _uplink_bits_per_s(self) -> float:
+        if (rates := self._survey.sample.get("uplink")) is not None and rates.any():
+            return _rounded(rates.mean())
+        usual = with_unit(_UPLINK_BITS_PER_S, units.BIT_RATE)
+        self._guess(f"Uplinks carry {usual}.", "links.uplink_bits_per_s")
+        return _UPLINK_BITS_PER_S
+
+    def _site(self, deadlines_s: Mapping[str, float]) -> dict[str, Any]:
+        log, survey = self._log, self._survey
+        reading: dict[str, Any] = {"map": self._columns(), "decimal_mark": log.form.decimal_mark}
+        sizes, (work, speeds_hz) = self._sizes(), self._work_and_speeds()
+        uplink, usual_hz = self._uplink_bits_per_s(), np.median(speeds_hz[survey.nodes or [0]])
+        services = self._services(8 * sizes / uplink + work / usual_hz, deadlines_s)
+        if deadlines_s and "deadline" in log.fields:
+            if len(deadlines_s) < len(services):
+                raise OfframpError(
+                    f"{log.path} has deadlines; give --deadline for every service, or for none"
+                )
+            reading["map"]["deadline"] = ""
+        if self._work_field == "run_time":
+            reading["speeds_hz"] = {survey.places[i]: speeds_hz[i] for i in survey.nodes}
+            reading["speeds_hz"][OTHER_WORD] = _rounded(usual_hz)
+            if survey.local is not None:
+                reading["speeds_hz"][LOCAL_WORD] = speeds_hz[survey.local]
+        each_s = [(s["popularity"], s["deadline_s"]) for s in services]
+        mean_s = sum(share * (d["mean"] if isinstance(d, dict) else d) for share, d in each_s)
+        site = {
+            "duration_s": _rounded(min(log.duration_s, 600.0)),
+            "slot_s": _rounded(max(0.1, log.duration_s / _MOST_SLOTS), 1),
+            "arrivals": {"rate_per_s": _rounded((len(log) - 1) / log.duration_s)},
+            "tasks": {
+                "size_bytes": _spread(sizes, 1.0),
+                "work_cycles": _spread(work, 1e-9),
+                "deadline_s": _rounded(mean_s),
+            },
+            "services": services,
+            "links": {"uplink_bits_per_s": uplink},
+            "terminals": [self._terminals(speeds_hz)],
+            "nodes": self._nodes(work, speeds_hz),
+        }
+        reading = {key: value for key, value in reading.items() if value}
+        return site | ({"trace": reading} if reading else {})

@@ -1,0 +1,87 @@
+"""What a request log shows of its site, found in one pass and in bounded memory."""
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from offramp_controller.arrays import Array
+from offramp_controller.core import limits
+from offramp_sim.traces.request_log import RequestLog
+from offramp_sim.traces.tasks import LOCAL_WORD, REJECT_WORD
+
+_SAMPLE_ROWS = 100_000
+_FITTING_ROUNDS = 200
+
+
+def _merged(log: RequestLog, field: str, most: int, absent: str) -> tuple[list[str], Array]:
+    """A field's names, sorted, and for each index in the log its place among them.
+
+    Names that differ only in letter case are one.
+    """
+    names = list(log.names[field].first_rows) if field in log.names else [absent]
+    if len(names) > most:
+        row = log.names[field].first_rows[names[most]]
+        raise log.error(field, row, f"over {most:,} names; --map {field}= ignores the column")
+    spelling = {name.casefold(): name for name in sorted(names)}
+    place = {folded: index for index, folded in enumerate(sorted(spelling))}
+    return [spelling[folded] for folded in place], np.array([place[n.casefold()] for n in names])
+
+
+def means(groups: Array, values: Array, count: int) -> Array:
+    sizes = np.maximum(np.bincount(groups, minlength=count), 1)
+    return np.asarray(np.bincount(groups, values, count) / sizes)
+
+
+class Survey:
+    """`counts` holds all the tasks, by service and place. `sample` has evenly spaced rows, and
+    the first of each service at each place."""
+
+    def __init__(self, log: RequestLog) -> None:
+        self.services, of_service = _merged(log, "service", limits.SERVICES, absent="default")
+        self.places, of_place = _merged(log, "node", limits.NODES, absent="")
+        words = [place.casefold() for place in self.places]
+        self.nodes = [
+            i for i, word in enumerate(words) if word not in ("", LOCAL_WORD, REJECT_WORD)
+        ]
+        self.local = words.index(LOCAL_WORD) if LOCAL_WORD in words else None
+        self.counts = np.zeros((len(self.services), len(self.places)), np.int64)
+        parts, seen, stride = [], 0, len(log) // _SAMPLE_ROWS + 1
+        for block in log.blocks():
+            rows = len(block["time"])
+            for field, indices in (("service", of_service), ("node", of_place)):
+                block[field] = indices[block.get(field, np.zeros(rows)).astype(np.int64)]
+            pairs = block["service"] * len(self.places) + block["node"]
+            found, first, counts = np.unique(pairs, return_index=True, return_counts=True)
+            new = first[self.counts.flat[found] == 0]
+            self.counts.flat[found] += counts
+            kept = np.union1d(np.arange(-seen % stride, rows, stride), new)
+            parts.append({field: values[kept] for field, values in block.items()})
+            seen += rows
+        self.sample: Mapping[str, Array] = {
+            field: np.concatenate([part[field] for part in parts]) for field in parts[0]
+        }
+
+    def measured_speeds_hz(self, work_cycles: Array) -> Array:
+        """By place, from the sample's work and run times."""
+        places, count = self.sample["node"], len(self.places)
+        run_s = np.maximum(means(places, self.sample["run_time"], count), 1e-6)
+        return np.asarray(means(places, work_cycles, count) / run_s)
+
+    def relative_speeds(self) -> Array:
+        """By place, from run times alone, with the median node at 1.
+
+        The log of a run time is fitted, in turns, as a line in the log of the size for each
+        service plus a term for each place. So a node that gets the heavy tasks does not look slow.
+        """
+        services, places, count = self.sample["service"], self.sample["node"], len(self.services)
+        times = np.log(np.maximum(self.sample["run_time"], 1e-6))
+        sizes = np.log1p(self.sample.get("size", np.zeros(len(times))))
+        sizes -= means(services, sizes, count)[services]
+        spread = np.maximum(means(services, sizes**2, count), 1e-9)
+        slowness = np.zeros(len(self.places))
+        for _ in range(_FITTING_ROUNDS):
+            rest = times - slowness[places]
+            slopes = means(services, sizes * rest, count) / spread
+            fitted = means(services, rest, count)[services] + slopes[services] * sizes
+            slowness = means(places, times - fitted, len(self.places))
+        return np.asarray(np.exp(np.median(slowness[self.nodes or slice(None)]) - slowness))

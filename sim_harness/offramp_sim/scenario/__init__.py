@@ -1,0 +1,1 @@
+"""The scenario format, its variations, and the site that it describes."""

@@ -1,0 +1,76 @@
+"""The quantities in a scenario that vary from task to task."""
+
+from typing import Any, Self
+
+import numpy as np
+from pydantic import model_validator
+
+from offramp_controller.arrays import Array
+from offramp_controller.settings import Model, NonNegative, Positive
+
+
+class Distribution(Model):
+    """A number; uniform, as {low, high} with an optional step; or log-normal, as {mean, sigma}."""
+
+    low: float | None = None
+    high: float | None = None
+    step: Positive | None = None
+    mean: Positive | None = None
+    sigma: NonNegative | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_number(cls, value: Any) -> Any:
+        if isinstance(value, int | float) and not isinstance(value, bool):
+            return {"low": value, "high": value}
+        if not isinstance(value, dict | Distribution):
+            raise ValueError("expected a number, {low, high} or {mean, sigma}")
+        return value
+
+    @model_validator(mode="after")
+    def _one_form(self) -> Self:
+        given = {key for key, value in self if value is not None}
+        if given not in ({"low", "high"}, {"low", "high", "step"}, {"mean", "sigma"}):
+            raise ValueError("give low and high (and perhaps step), or mean and sigma")
+        low, high = self.bounds
+        if low > high:
+            raise ValueError(f"low ({low:g}) is above high ({high:g})")
+        return self
+
+    @property
+    def bounds(self) -> tuple[float, float]:
+        """Its range; for a log-normal, from just above 0 to twice the mean."""
+        if self.mean is not None:
+            return 1e-9 * self.mean, 2.0 * self.mean
+        return self.low or 0.0, self.high or 0.0
+
+    @property
+    def steps(self) -> int:
+        """The number of values that it takes, or 0 if it is continuous."""
+        low, high = self.bounds
+        return int((high - low) / self.step + 1e-9) + 1 if self.step else 0
+
+    @property
+    def expected(self) -> float:
+        low, high = self.bounds
+        if self.step:
+            return low + self.step * (self.steps - 1) / 2
+        return self.mean or (low + high) / 2
+
+    def draw(self, random: np.random.Generator, count: int) -> Array:
+        low, high = self.bounds
+        if self.mean is not None:
+            return self.mean * unit_lognormal(random, self.sigma or 0.0, count)
+        if self.step:
+            return low + self.step * random.integers(self.steps, size=count)
+        return low + (high - low) * random.random(count)
+
+    def scaled(self, factor: float) -> "Distribution":
+        values = {k: v * factor for k, v in self if v is not None and k != "sigma"}
+        return self.model_copy(update=values)
+
+
+def unit_lognormal(random: np.random.Generator, sigma: float, count: int) -> Array:
+    """exp(σZ − σ²/2), whose mean is 1."""
+    values: Array = np.exp(sigma * random.standard_normal(count) - sigma**2 / 2)
+    return values

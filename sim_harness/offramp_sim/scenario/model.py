@@ -1,0 +1,279 @@
+"""The scenario format: a site, its tasks, and what the controller can know of them."""
+
+from pathlib import Path
+from typing import Annotated, Literal, Self
+
+from pydantic import AfterValidator, Field, model_validator
+
+from offramp.errors import UsageError, suggest
+from offramp_controller import toml_files
+from offramp_controller.settings import (
+    DisciplineName,
+    Fraction,
+    Model,
+    Name,
+    NonNegative,
+    Positive,
+    PriorityScore,
+    Weights,
+)
+from offramp_sim.scenario.distributions import Distribution
+from offramp_sim.traces.fields import check_field
+
+FORMAT_VERSION = 1
+BUILT_IN = {path.stem: path for path in sorted(Path(__file__).parent.glob("built_in/*.toml"))}
+
+
+def _above_zero(value: Distribution) -> Distribution:
+    if value.bounds[0] <= 0:
+        raise ValueError("must be above 0")
+    return value
+
+
+def _within_unit(value: Distribution) -> Distribution:
+    if value.mean is not None or value.bounds[0] < 0 or value.bounds[1] > 1:
+        raise ValueError("must be a number or a range within 0 to 1")
+    return value
+
+
+def _a_range(value: Distribution) -> Distribution:
+    if value.mean is not None:
+        raise ValueError("must be a number or {low, high}")
+    return value
+
+
+Amount = Annotated[Distribution, AfterValidator(_above_zero)]
+Range = Annotated[Amount, AfterValidator(_a_range)]
+Count = Annotated[int, Field(ge=1, le=100_000)]
+
+
+def _at_most_one(model: Model, *keys: str) -> int:
+    given = [key for key in keys if getattr(model, key) is not None]
+    if len(given) > 1:
+        raise ValueError(f"give only one of {' and '.join(given)}")
+    return len(given)
+
+
+class Arrivals(Model):
+    rate_per_s: Positive  # of the whole site, on average
+    pattern: Literal["poisson", "bursty", "periodic"] = "poisson"
+    burst_factor: Annotated[float, Field(ge=1)] = 3.0  # the rate in a burst over that between
+    burst_share: Annotated[float, Field(gt=0, lt=1)] = 0.2  # of the time
+    burst_s: Positive | None = None  # a burst's mean length; unset: two mean deadlines
+
+
+class Tasks(Model):
+    size_bytes: Amount
+    work_cycles: Amount | None = None
+    cycles_per_byte: Amount | None = None
+    deadline_s: Amount
+    priority: Annotated[Distribution, AfterValidator(_within_unit)] | None = None  # unset: R7
+    work_error: Annotated[float, Field(ge=0, le=3)] = 0.0
+
+    @model_validator(mode="after")
+    def _has_work(self) -> Self:
+        if not _at_most_one(self, "work_cycles", "cycles_per_byte"):
+            raise ValueError("give work_cycles or cycles_per_byte")
+        return self
+
+    @property
+    def mean_work_cycles(self) -> float:
+        if self.cycles_per_byte:
+            return self.cycles_per_byte.expected * self.size_bytes.expected
+        return self.work_cycles.expected if self.work_cycles else 0.0
+
+
+class Service(Model):
+    name: Name
+    popularity: Positive = 1.0
+    level: Fraction = 0.5  # its term in the priority score
+    deadline_s: Amount | None = None  # unset: that of [tasks]
+
+
+class Processor(Model):
+    """What terminals and nodes have in common."""
+
+    count: Count = 1
+    work_factor: Positive = 1.0  # the cycles that it spends on one declared cycle
+    kappa: NonNegative | None = None  # energy per cycle is κ × speed² (R10, R13)
+    energy_j_per_cycle: NonNegative | None = None
+
+    @model_validator(mode="after")
+    def _one_energy(self) -> Self:
+        _at_most_one(self, "kappa", "energy_j_per_cycle")
+        return self
+
+    def joules_per_declared_cycle(self, speed_hz: float) -> float:
+        per_cycle = self.kappa * speed_hz**2 if self.kappa else self.energy_j_per_cycle or 0.0
+        return per_cycle * self.work_factor
+
+
+class Terminals(Processor):
+    speed_hz: Range  # evenly spaced over the group
+    cpu: Literal["parallel", "shares", "none"] = "parallel"
+    transmit_power_w: NonNegative = 0.0
+    battery_j: Positive | None = None
+    battery_factor: Positive | None = None  # times what running all its tasks would use
+
+    @model_validator(mode="after")
+    def _one_battery(self) -> Self:
+        _at_most_one(self, "battery_j", "battery_factor")
+        return self
+
+
+class Node(Processor):
+    name: Name | None = None  # unset: node-0, node-1, ...; numbered if count is above 1
+    speed_hz: Positive
+    cores: Annotated[int, Field(ge=1, le=4096)] = 1
+    services: tuple[Name, ...] | None = None  # unset: all
+    discipline: DisciplineName = "fifo"
+    cancels_running: bool = True
+    queue_limit_s: Positive | None = None  # of work, for all its cores
+    queue_limit_tasks: Count | None = None
+    full_load_s: Positive | None = None  # at load ratio 1; unset: the limit, or 1.5 deadlines
+    joins_at_s: NonNegative = 0.0
+
+
+class Links(Model):
+    model: Literal["fixed", "rosco", "bilevel", "measured"] = "fixed"
+    uplink_bits_per_s: Amount = Distribution(low=100e6, high=100e6)  # fixed
+    bandwidth_hz: Positive = 1e9  # rosco: shared by all terminals; bilevel: each terminal's
+    snr_db: Distribution = Distribution(low=10, high=25)  # rosco
+    gain: Range = Distribution(low=0.5, high=2, step=0.1)  # bilevel
+    noise: Positive = 1e-3  # bilevel
+    files: tuple[Path, ...] = ()  # measured: in Mahimahi's format
+    mean_bits_per_s: Positive | None = None  # measured: each file is scaled to this
+    tick_s: Positive = 1e-3  # measured: what the files' numbers count
+
+    @model_validator(mode="after")
+    def _has_files(self) -> Self:
+        if (self.model == "measured") != bool(self.files):
+            raise ValueError('give model = "measured" and files together')
+        if self.mean_bits_per_s and not self.files:
+            raise ValueError("mean_bits_per_s scales measured links, so it needs their files")
+        return self
+
+
+class TraceFormat(Model):
+    """How this site's request logs are read."""
+
+    map: dict[Annotated[str, AfterValidator(check_field)], str] = {}  # COLUMN[:UNIT] by field
+    speeds_hz: dict[str, Positive] = {}  # at which run times were measured; unset: as they are now
+    decimal_mark: Literal["point", "comma"] | None = None  # unset: as the file shows
+    ties: Literal["content", "file"] = "content"  # what orders rows of one time
+
+
+class Control(Model):
+    window_s: NonNegative = 0.0
+    temperature_bytes: Positive | None = None
+    report_interval_s: Positive | None = None  # unset: each slot
+    report_lag_s: NonNegative = 0.0
+    decision_lag_s: NonNegative = 0.0
+    lag_off_deadline: bool = True  # terminals take the decision lag off the deadline they send
+
+
+class Event(Model):
+    at_s: NonNegative
+    node: Name
+    action: Literal["fail", "recover", "slow"]
+    factor: Positive = 0.5  # slow: the new speed over the node's own; 1 restores it
+
+
+class Printed(Model):
+    paper: Literal["rosco", "bilevel"] = "rosco"
+    alpha: Fraction = 0.8  # B3
+    beta: Fraction = 0.8  # B8
+
+
+class Scenario(Model):
+    version: Literal[1] = 1
+    name: Name = "scenario"
+    duration_s: Positive
+    slot_s: Positive
+    eligibility: Annotated[float, Field(gt=0, le=1)] | None = None  # draws the nodes' services
+    arrivals: Arrivals
+    tasks: Tasks
+    services: tuple[Service, ...] = Field(default=(Service(name="default"),), min_length=1)
+    terminals: tuple[Terminals, ...] = Field(min_length=1)
+    nodes: tuple[Node, ...] = Field(min_length=1)
+    links: Links = Links()
+    weights: Weights = Weights()
+    slack_bonus: NonNegative = 0.0  # times priority × slack / deadline comes off a task's cost
+    priority: PriorityScore = PriorityScore()
+    control: Control = Control()
+    events: tuple[Event, ...] = ()
+    printed: Printed = Printed()
+    trace: TraceFormat = TraceFormat()
+
+    @property
+    def each_node(self) -> list[Node]:
+        """The nodes one by one, each with its name."""
+        nodes: list[Node] = []
+        for group in self.nodes:
+            for i in range(group.count):
+                name = group.name or f"node-{len(nodes)}"
+                if group.name and group.count > 1:
+                    name = f"{name}-{i}"
+                nodes.append(group.model_copy(update={"name": name, "count": 1}))
+        return nodes
+
+    @property
+    def terminal_count(self) -> int:
+        return sum(group.count for group in self.terminals)
+
+    @property
+    def capacity_hz(self) -> float:
+        """Declared cycles a second, of all the nodes together."""
+        return sum(node.speed_hz * node.cores / node.work_factor for node in self.each_node)
+
+    @property
+    def offered_load(self) -> float:
+        return self.arrivals.rate_per_s * self.tasks.mean_work_cycles / self.capacity_hz
+
+    @property
+    def summary(self) -> str:
+        counts = {
+            "node": len(self.each_node),
+            "service": len(self.services),
+            "terminal": self.terminal_count,
+        }
+        parts = ", ".join(f"{count:,} {noun}{'s' * (count > 1)}" for noun, count in counts.items())
+        rate = self.arrivals.rate_per_s
+        return f"{parts}; {rate:g} tasks/s, {self.offered_load:.0%} of the nodes' capacity"
+
+    @property
+    def report_interval_s(self) -> float:
+        return self.control.report_interval_s or self.slot_s
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        services = [service.name for service in self.services]
+        nodes = [str(node.name) for node in self.each_node]
+        for kind, names in (("services", services), ("nodes", nodes)):
+            if len(set(names)) < len(names):
+                twice = next(name for name in names if names.count(name) > 1)
+                raise ValueError(f"{kind}: the name {twice!r} is used twice")
+        for i, node in enumerate(self.nodes):
+            for name in node.services or ():
+                if name not in services:
+                    hint = suggest(name, services)
+                    raise ValueError(f"nodes[{i}].services: unknown service {name!r}; {hint}")
+        for i, event in enumerate(self.events):
+            if event.node not in nodes:
+                hint = suggest(event.node, nodes)
+                raise ValueError(f"events[{i}].node: unknown node {event.node!r}; {hint}")
+        if self.control.report_lag_s >= self.report_interval_s:
+            raise ValueError("control.report_lag_s: must be shorter than the report interval")
+        return self
+
+
+def load_scenario(name_or_path: str | Path) -> Scenario:
+    path = BUILT_IN.get(str(name_or_path), Path(name_or_path))
+    if not path.exists() and not path.suffix and path.name == str(name_or_path):
+        hint = suggest(path.name, BUILT_IN)
+        raise UsageError(f"no built-in scenario or file is named {path.name!r}; {hint}")
+    scenario = toml_files.load(Scenario, path, FORMAT_VERSION)
+    files = tuple((path.parent / file).absolute() for file in scenario.links.files)
+    name = scenario.name if "name" in scenario.model_fields_set else path.stem[:128]
+    links = scenario.links.model_copy(update={"files": files})
+    return scenario.model_copy(update={"name": name, "links": links})

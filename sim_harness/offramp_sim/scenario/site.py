@@ -1,0 +1,94 @@
+"""A scenario's nodes and settings, as the controller is told them."""
+
+import zlib
+
+import numpy as np
+
+from offramp_controller import toml_files
+from offramp_controller.core.kernels.records import FULL_LOAD_DEADLINES
+from offramp_controller.service.config import Config, ConfiguredNode
+from offramp_controller.settings import PlacementName, PriorityScore, Settings
+from offramp_sim.scenario.model import Scenario, load_scenario
+
+
+def generator(seed: int, *purpose: str) -> np.random.Generator:
+    """A stream of its own for each purpose, so that changing one thing redraws nothing else."""
+    return np.random.default_rng([seed, *(zlib.crc32(word.encode()) for word in purpose)])
+
+
+def _services_by_node(scenario: Scenario, seed: int) -> list[tuple[str, ...]]:
+    names, nodes = [service.name for service in scenario.services], scenario.each_node
+    if scenario.eligibility is None:
+        return [tuple(names) if node.services is None else node.services for node in nodes]
+    random = generator(seed, "eligibility")
+    offers = np.zeros((len(nodes), len(names)), bool)
+    hosts = max(round(scenario.eligibility * len(nodes)), 1)
+    for service in range(len(names)):
+        offers[random.choice(len(nodes), hosts, replace=False), service] = True
+    for node in np.flatnonzero(~offers.any(axis=1)):
+        offers[node, random.integers(len(names))] = True
+    return [tuple(names[service] for service in np.flatnonzero(row)) for row in offers]
+
+
+def site_nodes(scenario: Scenario, seed: int) -> list[ConfiguredNode]:
+    """Speeds and energies are per declared cycle, so they include each node's `work_factor`."""
+    nodes, usual_s = [], FULL_LOAD_DEADLINES * scenario.tasks.deadline_s.expected
+    for node, services in zip(scenario.each_node, _services_by_node(scenario, seed), strict=True):
+        speed_hz = node.speed_hz / node.work_factor
+        capacity_hz = speed_hz * node.cores
+        fields = {
+            "name": node.name,
+            "services": services,
+            "speed_hz": speed_hz,
+            "cores": node.cores,
+            "queue_limit_cycles": node.queue_limit_s and node.queue_limit_s * capacity_hz,
+            "queue_limit_tasks": node.queue_limit_tasks,
+            "full_load_cycles": (node.full_load_s or node.queue_limit_s or usual_s) * capacity_hz,
+            "discipline": node.discipline,
+            "cancels_running": node.cancels_running,
+            "energy_j_per_cycle": node.joules_per_declared_cycle(node.speed_hz),
+        }
+        nodes.append(toml_files.validate(ConfiguredNode, fields, f"node {node.name!r}"))
+    return nodes
+
+
+def priority_score(scenario: Scenario) -> PriorityScore:
+    """The scenario's score, with its own ranges and levels wherever it sets none."""
+    given, tasks = scenario.priority, scenario.tasks
+    deadlines = [(service.deadline_s or tasks.deadline_s).bounds for service in scenario.services]
+    shortest_s, longest_s = min(low for low, _ in deadlines), max(high for _, high in deadlines)
+    return given.model_copy(
+        update={
+            "levels": {service.name: service.level for service in scenario.services} | given.levels,
+            "size_range_bytes": given.size_range_bytes or tasks.size_bytes.bounds,
+            "deadline_range_s": given.deadline_range_s or (shortest_s, longest_s),
+        }
+    )
+
+
+def site_settings(scenario: Scenario, seed: int, placement: PlacementName = "policy") -> Settings:
+    return Settings(
+        weights=scenario.weights,
+        priority=priority_score(scenario),
+        placement=placement,
+        window_s=scenario.control.window_s,
+        temperature_bytes=scenario.control.temperature_bytes,
+        heartbeat_interval_s=scenario.report_interval_s,
+        seed=seed,
+    )
+
+
+def daemon_config(name_or_path: str) -> Config:
+    """What `offramp serve --scenario` takes from a scenario: nodes, weights, priorities, window."""
+    return scenario_config(load_scenario(name_or_path))
+
+
+def scenario_config(scenario: Scenario) -> Config:
+    config = Config(
+        weights=scenario.weights,
+        priority=priority_score(scenario),
+        temperature_bytes=scenario.control.temperature_bytes,
+        nodes=tuple(site_nodes(scenario, seed=0)),
+    )
+    window_s = scenario.control.window_s
+    return config.model_copy(update={"window_s": window_s}) if window_s else config

@@ -1,0 +1,1 @@
+"""Reads request logs as traces of tasks."""

@@ -1,0 +1,129 @@
+"""The tasks of a request log, in time order, however many there are."""
+
+import hashlib
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from offramp.errors import OfframpError
+from offramp_controller.arrays import Array, record
+from offramp_sim.scenario.model import Scenario
+from offramp_sim.traces.request_log import read_log
+from offramp_sim.traces.tables.spool import Spool
+from offramp_sim.traces.tasks import TraceTasks
+
+Columns = Mapping[str, Array]
+
+_BLOCK_ROWS = 2**16
+
+
+def _as_rows(columns: Columns) -> Array:
+    rows = np.empty(len(columns["time"]), record(" ".join(columns)))
+    for field, values in columns.items():
+        rows[field] = values
+    return rows
+
+
+class Trace:
+    """Columns by field, whole or in blocks, in time order from 0.
+
+    Services and terminals are indices into the scenario's, and nodes into `node_names`.
+    `notes` tell the user what was assumed.
+    """
+
+    def __init__(
+        self,
+        columns: Columns | Iterable[Columns],
+        notes: Sequence[str] = (),
+        node_names: Sequence[str] = (),
+    ) -> None:
+        blocks = map(_as_rows, [columns] if isinstance(columns, Mapping) else columns)
+        first = next(blocks)
+        self._rows = Spool(first.dtype, [first])
+        for block in blocks:
+            self._rows.append(block)
+        self.fields: tuple[str, ...] = first.dtype.names or ()
+        self.notes, self.node_names = tuple(notes), tuple(node_names)
+
+    def __len__(self) -> int:
+        return len(self._rows)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {key: value for key, value in vars(self).items() if key != "columns"}
+
+    @cached_property
+    def columns(self) -> Columns:
+        """All of it, in memory. `chunks` goes through a long one."""
+        return next(self.chunks(len(self)))
+
+    @cached_property
+    def duration_s(self) -> float:
+        return float(self._rows.read(len(self) - 1, len(self))["time"][0])
+
+    @cached_property
+    def digest(self) -> str:
+        digest = hashlib.sha256(repr((self.fields, self.node_names)).encode())
+        for rows in self._rows.blocks(_BLOCK_ROWS):
+            digest.update(rows.tobytes())
+        return digest.hexdigest()
+
+    def chunks(self, count: int = _BLOCK_ROWS, stop: int | None = None) -> Iterator[Columns]:
+        for rows in self._rows.blocks(count, stop=stop):
+            yield {field: rows[field] for field in self.fields}
+
+    def head(self, count: int) -> "Trace":
+        return Trace(self.chunks(stop=count), self.notes, self.node_names)
+
+    def mean(self, field: str) -> float:
+        return sum(float(chunk[field].sum()) for chunk in self.chunks()) / len(self)
+
+
+def _fitted(trace: Trace, scenario: Scenario, path: Path) -> Trace:
+    """With times, sizes and work scaled to the scenario's means, and a note of how much."""
+    if trace.duration_s <= 0:
+        raise OfframpError(f"--fit needs rows at different times, and {path} has only one time")
+    rate = scenario.arrivals.rate_per_s
+    was_rate, was_work = (len(trace) - 1) / trace.duration_s, scenario.tasks.mean_work_cycles
+    factors = {"time": was_rate / rate}
+    parts = [f"{was_rate:.4g} tasks/s became {rate:.4g}"]
+    for field, unit, target in (
+        ("size", "bytes", scenario.tasks.size_bytes.expected),
+        ("work", "cycles", scenario.tasks.mean_work_cycles),
+    ):
+        if field in trace.fields:
+            mean = trace.mean(field)
+            if mean <= 0:
+                raise OfframpError(f"--fit cannot scale the {field} of {path}, which is always 0")
+            factors[field] = target / mean
+            parts.append(f"a mean {field} of {mean:.4g} became {target:.4g} {unit}")
+            was_work = mean if field == "work" else was_work
+    before = was_rate * was_work / scenario.capacity_hz
+    note = (
+        f"--fit: {', '.join(parts)}; the offered load went from "
+        f"{before:.3g} to {scenario.offered_load:.3g} times the nodes' capacity."
+    )
+    scaled = ({f: v * factors.get(f, 1.0) for f, v in chunk.items()} for chunk in trace.chunks())
+    return Trace(scaled, (*trace.notes, note), trace.node_names)
+
+
+def read_trace(
+    path: Path,
+    scenario: Scenario,
+    mapping: Mapping[str, str] | None = None,
+    fit: bool = False,
+    deadlines_s: Mapping[str, float] | None = None,
+) -> Trace:
+    """`mapping` gives `COLUMN[:UNIT]` for fields, over the scenario's own `trace.map`.
+
+    `deadlines_s`, by service, replace those in the file.
+    """
+    log = read_log(path, scenario.trace, mapping or {})
+    if not fit:
+        log.check_duration()
+    tasks = TraceTasks(log, scenario, mapping or {}, deadlines_s or {})
+    notes = [f"Trace: {len(log):,} tasks over {log.duration_s:.6g} s.", *log.notes, *tasks.notes]
+    trace = Trace(tasks.blocks(), notes, tasks.node_names)
+    return _fitted(trace, scenario, path) if fit else trace

@@ -1,0 +1,1 @@
+"""The tasks and uplink rates of a run."""

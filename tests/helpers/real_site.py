@@ -1,0 +1,66 @@
+"""What the tests of agents, terminals and examples share."""
+
+import re
+import socket
+import subprocess
+import time
+from contextlib import contextmanager
+from pathlib import Path
+
+import node_services
+import offramp
+from offramp.channel import open_channel
+from offramp.v1.operator_pb2 import StatusRequest
+from offramp.v1.operator_pb2_grpc import OperatorServiceStub
+from processes import COMMAND
+
+HELPERS = Path(__file__).parent
+PATIENCE_S = 60.0
+
+
+def until(condition):
+    """Wait for `condition()` to be true, and return it."""
+    give_up_s = time.monotonic() + PATIENCE_S
+    while not (value := condition()):
+        assert time.monotonic() < give_up_s, "the condition never came true"
+        time.sleep(0.01)
+    return value
+
+
+def status(target):
+    with open_channel(target) as channel:
+        stub = OperatorServiceStub(channel)
+        return stub.Status(StatusRequest(), timeout=PATIENCE_S, wait_for_ready=True)
+
+
+def ready_nodes(target):
+    return {node.node.name for node in status(target).nodes if not node.masked}
+
+
+@contextmanager
+def dead_address():
+    """An address of ours at which connections are refused."""
+    with socket.socket() as held:
+        held.bind(("127.0.0.1", 0))
+        yield f"127.0.0.1:{held.getsockname()[1]}"
+
+
+def start_agent(target, **settings):
+    handlers = {handler.__name__: handler for handler in node_services.ALL}
+    return offramp.Node(**{"target": target, "handlers": handlers, "drain_s": 0} | settings).start()
+
+
+@contextmanager
+def node_process(app, target, *arguments, cwd=HELPERS):
+    """Yields `offramp node` and its address once it takes tasks, and ends it afterwards."""
+    command = [*COMMAND, "node", app, "--target", target, *map(str, arguments)]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, cwd=cwd) as process:
+        try:
+            log = ""
+            while not (ready := re.search(r"takes tasks on (\S+)\n", log)):
+                line = process.stderr.readline()
+                assert line, f"the node ended:\n{log}"
+                log += line
+            yield process, ready[1]
+        finally:
+            process.kill()

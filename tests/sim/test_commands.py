@@ -1,0 +1,147 @@
+"""The command line, as users and their scripts see it."""
+
+import json
+import subprocess
+import sys
+
+import pytest
+
+from offramp.cli import main
+from offramp_sim.evaluation.report import Report
+from processes import daemon_process, offramp
+
+KEYS = {
+    *("tasks", "drop_rate", "mean_delay_s", "p99_delay_s", "high_priority_delay_s", "load_cv"),
+    *("energy_j_per_task", "cost", "local_share", "violations", "decisions_sha256", "printed"),
+}
+
+
+@pytest.fixture
+def call(capsys):
+    """Runs a command in this process, and returns its exit code, output and errors."""
+
+    def run(line):
+        with pytest.raises(SystemExit) as stop:
+            main(line.split())
+        return stop.value.code, *capsys.readouterr()
+
+    return run
+
+
+def test_simulate_and_a_lockstep_replay_print_the_same_json(tmp_path):
+    flags = ["--duration", 0.3, "--nodes", 5, "--work-error", 0.2, "--seed", 4, "--json"]
+    simulated = json.loads(offramp("simulate", *flags).stdout)
+    with daemon_process("--clock", "replay") as (_, address):
+        seen = ["--metrics-file", tmp_path / "seen.prom"]
+        replayed = json.loads(
+            offramp("replay", "--lockstep", "--target", address, *seen, *flags).stdout
+        )
+    assert simulated.keys() >= KEYS
+    assert replayed.items() >= simulated.items()
+    count = f"offramp_harness_task_delay_seconds_count {simulated['tasks']}.0"
+    assert count in (tmp_path / "seen.prom").read_text()
+
+
+def test_compare_gives_means_and_paired_intervals(call):
+    code, out, _ = call(
+        "compare --policy greedy --policy d3qn --seeds 3 --duration 0.3 --bound --json"
+    )
+    result = json.loads(out)
+    assert code == 0
+    assert result["policies"]["d3qn"].keys() >= KEYS
+    drop_rate = result["intervals"]["d3qn"]["drop_rate"]
+    assert drop_rate["low"] < result["policies"]["d3qn"]["drop_rate"] < drop_rate["high"]
+    assert result["differences"]["d3qn"]["cost"]["high"] < 0
+    assert result["bound"]["drop_rate"]["mean"] < drop_rate["mean"]
+
+
+def test_status_decide_drain_and_reload(call, serve):
+    nodes = [{"name": "[bold]a\x1b", "services": ["blur"]}, {"name": "b", "services": ["blur"]}]
+    target = f"--target {serve(policy='least-loaded', nodes=nodes).address}"
+    assert call(f"drain b {target}")[0] == 0
+    decision = json.loads(call(f"decide --service blur --deadline 5 --work 1e6 --json {target}")[1])
+    assert (decision["placement"], decision["node"]) == ("edge", "[bold]a\x1b")
+    assert "Serving d3qn" in call(f"reload --policy d3qn {target}")[1]
+    code, _, error = call(f"reload --policy missing.onnx {target}")
+    assert (code, "cannot read missing.onnx" in error) == (1, True)
+    assert "loaded only when the daemon starts" in call(f"reload --policy os:getcwd {target}")[2]
+    shown = call(f"status {target}")[1]
+    assert all(text in shown for text in ("Policy d3qn", "[bold]a\\x1b", "draining"))
+
+
+def test_fine_tuning_says_whether_it_helped(call, tmp_path):
+    code, out, _ = call(f"train --from d3qn --scenario iot --updates 5 --out {tmp_path}")
+    assert code == 0
+    row = next(line for line in out.splitlines() if line.startswith("tuned"))
+    difference, half_width = map(float, row.split()[-3::2])
+    if abs(abs(difference) - half_width) > 0.001:  # the table rounds
+        verdict = (
+            "better"
+            if difference < -half_width
+            else "worse"
+            if difference > half_width
+            else "no better"
+        )
+        assert f"On iot, the tuned policy is {verdict} than d3qn." in out
+    assert "On iot, the tuned policy is" in out
+
+
+@pytest.mark.parametrize(
+    ("line", "code", "message"),
+    [
+        ("simulate --policy gredy", 2, "did you mean 'greedy'"),
+        ("simulate --policy priced,d=1", 2, "no parameter 'd'"),
+        ("simulate --policy nowhere:Rule", 1, "cannot import nowhere"),
+        ("simulate --scenario referense", 2, "did you mean 'reference'"),
+        ("simulate --scenario missing.toml", 1, "cannot read missing.toml"),
+        ("simulate --rate 0", 2, "--rate"),
+        ("simulate --rate 1e-9 --policy local", 1, "no task arrived"),
+        ("simulate --eligibility 2", 2, "--eligibility"),
+        ("simulate --fit", 2, "need --trace"),
+        ("simulate --trace log.csv --map tim=x", 2, "did you mean 'time'"),
+        ("replay --lockstep --speed 1", 2, "not both"),
+        ("serve --listen nowhere", 2, "expected HOST:PORT"),
+        ("status --watch --json", 2, "not both"),
+        ("status --interval 1", 2, "needs --watch"),
+        ("status --watch --interval nan", 2, "from 0.1 to 3600"),
+        ("train --agents per-terminal", 2, "needs --policy bilevel"),
+        ("export missing", 1, "holds no checkpoint"),
+    ],
+)
+def test_a_mistake_gets_a_message_and_its_exit_code(call, line, code, message):
+    found, out, error = call(line)
+    assert (found, out) == (code, "")
+    assert message in error
+
+
+def test_a_daemon_that_has_stopped_is_named(call, serve):
+    server = serve()
+    server.close()
+    code, _, error = call(f"status --target {server.address}")
+    assert (code, f"no daemon answers at {server.address}" in error) == (1, True)
+
+
+@pytest.mark.parametrize(
+    ("code", "absent"),
+    [
+        ("import offramp", {"numba", "numpy", "onnxruntime"}),
+        ("from offramp.cli import main; main(['--help'])", {"torch", "matplotlib"}),
+        ("from offramp.cli import main; main(['status', '--help'])", {"numba", "onnxruntime"}),
+    ],
+)
+def test_heavy_libraries_load_only_when_needed(code, absent):
+    script = f"import atexit, sys; atexit.register(lambda: print(*sys.modules)); {code}"
+    done = subprocess.run(
+        [sys.executable, "-c", script], capture_output=True, text=True, check=True
+    )
+    assert not absent & set(done.stdout.splitlines()[-1].split())
+
+
+def test_users_text_stays_text_in_a_report(tmp_path):
+    text, report = "<script>$\\x$</script>", Report("<b>")
+    report.table([text], [[text]])
+    report.bars({text: {text: 1.0}}, accented=[])
+    report.write(tmp_path / "report.html")
+    page = (tmp_path / "report.html").read_text()
+    assert "<script>" not in page
+    assert "<td>&lt;script&gt;$\\x$&lt;/script&gt;</td>" in page

@@ -1,0 +1,312 @@
+"""The units, the image, the Compose file and the chart. Every command comes from its file."""
+
+import json
+import os
+import re
+import shlex
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import tomllib
+from pathlib import Path
+from string import Template
+
+import kubernetes_validate
+import pytest
+import yaml
+
+import offramp
+from manual import ROOT
+from offramp.cli import main
+from offramp_controller.service.config import Config
+from offramp_controller.service.server import Server
+from offramp_sim.replay.harness import replay
+from stand_in_host import Host
+from worlds import built_in
+
+SYSTEMD, COMPOSE, CHART = (
+    ROOT / "deploy" / name for name in ("systemd", "compose", "helm/offramp")
+)
+UNITS = ["offramp-controller.service", "offramp-node@.service"]
+HANDLERS = """
+import os, offramp
+app = offramp.Node()
+
+@app.service
+def whoami(payload):
+    return str(os.geteuid()).encode()
+"""
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="these deploy to Linux")
+
+
+def output(*command):
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout + done.stderr
+
+
+@pytest.fixture(scope="module")
+def warm_kernels():
+    with Server(Config(listen="127.0.0.1:0", metrics="off")) as server:
+        replay(built_in(duration_s=0.1), server.address, speed=1.0)
+
+
+@pytest.fixture
+def host(program, warm_kernels):
+    # Not tmp_path, whose parents keep other users out.
+    with tempfile.TemporaryDirectory() as root, Host(Path(root), program) as host:
+        yield host
+
+
+def used(cache, log):
+    """The daemon reads kernels only from a cache that it can also write."""
+    return f"data loaded from '{cache}/" in log
+
+
+def stop(process):
+    process.terminate()
+    assert process.wait() == 0, process.stdout.read()
+
+
+# systemd
+
+
+def settings(text, key):
+    return re.findall(rf"^{key}=(.*)", text, re.MULTILINE)
+
+
+def start_unit(host, name, instance=""):
+    """As systemd would, but for its sandbox."""
+    unit = (SYSTEMD / name).read_text().replace("%i", instance)
+    environment = dict(pair.split("=", 1) for pair in settings(unit, "Environment"))
+    for file in settings(unit, "EnvironmentFile"):
+        path = Path(host.moved(file.lstrip("-")))
+        if path.exists() or not file.startswith("-"):
+            environment |= re.findall(r"^(\w+)=(.*)", path.read_text(), re.MULTILINE)
+    command = shlex.split(Template(*settings(unit, "ExecStart")).substitute(environment))
+    return host.start(command, environment, *settings(unit, "WorkingDirectory"))
+
+
+@pytest.mark.parametrize("name", UNITS)
+def test_a_unit_is_valid_and_confined(program, name):
+    analyze, unit = program("systemd-analyze"), (SYSTEMD / name).read_text()
+    assert name.partition(".")[0] not in output(analyze, "verify", SYSTEMD / name)  # no warning
+    output(analyze, "security", "--offline=true", "--threshold=20", SYSTEMD / name)  # 2.0 of 10
+    assert f"\nu {settings(unit, 'User')[0]} " in (SYSTEMD / "offramp.sysusers").read_text()
+    assert settings(unit, "ProtectSystem") == ["strict"]
+    assert not settings(unit, "MemoryDenyWriteExecute")
+
+
+def test_the_units_commands_run_a_task_reload_and_stop(host):
+    unit = (SYSTEMD / UNITS[0]).read_text()
+    cache = host.give_cache(f"/var/cache/{settings(unit, 'CacheDirectory')[0]}")
+    host.write("/etc/offramp/offramp.toml", (SYSTEMD / "offramp.toml").read_text())
+    host.write("/etc/offramp/nodes/rack-0.env", (SYSTEMD / "node.env").read_text())
+    host.write("/srv/offramp/handlers.py", HANDLERS)
+    controller, node = start_unit(host, UNITS[0]), start_unit(host, UNITS[1], "rack-0")
+    assert used(cache, host.wait_for(controller, "serving policy"))
+    host.wait_for(node, "registered with")
+    with offramp.Terminal(host.moved("127.0.0.1:50051"), name="camera") as terminal:
+        assert terminal.run("whoami", b"", deadline_s=60).output == str(host.user).encode()
+    reload = shlex.split(*settings(unit, "ExecReload"))
+    assert host.run(reload, {"MAINPID": str(controller.pid)}) == (0, "")
+    host.wait_for(controller, "revision")
+    stop(node)
+    stop(controller)
+
+
+# The image
+
+
+def instructions(name):
+    return re.findall(rf"^{name} (.*)", (ROOT / "Dockerfile").read_text(), re.MULTILINE)
+
+
+def image_environment():
+    pairs = (line.replace("$PATH", "/usr/bin:/bin") for line in instructions("ENV"))
+    return dict(pair.split("=", 1) for pair in pairs)
+
+
+def start_container(host, arguments):
+    entrypoint, workdir = json.loads(*instructions("ENTRYPOINT")), instructions("WORKDIR")[-1]
+    host.folder(workdir)
+    return host.start([*entrypoint, *arguments], image_environment(), workdir)
+
+
+def test_the_image_is_given_the_whole_package_and_installs_no_extra():
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())
+    packages = project["tool"]["hatch"]["build"]["targets"]["wheel"]["packages"]
+    needed = {"pyproject.toml", "constraints.txt", project["project"]["readme"]}
+    needed |= {package.partition("/")[0] for package in packages}
+    copies = [line.split() for line in instructions("COPY") if not line.startswith("--from")]
+    assert {source for line in copies for source in line[:-1]} == needed
+    assert set(re.findall("^!(.*)", (ROOT / ".dockerignore").read_text(), re.MULTILINE)) == needed
+    assert instructions("RUN")[0].endswith("-c constraints.txt .")
+    assert not any("torch" in name for name in project["project"]["dependencies"])
+    assert int(instructions("USER")[-1].partition(":")[0]) > 0
+
+
+def test_the_images_command_serves_and_stops(host):
+    cache = host.give_cache(*instructions("VOLUME"))
+    daemon = start_container(host, json.loads(*instructions("CMD")))
+    assert used(cache, host.wait_for(daemon, "serving policy"))
+    stop(daemon)
+
+
+# Compose
+
+
+@pytest.fixture(scope="module")
+def services(program):
+    """As Compose itself reads them, once it has checked the file against its schema."""
+    command = program("docker-compose"), "-f", COMPOSE / "compose.yaml", "config", "--format=json"
+    return json.loads(subprocess.check_output(command))["services"]
+
+
+def test_compose_publishes_on_loopback_and_its_parts_find_each_other(services, program, tmp_path):
+    assert services.keys() == {"controller", "harness", "prometheus", "grafana"}
+    assert {p["host_ip"] for s in services.values() for p in s.get("ports", [])} == {"127.0.0.1"}
+    mounts = {
+        volume["target"]: Path(volume["source"])
+        for service in services.values()
+        for volume in service["volumes"]
+        if volume["type"] == "bind"
+    }
+    assert all(source.exists() for source in mounts.values())
+
+    for target, source in mounts.items():
+        if target.startswith("/etc/prometheus/"):
+            (tmp_path / Path(target).name).write_text(source.read_text())
+    output(program("promtool"), "check", "config", tmp_path / "prometheus.yml")
+    for job in yaml.safe_load((tmp_path / "prometheus.yml").read_text())["scrape_configs"]:
+        name, port = job["static_configs"][0]["targets"][0].split(":")
+        assert f"--metrics 0.0.0.0:{port}" in " ".join(services[name]["command"])
+
+    provisioning = "/etc/grafana/provisioning"
+    source = yaml.safe_load(mounts[f"{provisioning}/datasources/prometheus.yml"].read_text())
+    assert source["datasources"][0]["url"] == "http://prometheus:9090"
+    provider = yaml.safe_load((mounts[f"{provisioning}/dashboards"] / "offramp.yml").read_text())
+    assert (mounts[provider["providers"][0]["options"]["path"]] / "offramp.json").is_file()
+
+
+def test_composes_harness_replays_against_its_controller(services, host):
+    host.give_cache(services["controller"]["volumes"][0]["target"])
+    controller = start_container(host, services["controller"]["command"])
+    host.wait_for(controller, "serving policy")
+    code, said = host.run(services["controller"]["healthcheck"]["test"][1:], image_environment())
+    assert code == 0, said
+    harness = start_container(host, [*services["harness"]["command"], "--duration", "0.1"])
+    said = harness.communicate()[0]
+    assert harness.returncode == 0, said
+    assert "counts of outcomes equal the harness's" in said
+    stop(controller)
+
+
+# Helm
+
+EVERYTHING = {
+    "site": "Harbour: north",
+    "daemons": 3,
+    "config": 'version = 1\npolicy = "greedy"\n',
+    "secrets": {"tls": "own"},
+    "service": {"type": "NodePort", "perDaemon": [{}, {"port": 50052, "nodePort": 30052}]},
+    "serviceMonitor": {"enabled": True, "labels": {"release": "monitoring"}},
+    "persistence": {"enabled": True, "storageClass": "local-path"},
+    "extraVolumes": [{"name": "bundle", "configMap": {"name": "bundle"}}],
+    "extraVolumeMounts": [{"name": "bundle", "mountPath": "/bundle"}],
+    "extraEnv": [{"name": "TZ", "value": "UTC"}],
+    "podAnnotations": {"team": "edge"},
+    "tolerations": [{"operator": "Exists"}],
+}
+LEAST = {"daemons": 1, "insecure": True, "serviceMonitor": {"enabled": True}}
+
+
+@pytest.fixture
+def helm(program, tmp_path):
+    def run(*command, values):
+        (tmp_path / "values.json").write_text(json.dumps(values))
+        return output(program("helm"), *command, CHART, "-f", tmp_path / "values.json")
+
+    return run
+
+
+def rendered(helm, values):
+    objects = yaml.safe_load_all(helm("template", "harbour", values=values))
+    return {(each["kind"], each["metadata"]["name"]): each for each in objects if each}
+
+
+@pytest.mark.parametrize("values", [{}, EVERYTHING, LEAST], ids=["default", "everything", "least"])
+def test_the_chart_lints_and_fits_the_kubernetes_schemas(helm, values):
+    helm("lint", "--strict", values=values)
+    objects = rendered(helm, values)
+    oldest = re.search(
+        r"\d+\.\d+", yaml.safe_load((CHART / "Chart.yaml").read_text())["kubeVersion"]
+    )
+    for (kind, _), each in objects.items():
+        if kind != "ServiceMonitor":  # which is not one of Kubernetes's own
+            for version in (oldest[0], kubernetes_validate.utils.latest_version()):
+                kubernetes_validate.validate(each, version, strict=True)
+    daemons = objects["StatefulSet", "offramp-harbour"]["spec"]
+    pod = daemons["template"]["spec"]
+    volumes = [volume["name"] for volume in pod["volumes"]]
+    volumes += [claim["metadata"]["name"] for claim in daemons.get("volumeClaimTemplates", [])]
+    assert sorted(volumes) == sorted(m["name"] for m in pod["containers"][0]["volumeMounts"])
+
+
+def test_the_chart_refuses_an_unknown_value(helm):
+    with pytest.raises(AssertionError, match="replicas"):
+        helm("template", values={"replicas": 2})
+
+
+def test_each_daemon_has_its_own_address_and_is_scraped_once_under_its_site(helm):
+    objects = rendered(helm, EVERYTHING)
+    services = {name: each for (kind, name), each in objects.items() if kind == "Service"}
+    for index, port in enumerate((50051, 50052, 50051)):
+        spec = services[name := f"offramp-harbour-{index}"]["spec"]
+        assert spec["selector"]["statefulset.kubernetes.io/pod-name"] == name
+        assert spec["ports"][0]["port"] == port
+    monitor = objects["ServiceMonitor", "offramp-harbour"]["spec"]
+    wanted, (endpoint,) = monitor["selector"]["matchLabels"].items(), monitor["endpoints"]
+    (scraped,) = (s for s in services.values() if wanted <= s["metadata"]["labels"].items())
+    assert endpoint["port"] == scraped["spec"]["ports"][0]["name"]
+    assert endpoint["tlsConfig"]["ca"]["secret"]["name"] == "own"
+    labels = {
+        r["targetLabel"]: r["replacement"] for r in endpoint["relabelings"] if "replacement" in r
+    }
+    assert labels == {"job": "offramp", "site": "Harbour: north"}
+
+
+def test_the_charts_container_passes_its_probes_with_tls_on(helm, host, program):
+    objects = rendered(helm, {})
+    pod = objects["StatefulSet", "offramp-harbour"]["spec"]["template"]["spec"]
+    (container,) = pod["containers"]
+    mounts = {mount["name"]: mount["mountPath"] for mount in container["volumeMounts"]}
+    cache = host.give_cache(mounts["cache"])
+    for name, text in objects["ConfigMap", "offramp-harbour"]["data"].items():
+        host.write(f"{mounts['config']}/{name}", text)
+    tls, access = host.folder(mounts["tls"]), host.folder(mounts["access"]) / "access.toml"
+    new = "req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=elsewhere"
+    output(program("openssl"), *new.split(), "-keyout", tls / "tls.key", "-out", tls / "tls.crt")
+    os.chown(tls / "tls.key", host.user, -1)  # as the pod's fsGroup lets it read
+    with pytest.raises(SystemExit, match="0"):
+        main(["token", f"{host.root}/token", "--role=operator", f"--access-file={access}"])
+
+    daemon = start_container(host, container["args"])
+    assert used(cache, host.wait_for(daemon, "metrics on https://"))
+    ports = {port["name"]: port["containerPort"] for port in container["ports"]}
+    for probe in ("startupProbe", "readinessProbe"):
+        port = host.ports[ports[container[probe]["tcpSocket"]["port"]]]
+        socket.create_connection(("127.0.0.1", port)).close()
+    alive = container["livenessProbe"]["exec"]["command"]
+    assert host.run(alive, image_environment()) == (0, "")
+
+    daemon.send_signal(signal.SIGSTOP)
+    waiting = host.start(alive, image_environment())
+    with pytest.raises(subprocess.TimeoutExpired):
+        waiting.wait(1)
+    daemon.send_signal(signal.SIGCONT)
+    assert waiting.wait() == 0
+    stop(daemon)

@@ -1,0 +1,151 @@
+"""The same jobs on two Dask workers, which lack the user's files."""
+
+import os
+import pickle
+import shutil
+import signal
+import socket
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from functools import partial
+
+import pytest
+from distributed import LocalCluster
+
+from job_functions import held, holder, job, refuse
+from offramp.errors import OfframpError, UsageError
+from offramp_controller.policies import load_policy
+from offramp_controller.policies.bundle import bundle_path
+from offramp_sim.engine.simulation import simulate
+from offramp_sim.run import Run
+from offramp_sim.scenario.model import load_scenario
+from offramp_trainer.experiments.papers.axes import FIXED
+from offramp_trainer.experiments.papers.budgets import BUDGETS
+from offramp_trainer.experiments.papers.rosco_jobs import learner_jobs
+from offramp_trainer.experiments.policies import Entrant, read_result, simulated
+from offramp_trainer.jobs import cluster
+from offramp_trainer.jobs.runner import Job, Workers
+from offramp_trainer.learners.rosco.settings import LEARNERS
+
+RUN = Run(load_scenario("reference")).shortened(200)
+ROTATION = """
+from offramp_controller.policies import Choice
+
+class Rotation:
+    turn = 0
+
+    def choose(self, view):
+        self.turn += 1
+        return Choice.on(view.options["node"][self.turn % len(view.options)])
+
+policy = Rotation()
+"""
+
+
+def loopback_cluster(n_workers, **options):
+    # With no dashboard the scheduler still serves HTTP, by default on a fixed port.
+    http = {"dashboard": False, "dashboard_address": "127.0.0.1:0"}
+    return LocalCluster(
+        host="127.0.0.1",
+        n_workers=n_workers,
+        threads_per_worker=1,
+        dashboard_address=None,
+        scheduler_kwargs=http,
+        **options,
+    )
+
+
+@pytest.fixture(scope="module")
+def address():
+    with loopback_cluster(2) as started:
+        yield started.scheduler_address
+
+
+@pytest.fixture
+def entrants(tmp_path, monkeypatch):
+    """A rule, a bundle and a module, whose files are gone by the time that they run."""
+    folder = tmp_path / "own"
+    folder.mkdir()
+    (folder / "rotation.py").write_text(ROTATION)
+    shutil.copy(bundle_path("d3qn"), folder / "mine.onnx")
+    monkeypatch.syspath_prepend(folder)
+    found = [Entrant.of(spec) for spec in ("greedy", f"{folder}/mine.onnx", "rotation:policy")]
+    shutil.rmtree(folder)
+    del sys.modules["rotation"]
+    return found
+
+
+def test_a_cluster_that_loses_a_worker_gives_the_local_results(tmp_path, address, entrants):
+    jobs = [simulated(RUN, entrant, [1, 2], tune=False) for entrant in entrants]
+    with Workers(tmp_path / "local") as workers:
+        local = workers.run(jobs)
+    jobs[1] = replace(jobs[1], function=partial(held, tmp_path, jobs[1].function))
+    with Workers(tmp_path / "far", address) as workers, ThreadPoolExecutor(1) as thread:
+        killed = thread.submit(lambda: os.kill(holder(tmp_path), signal.SIGKILL))
+        assert workers.run(jobs) == local
+        killed.result()
+        assert workers.missing(jobs) == jobs[2:]
+    expected = [simulate(RUN.with_seed(seed), load_policy("d3qn").policy) for seed in (1, 2)]
+    assert read_result(local[1]).figures == expected
+
+
+def test_a_learner_trains_to_the_same_figures_on_a_cluster(tmp_path, address):
+    test = learner_jobs("rosco", LEARNERS["rosco"], FIXED, BUDGETS["smoke"])[0]
+    with Workers(tmp_path, address) as workers:
+        assert workers.run([test]) == [test.function(test.needs[0].function())]
+
+
+def test_an_entrant_is_new_each_time_and_its_key_follows_its_content(entrants):
+    rule, bundle, module = pickle.loads(pickle.dumps(entrants))
+    assert simulate(RUN, module.load().policy) == simulate(RUN, module.load().policy)
+    assert [each.cached for each in (rule, bundle, module)] == [True, True, False]
+    assert replace(bundle, bundle=bundle_path("bilevel").read_bytes()).key != bundle.key
+    with pytest.raises(UsageError, match="did you mean 'greedy'"):
+        Entrant.of("gredy")
+
+
+def test_errors_and_large_results_come_back_from_a_cluster(tmp_path, address, recwarn):
+    large = Job("large", "large", partial(bytes, 12_000_000))
+    with Workers(tmp_path / "cache", address) as workers:
+        with pytest.raises(UsageError, match=r"^first: no such node$"):
+            workers.run([Job("first", "1", refuse)])
+        assert workers.run([job(tmp_path, "a", large)]) == [bytes(12_000_000) + b"a"]
+    assert not [each for each in recwarn if "large graph" in str(each.message)]
+
+
+def test_workers_with_other_code_are_refused(tmp_path, address, monkeypatch):
+    monkeypatch.setattr(cluster, "code_digest", lambda: "newer")
+    with (
+        Workers(tmp_path / "cache", address) as workers,
+        pytest.raises(OfframpError, match=r"worker tcp://127.0.0.1:\d+ runs other Offramp code"),
+    ):
+        workers.run([job(tmp_path, "a")])
+    assert not (tmp_path / "log").exists()
+
+
+def test_a_scheduler_that_goes_away_is_an_error(tmp_path, monkeypatch):
+    with loopback_cluster(0) as empty, Workers(tmp_path, empty.scheduler_address) as workers:
+        monkeypatch.setattr(cluster, "note", lambda _waiting: empty.close())
+        monkeypatch.setattr(cluster, "_CONNECT_S", 2)
+        with pytest.raises(OfframpError, match="lost the Dask scheduler"):
+            workers.run([job(tmp_path, "a")])
+
+
+def test_a_missing_scheduler_or_library_is_named(tmp_path, monkeypatch):
+    def run(address):
+        with Workers(tmp_path, address) as workers:
+            workers.run([job(tmp_path, "a")])
+
+    monkeypatch.setattr(cluster, "_CONNECT_S", 0.3)
+    with socket.socket() as deaf:
+        deaf.bind(("127.0.0.1", 0))
+        address = f"tcp://127.0.0.1:{deaf.getsockname()[1]}"
+        with pytest.raises(OfframpError, match=f"cannot reach the Dask scheduler at {address}"):
+            run(address)
+        for wrong in ("", "127.0.0.1:port", address.replace("tcp", "http")):
+            with pytest.raises(UsageError, match="takes an address such as"):
+                run(wrong)
+        monkeypatch.setitem(sys.modules, "distributed", None)
+        with pytest.raises(OfframpError, match="`cluster` extra"):
+            run(address)

@@ -1,0 +1,126 @@
+"""The papers' experiments, and how their claims are judged."""
+
+import csv
+import io
+import pkgutil
+import re
+from dataclasses import replace
+from statistics import fmean
+
+import numpy as np
+import pytest
+import torch
+
+from manual import ROOT
+from offramp_trainer.experiments.papers import claims, verdicts
+from offramp_trainer.experiments.papers.axes import RATE
+from offramp_trainer.experiments.papers.budgets import BUDGETS
+from offramp_trainer.experiments.papers.plans import PLANS
+from offramp_trainer.experiments.papers.plots import running_mean
+from offramp_trainer.experiments.papers.rosco_jobs import learner_jobs
+from offramp_trainer.experiments.papers.run import estimate
+from offramp_trainer.experiments.papers.series import Line
+from offramp_trainer.jobs.runner import Workers
+from offramp_trainer.learners.rosco.settings import LEARNERS
+from processes import offramp
+
+NOISE = np.array([0.001, -0.002, 0.003, 0.0, -0.001])
+
+
+def rows(path):
+    return list(csv.DictReader(path.read_text().splitlines()))
+
+
+def test_the_smoke_run_writes_every_experiment_with_a_users_policy_in_it(tmp_path):
+    command = ["--budget", "smoke", "--out", tmp_path, "--policy", "priced,a=2"]
+    done = offramp("experiment", "papers", *command)
+    assert done.returncode == 0, done.stderr
+    for name in PLANS:
+        per_seed, report = rows(tmp_path / name / "per-seed.csv"), tmp_path / name / "report.html"
+        assert {"greedy", "lookahead", "d3qn", "priced,a=2"} < {row["line"] for row in per_seed}
+        assert {row["seed"] for row in per_seed} == {"0", "1"}
+        assert {float(row["violations"]) for row in per_seed} == {0}
+        assert report.read_text().count("<svg") == len(list(report.parent.glob("*.png"))) > 0
+        assert " src=" not in report.read_text()
+        judged = rows(tmp_path / name / "claims.csv")
+        assert {row["printed_verdict"] or row["realised_verdict"] for row in judged} == {
+            "not converged"
+        }
+
+    def mean(line):
+        own = [r for r in rows(tmp_path / "arrival-rate/per-seed.csv") if r["line"] == line]
+        assert {row["tasks_per_slot"] for row in own} == {"80", "420"}
+        return fmean(float(row["drop_rate"]) for row in own)
+
+    first = rows(tmp_path / "arrival-rate/claims.csv")[0]
+    found = float(first["realised_percent"])
+    assert found == pytest.approx(100 * (mean("rosco") / mean("ca-rl") - 1))
+    # One experiment alone finds all that it needs in the cache.
+    with Workers(tmp_path / "cache") as workers:
+        lines = PLANS["ablation"](BUDGETS["smoke"], [])["fixed"]
+        assert not workers.missing([job for jobs in lines.values() for job in jobs])
+
+
+def test_a_training_in_stages_carries_on_with_its_memory_and_its_optimiser():
+    budget = replace(BUDGETS["smoke"], episodes=3, stage_episodes=1)
+    third = learner_jobs("rosco", LEARNERS["rosco"], RATE, budget)[0].needs[0]
+    second = third.needs[0]
+    stored = second.function(second.needs[0].function())
+    state = torch.load(io.BytesIO(stored))
+    assert state["training"]["counts"].tolist() == [100, 100]
+    finished = torch.load(io.BytesIO(third.function(stored)))
+    assert finished["curves"]["returns"][:-1] == state["curves"]["returns"] != []
+    assert not third.needs[0].keep and third.keep
+
+
+def test_the_papers_budget_is_table_1s_and_says_how_long_it_takes(tmp_path):
+    jobs = learner_jobs("rosco", LEARNERS["rosco"], RATE, BUDGETS["paper"])
+    said = estimate(Workers(tmp_path).missing(jobs))
+    assert f"{5 * 1000 * 200 * 250:,} updates" in said
+    assert "hours of one core" in said or "days of one core" in said
+
+
+def line(level, cost=(0.5, 0.5), updates=80_000, doubt=0):
+    """Five seeds at one point. `cost` is that of its third and last quarters of training."""
+    own = [{"seed": seed, "drop_rate": value} for seed, value in enumerate(level)]
+    validation = [[cost[0], cost[1] + doubt * noise] for noise in NOISE]
+    return Line(own, validation=validation, updates=updates)
+
+
+@pytest.mark.parametrize(
+    ("name", "subject", "verdict"),
+    [
+        ("rosco", line(0.19 + NOISE), "holds"),
+        ("rosco", line(0.21 + NOISE), "does not hold"),
+        ("rosco", line(0.1995 + NOISE), "does not hold"),  # no gain, and surely not the claimed
+        ("rosco", line(0.1995 + 10 * NOISE), "within noise"),
+        ("rosco", line(0.19 + NOISE, doubt=10), "holds"),
+        ("rosco", line(0.21 + NOISE, doubt=10), "not converged"),
+        ("rosco", line(0.21 + NOISE, (0.5, 0.48)), "not converged"),
+        ("rosco", line(0.19 + NOISE, (0.5, 0.52)), "not converged"),
+        ("rosco (per slot)", line(0.21 + NOISE), "not converged"),
+        ("rosco (per slot)", line(0.21 + NOISE, updates=50_000_000), "does not hold"),
+    ],
+)
+def test_a_verdict_needs_a_clear_difference_between_settled_learners(name, subject, verdict):
+    baseline = line(np.full(5, 0.2))
+    found = verdicts.change(subject.values("drop_rate")[0], baseline.values("drop_rate")[0])
+    assert verdicts.verdict(found, -4.67, {name: subject, "ca-rl": baseline}) == verdict
+
+
+def test_the_best_baseline_is_the_lowest_of_them():
+    levels = {"rosco": 0.2, "dqn": 0.4, "ddqn": 0.25, "ca-rl": 0.3, "ps-rl": 0.5}
+    lines = {name: line(level + NOISE) for name, level in (levels | {"greedy (fifo)": 0.6}).items()}
+    _, (name, values) = claims.CLAIMS["terminals"][0].sides(lines, "drop_rate")
+    assert (name, values) == ("ddqn", pytest.approx(0.25 + NOISE))
+
+
+def test_a_running_mean_uses_as_many_episodes_as_there_are():
+    assert running_mean(np.array([[2.0, 4, 6, 8, 10]]), 3).tolist() == [[2, 3, 4, 6, 8]]
+
+
+def test_the_table_of_equations_names_code_that_exists():
+    table = (ROOT / "docs/experiments.md").read_text().partition("## From equations")[2]
+    names = re.findall(r"`(offramp_[\w.]+)`", table)
+    assert len(names) > 20
+    assert all(callable(pkgutil.resolve_name(name)) for name in names)

@@ -1,0 +1,50 @@
+"""What is kept of a run, as one flat row, and what names the code that made it."""
+
+from typing import Any
+
+import numpy as np
+import torch
+
+from offramp.fingerprint import code_digest
+from offramp_controller.arrays import Array
+from offramp_sim.engine.figures import Figures
+from offramp_sim.engine.world import World
+from offramp_sim.evaluation.comparison import COMPARED
+from offramp_sim.run import Run
+
+Row = dict[str, Any]
+
+
+def trainer_code() -> str:
+    """Part of each job's key."""
+    return f"{code_digest()} {torch.__version__}"
+
+
+def rosco_row(run: Run, figures: Figures, tasks: Array) -> Row:
+    printed = figures.printed
+    high = tasks[np.argsort(-tasks["priority"], kind="stable")[: max(len(tasks) // 4, 1)]]
+    high_delays_s = World(run).tally.printed(high)["printed delay"]
+    return {key: getattr(figures, key) for key in ("tasks", *COMPARED, "violations")} | {
+        "fallback_share": figures.fallbacks / figures.tasks,
+        "printed_drop_rate": printed.drop_rate,
+        "printed_mean_delay_s": printed.mean_delay_s,
+        "printed_high_priority_delay_s": float(high_delays_s.mean()),
+        "printed_energy_j_per_task": printed.energy_j_per_task,
+        "printed_cost": printed.cost,
+        "return": run.scenario.weights.drop - figures.cost,
+        "printed_return": run.scenario.weights.drop - printed.cost,  # R29, a task
+    }
+
+
+def bilevel_row(figures: Figures, printed_reward: float, duration_s: float) -> Row:
+    per_s, printed = figures.tasks / duration_s, figures.printed
+    return {
+        "printed_reward": printed_reward,
+        "fallback_share": figures.fallbacks / figures.tasks,
+        "printed_device_power_w": printed.terminal_energy_j_per_task * per_s,
+        "device_power_w": figures.terminal_energy_j_per_task * per_s,
+        "printed_server_power_w": printed.node_energy_j_per_task * per_s,
+        "server_power_w": figures.node_energy_j_per_task * per_s,
+        "printed_drop_rate": printed.drop_rate,
+        "printed_mean_delay_s": printed.mean_delay_s,
+    } | {key: getattr(figures, key) for key in ("tasks", *COMPARED, "violations")}

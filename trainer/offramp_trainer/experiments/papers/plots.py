@@ -1,0 +1,162 @@
+"""The papers' figures, with the mean and the standard deviation of the seeds."""
+
+from collections.abc import Callable, Mapping, Sequence
+from itertools import cycle
+from typing import Any
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
+
+from offramp_controller.arrays import Array
+from offramp_trainer.experiments.papers.plans import FIFO_GREEDY, PER_SLOT
+from offramp_trainer.experiments.papers.series import Line
+from offramp_trainer.experiments.papers.words import NAMES
+
+Lines = Mapping[str, Line]
+Style = dict[str, Any]
+Draw = Callable[[Axes, str], None]  # one panel, from a figure's key
+
+_STYLES: dict[str, Style] = {
+    "dqn": {"color": "#e69f00", "marker": "v"},
+    "ddqn": {"color": "#cc79a7", "marker": "^"},
+    "ca-rl": {"color": "#009e73", "marker": "s"},
+    "ps-rl": {"color": "#56b4e9", "marker": "D"},
+    "rosco": {"color": "#d52b00", "marker": "o"},
+    "bilevel-paper": {"color": "#d52b00"},
+    "bilevel": {"color": "#009e73"},
+    FIFO_GREEDY: {"color": "#8a8f98", "linestyle": "-."},
+    "greedy": {"color": "#8a8f98", "linestyle": "--"},
+    "lookahead": {"color": "#222222", "linestyle": ":"},
+    "d3qn": {"color": "#0050b0", "linestyle": "--"},
+}
+_OTHERS = ("#7b3fbf", "#8c564b", "#9a9a00", "#00a0a0")
+
+
+def _styles(lines: Lines) -> dict[str, Style]:
+    others = cycle(_OTHERS)
+    return {
+        name: _STYLES.get(name.removesuffix(PER_SLOT)) or {"color": next(others), "marker": "x"}
+        for name in lines
+    }
+
+
+def _band(axes: Axes, x: Sequence[float] | Array, values: Array, style: Style) -> None:
+    """`values` is (seeds, len(x))."""
+    mean, spread = values.mean(axis=0), values.std(axis=0, ddof=1)
+    axes.plot(x, mean, markersize=4, **style)
+    axes.fill_between(
+        x, mean - spread, mean + spread, color=style["color"], alpha=0.15, linewidth=0
+    )
+
+
+def title(key: str, among: Sequence[str]) -> str:
+    plain = key.removeprefix("printed_")
+    form = ", as printed" if key != plain else ", realised" if f"printed_{key}" in among else ""
+    return NAMES[plain].label + form
+
+
+def _shown(key: str, values: Array) -> Array:
+    return NAMES[key.removeprefix("printed_")].factor * values
+
+
+def _grid(
+    rows: Sequence[tuple[str, str]], draw: Draw, x_label: str, height: float, share_y: bool
+) -> Figure:
+    figure = Figure(figsize=(10, 0.7 + height * len(rows)), layout="constrained")
+    for pair, row in zip(rows, figure.subplots(len(rows), 2, squeeze=False), strict=True):
+        if share_y and pair[0] == f"printed_{pair[1]}":
+            row[1].sharey(row[0])
+        for key, axes in zip(pair, row, strict=True):
+            axes.set_title(title(key, pair), loc="left", fontsize=11)
+            axes.set_xlabel(x_label)
+            axes.spines[["top", "right"]].set_visible(False)
+            draw(axes, key)
+    return figure
+
+
+def _legend(figure: Figure, styles: Mapping[str, Style]) -> Figure:
+    handles = [Line2D([], [], markersize=4, **style) for style in styles.values()]
+    figure.legend(handles, list(styles), loc="outside upper center", ncols=5, frameon=False)
+    return figure
+
+
+def both(*keys: str) -> list[tuple[str, str]]:
+    """Rows of panels, with each figure as printed beside the realised one."""
+    return [(f"printed_{key}", key) for key in keys]
+
+
+def along(lines: Lines, rows: Sequence[tuple[str, str]], x_label: str) -> Figure:
+    styles = _styles(lines)
+
+    def draw(axes: Axes, key: str) -> None:
+        for name, line in lines.items():
+            if key in line.rows[0]:
+                _band(axes, line.points, _shown(key, line.values(key).T), styles[name])
+                axes.set_xticks(line.points)
+
+    return _legend(_grid(rows, draw, x_label, 2.8, share_y=True), styles)
+
+
+def bars(lines: Lines, rows: Sequence[tuple[str, str]]) -> Figure:
+    styles = _styles(lines)
+    colours = [styles[name]["color"] if name in _STYLES else "#e8967f" for name in lines]
+
+    def draw(axes: Axes, key: str) -> None:
+        values = _shown(key, np.array([line.values(key)[0] for line in lines.values()]))
+        spread = values.std(axis=1, ddof=1)
+        drawn = axes.barh(list(lines), values.mean(axis=1), xerr=spread, color=colours)
+        axes.bar_label(drawn, fmt="%.3g", padding=3)
+        axes.margins(x=0.15)
+        axes.invert_yaxis()
+
+    return _grid(rows, draw, "", 0.6 + 0.22 * len(lines), share_y=False)
+
+
+def running_mean(curve: Array, window: int) -> Array:
+    """Over the last `window` episodes of (seeds, episodes), or as many as there are."""
+    sums = np.cumsum(curve, axis=1)
+    sums[:, window:] -= sums[:, :-window].copy()
+    means: Array = sums / np.minimum(np.arange(1, curve.shape[1] + 1), window)
+    return means
+
+
+def _curve(axes: Axes, curve: Array, window: int, style: Style) -> None:
+    episodes = np.arange(1, curve.shape[1] + 1)
+    _band(axes, episodes, running_mean(curve, window), style | {"marker": ""})
+
+
+def _level(axes: Axes, line: Line, key: str, style: Style) -> None:
+    bare: Style = style | {"marker": ""}
+    axes.axhline(float(line.values(key).mean()), **bare)
+
+
+def returns(lines: Lines, window: int) -> Figure:
+    """Training, discounted both ways, with the other lines' tests as levels."""
+    styles = _styles(lines)
+    figure = Figure(figsize=(10, 4.6), layout="constrained")
+    for per, axes in zip(("decision", "slot"), figure.subplots(1, 2, sharey=True), strict=True):
+        axes.set_title(f"return a task as printed, discounted per {per}", loc="left", fontsize=11)
+        axes.set_xlabel("episode")
+        axes.spines[["top", "right"]].set_visible(False)
+        for name, line in lines.items():
+            if not line.returns:
+                _level(axes, line, "printed_return", styles[name])
+            elif name.endswith(PER_SLOT) == (per == "slot"):
+                _curve(axes, np.array(line.returns), window, styles[name])
+    named = {k: v | {"marker": ""} for k, v in styles.items() if not k.endswith(PER_SLOT)}
+    return _legend(figure, named)
+
+
+def episodes(lines: Lines, rows: Sequence[tuple[str, str]], window: int) -> Figure:
+    styles = _styles(lines)
+
+    def draw(axes: Axes, key: str) -> None:
+        for name, line in lines.items():
+            if line.episodes:
+                _curve(axes, line.curve(key), window, styles[name])
+            else:
+                _level(axes, line, key, styles[name])
+
+    return _legend(_grid(rows, draw, "episode", 2.8, share_y=False), styles)

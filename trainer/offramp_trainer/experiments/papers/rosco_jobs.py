@@ -1,0 +1,160 @@
+"""The jobs of RoSCo's experiments: train a learner across an axis, and test a line along it."""
+
+import io
+import json
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from functools import partial
+from statistics import fmean
+from typing import Any
+
+import torch
+
+from offramp_sim.run import Run
+from offramp_sim.scenario.model import Scenario
+from offramp_sim.scenario.variations import changed
+from offramp_sim.seeds import VALIDATION_SEEDS
+from offramp_trainer.experiments.papers.axes import Axis
+from offramp_trainer.experiments.papers.budgets import TEST_SEEDS, Budget
+from offramp_trainer.experiments.papers.measures import Row, rosco_row, trainer_code
+from offramp_trainer.experiments.policies import Entrant
+from offramp_trainer.jobs.runner import Job
+from offramp_trainer.learners import randomization
+from offramp_trainer.learners.rosco.learner import Rosco
+from offramp_trainer.learners.rosco.settings import RoscoSettings
+from offramp_trainer.training import denormals_flushed
+
+_TIMED_UPDATES = 1000
+
+
+def _loaded(stored: bytes) -> dict[str, Any]:
+    state: dict[str, Any] = torch.load(io.BytesIO(stored), weights_only=True)
+    return state
+
+
+@dataclass(frozen=True)
+class Training:
+    settings: RoscoSettings
+    sites: tuple[Scenario, ...]
+    seed: int
+
+    def learner(self, update: int = 0) -> Rosco:
+        tasks = self.settings.episode_tasks
+        sites = [
+            partial(randomization.same_site, scenario=site, tasks=tasks) for site in self.sites
+        ]
+        return Rosco(self.settings, sites, self.seed, update)
+
+    def validation(self, episode: int) -> Run | None:
+        """The run that is played after an episode. The last two quarters play the same ones."""
+        quarter = self.settings.updates // self.settings.episode_tasks // 4
+        if not quarter or episode < 2 * quarter:
+            return None
+        number = episode % quarter
+        site = self.sites[number % len(self.sites)]
+        return Run(site, VALIDATION_SEEDS[number]).shortened(self.settings.episode_tasks)
+
+
+@dataclass(frozen=True)
+class Stage:
+    """Some episodes of a training. It goes on from the stage before it, memory and all."""
+
+    training: Training
+    first: int  # update
+    updates: int
+
+    def __call__(self, *earlier: bytes) -> bytes:
+        learner, settings = self.training.learner(self.first), self.training.settings
+        # For each episode's worth of decisions: R29 a task, and then its cost in validation.
+        curves: dict[str, list[float]] = {"returns": [], "validation": []}
+        for state in map(_loaded, earlier):
+            for name, part in learner.parts.items():
+                part.load_state_dict(state[name])
+            curves = state["curves"]
+        end, total = self.first + self.updates, settings.updates
+        with denormals_flushed():
+            for start in range(self.first, end, settings.episode_tasks):
+                episode = range(start, start + settings.episode_tasks)
+                curves["returns"].append(fmean(learner.step(i / total)["reward"] for i in episode))
+                if run := self.training.validation(start // settings.episode_tasks):
+                    cost = run.scenario.weights.drop - learner.played(run).reward
+                    curves["validation"].append(cost)
+        parts = learner.parts if end < total else {"model": learner.model}
+        content = io.BytesIO()
+        torch.save(
+            {"curves": curves} | {k: part.state_dict() for k, part in parts.items()}, content
+        )
+        return content.getvalue()
+
+    def update_s(self) -> float:
+        """How long an update takes on one core here."""
+        learner = self.training.learner()
+        learner.step(0.0)
+        started_s = time.perf_counter()
+        for _ in range(_TIMED_UPDATES):
+            learner.step(0.0)
+        return (time.perf_counter() - started_s) / _TIMED_UPDATES
+
+
+def _test_runs(site: Scenario, budget: Budget) -> list[Run]:
+    site = changed(site, duration_s=budget.test_slots * site.slot_s)
+    return [Run(site, seed) for seed in TEST_SEEDS[: budget.seeds]]
+
+
+def _test_learner(training: Training, runs: Mapping[float, Run], stored: bytes) -> bytes:
+    learner, state, rows = training.learner(), _loaded(stored), []
+    learner.model.load_state_dict(state["model"])
+    for point, run in runs.items():
+        figures, tasks, _, infeasible_share = learner.played(run)
+        row = rosco_row(run, figures, tasks) | {"infeasible_share": infeasible_share}
+        rows.append({"point": point, "seed": training.seed} | row)
+    updates = training.settings.updates
+    return json.dumps({"rows": rows, "updates": updates} | state["curves"]).encode()
+
+
+def _trained(title: str, training: Training, stage_updates: int) -> Job:
+    sites, total = [Run(site).digest for site in training.sites], training.settings.updates
+    key = [trainer_code(), repr(training.settings), sites, training.seed]
+    stages: list[Job] = []
+    for first in range(0, total, stage_updates):
+        end = min(first + stage_updates, total)
+        stage, needs = Stage(training, first, end - first), tuple(stages[-1:])
+        heading = f"{title}, to update {end:,}"
+        stages.append(Job(heading, json.dumps([*key, end]), stage, needs, keep=end == total))
+    return stages[-1]
+
+
+def learner_jobs(name: str, settings: RoscoSettings, axis: Axis, budget: Budget) -> list[Job]:
+    """A job for each seed. Its result holds `rows`, by point, and the curves of training."""
+    settings = replace(settings, updates=budget.updates, episode_tasks=budget.episode_tasks)
+    sites = {point: settings.site(site) for point, site in axis.sites(budget).items()}
+    tests, jobs = {point: _test_runs(site, budget) for point, site in sites.items()}, []
+    for seed in range(budget.seeds):
+        title = f"{name}{f' across {axis.label}' if len(sites) > 1 else ''}, seed {seed}"
+        training = Training(settings, tuple(sites.values()), seed)
+        trained = _trained(title, training, budget.stage_episodes * budget.episode_tasks)
+        runs = {point: own[seed] for point, own in tests.items()}
+        key = json.dumps([(point, run.digest, run.seed) for point, run in runs.items()])
+        jobs.append(Job(f"{title}, test", key, partial(_test_learner, training, runs), (trained,)))
+    return jobs
+
+
+def _test_entrant(entrant: Entrant, point: float, runs: list[Run], tune: bool) -> bytes:
+    entrant, rows = entrant.tuned(runs[0]) if tune else entrant, list[Row]()
+    for seed, run in enumerate(runs):
+        row = rosco_row(run, *entrant.played(run))
+        rows.append({"point": point, "seed": seed, "policy": entrant.name} | row)
+    return json.dumps({"rows": rows}).encode()
+
+
+def entrant_jobs(entrant: Entrant, axis: Axis, budget: Budget, fifo: bool = False) -> list[Job]:
+    """A job for each point. Its result holds `rows`, by seed."""
+    jobs = []
+    for point, site in axis.sites(budget).items():
+        runs = _test_runs(changed(site, nodes={"discipline": "fifo"}) if fifo else site, budget)
+        key = [trainer_code(), entrant.key, point, [(r.digest, r.seed) for r in runs], budget.whole]
+        title = f"{entrant.name}{' on fifo nodes' if fifo else ''}, {axis.label} {point:g}"
+        test = partial(_test_entrant, entrant, point, runs, budget.whole)
+        jobs.append(Job(title, json.dumps(key), test, cached=entrant.cached))
+    return jobs

@@ -1,0 +1,97 @@
+"""A policy as the user named it, in a form that travels to a worker, and the job that runs it."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, field
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+
+from offramp.files import read_bytes
+from offramp.imports import ModuleSource, names_object
+from offramp_controller.arrays import Array
+from offramp_controller.core.policy import NamedPolicy, revision_of
+from offramp_controller.policies import load_policy, named_bundle
+from offramp_controller.policies.bundle import Bundle, bundle_path
+from offramp_controller.policies.rules import Rule
+from offramp_sim.engine.figures import Figures, PrintedFigures
+from offramp_sim.engine.simulation import simulate
+from offramp_sim.evaluation.tuning import tuned
+from offramp_sim.run import Run
+from offramp_trainer.jobs.runner import Job
+
+
+@dataclass(frozen=True)
+class Entrant:
+    name: str
+    bundle: bytes | None = field(default=None, repr=False)
+    module: ModuleSource | None = field(default=None, repr=False)
+
+    @classmethod
+    def of(cls, spec: str) -> "Entrant":
+        """From anything that `--policy` takes. What cannot be loaded fails here."""
+        loaded = load_policy(spec)
+        if names_object(spec):
+            return cls(spec, module=ModuleSource.of(spec.partition(":")[0]))
+        if isinstance(loaded.policy, Rule):
+            return cls(spec)
+        return cls(spec, bundle=read_bytes(bundle_path(spec)))
+
+    @property
+    def key(self) -> str:
+        content = self.bundle or (self.module.source if self.module else b"")
+        return f"{self.name} {revision_of(content)}"
+
+    @property
+    def cached(self) -> bool:
+        """False for a user's code, which may read files and modules that change."""
+        return self.bundle is not None or not names_object(self.name)
+
+    def tuned(self, run: Run) -> "Entrant":
+        """With the parameters that suit `run`, if it is a rule that was given none."""
+        if self.bundle is not None or not self.cached:
+            return self
+        return Entrant(tuned(self.load(), run, quiet=True).name)
+
+    def played(self, run: Run) -> tuple[Figures, Array]:
+        """The figures of a run, and the record of each task."""
+        chunks: list[Array] = []
+        return simulate(run, self.load().policy, chunks.append), np.concatenate(chunks)
+
+    def load(self) -> NamedPolicy:
+        """A policy that remembers nothing of an earlier run."""
+        if self.bundle is not None:
+            return named_bundle(Bundle(self.bundle, self.name), self.name)
+        if self.module is None:
+            return load_policy(self.name)
+        with self.module.imported():
+            return load_policy(self.name)
+
+
+class Result(NamedTuple):
+    policy: str  # with its tuned parameters
+    figures: list[Figures]  # by seed
+
+
+def _evaluate(run: Run, entrant: Entrant, seeds: Sequence[int], tune: bool) -> bytes:
+    entrant = entrant.tuned(run) if tune else entrant
+    figures = [simulate(run.with_seed(seed), entrant.load().policy) for seed in seeds]
+    return json.dumps([entrant.name, [asdict(each) for each in figures]]).encode()
+
+
+def simulated(run: Run, entrant: Entrant, seeds: Sequence[int], tune: bool, case: str = "") -> Job:
+    """The job whose result `read_result` reads. `case` names the run in progress lines."""
+    return Job(
+        title=f"{entrant.name} on {case or run.scenario.name}",
+        key=json.dumps(["simulated", run.digest, entrant.key, list(seeds), tune]),
+        function=partial(_evaluate, run, entrant, list(seeds), tune),
+        cached=entrant.cached,
+    )
+
+
+def read_result(result: bytes) -> Result:
+    name, rows = json.loads(result)
+    return Result(
+        name, [Figures(**row | {"printed": PrintedFigures(**row["printed"])}) for row in rows]
+    )

@@ -1,0 +1,1 @@
+"""Runs cached jobs on local processes or on a cluster."""

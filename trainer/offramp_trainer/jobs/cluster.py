@@ -1,0 +1,121 @@
+"""Sends calls to the workers of a Dask cluster, which need Offramp but no shared disk."""
+
+import queue
+import threading
+from collections.abc import Iterator
+from concurrent.futures import CancelledError
+from contextlib import contextmanager, suppress
+from typing import Any
+
+from offramp.errors import OfframpError, UsageError
+from offramp.fingerprint import code_digest
+from offramp.output import note
+from offramp_trainer.jobs.calls import Failure, answer
+
+_CONNECT_S = 10
+_LOOK_FOR_WORKERS_S = 2
+
+# Jobs seed torch and set the floating-point mode for their whole process.
+_ONE_JOB_AT_A_TIME = threading.Lock()
+
+
+def answer_alike(callers_code: str, call: bytes) -> bytes | Failure:
+    """Checked at each call, since a worker may join at any time."""
+    from distributed import get_worker
+
+    if code_digest() != callers_code:
+        return Failure(
+            OfframpError,
+            f"the worker {get_worker().address} runs other Offramp code ({code_digest()}) than "
+            f"this command ({callers_code}); install the same there, and start the worker again",
+        )
+    with _ONE_JOB_AT_A_TIME:
+        return answer(call)
+
+
+class ClusterPool:
+    """Dask runs a call again if its worker dies."""
+
+    def __init__(self, address: str) -> None:
+        try:
+            import distributed
+        except ImportError:
+            raise OfframpError(
+                "--scheduler needs Dask: install the `cluster` extra, as in "
+                "pip install 'offramp[cluster]'"
+            ) from None
+        self._address = address
+        self._running: dict[Any, int] = {}
+        self._ended: queue.SimpleQueue[Any] = queue.SimpleQueue()
+        self._said_empty = False
+        dask: Any = distributed
+        try:
+            if not address.strip():  # Dask would start a cluster of its own
+                raise ValueError("it is empty")
+            self._client = dask.Client(address, timeout=_CONNECT_S, set_as_default=False)
+        except (ValueError, TypeError) as error:
+            raise UsageError(
+                f"--scheduler takes an address such as tcp://HOST:8786, found {address!r}: {error}"
+            ) from None
+        except OSError as error:
+            raise OfframpError(f"cannot reach the Dask scheduler at {address}: {error}") from None
+
+    @contextmanager
+    def _connected(self) -> Iterator[None]:
+        lost = f"lost the Dask scheduler at {self._address}; the same command resumes"
+        try:
+            if self._client.status == "running":
+                yield
+                return
+        except (OSError, CancelledError) as error:
+            raise OfframpError(lost) from error
+        raise OfframpError(lost)
+
+    def has_room(self) -> bool:
+        with self._connected():
+            workers = len(self._client.nthreads())
+        if not workers and not self._said_empty:
+            note(f"Waiting for a worker to join {self._address}")
+        self._said_empty = not workers
+        return len(self._running) < workers
+
+    def start(self, number: int, call: bytes) -> None:
+        import dask.config
+
+        code = code_digest()
+
+        def job() -> object:  # sent by value, so that the scheduler needs no Offramp
+            try:
+                from offramp_trainer.jobs.cluster import answer_alike
+            except ImportError as error:
+                return repr(error)
+            return answer_alike(code, call)
+
+        # Data that is scattered instead would be lost with its worker.
+        unlimited = {"distributed.admin.large-graph-warning-threshold": "1TB"}
+        with self._connected(), dask.config.set(unlimited):
+            future = self._client.submit(job, pure=False, priority=-number)
+        self._running[future] = number
+        future.add_done_callback(self._ended.put)
+
+    def next_ended(self) -> tuple[int, bytes | Failure] | None:
+        from distributed import KilledWorker
+
+        try:
+            future = self._ended.get(timeout=_LOOK_FOR_WORKERS_S)
+        except queue.Empty:
+            return None
+        number = self._running.pop(future)
+        try:
+            with self._connected():
+                result = future.result()
+        except KilledWorker:
+            result = Failure(OfframpError, "each worker that tried it died, perhaps for memory")
+        future.release()
+        if isinstance(result, str):
+            result = Failure(OfframpError, f"a worker lacks this version of Offramp: {result}")
+        return number, result
+
+    def close(self) -> None:
+        with suppress(OSError):
+            self._client.close(timeout=2)

@@ -1,0 +1,167 @@
+"""Runs jobs on all cores or on a cluster, and keeps each result so that a stopped run resumes.
+
+Only the calling process touches the cache. A worker is sent all that its job reads.
+"""
+
+import hashlib
+import heapq
+import json
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Self
+
+from offramp.errors import OfframpError
+from offramp.output import note
+from offramp_trainer.jobs.calls import Failure, Pool, packed
+from offramp_trainer.jobs.cluster import ClusterPool
+from offramp_trainer.jobs.local_pool import LocalPool
+from offramp_trainer.jobs.store import Store
+
+
+@dataclass(frozen=True, eq=False)
+class Job:
+    title: str  # for progress lines and errors
+    key: str  # all that decides the result, but for `needs`
+    function: Callable[..., bytes] = field(repr=False)  # picklable; takes the results of `needs`
+    needs: tuple["Job", ...] = field(default=(), repr=False)
+    cached: bool = True  # False if the key cannot vouch for the result; inherited from `needs`
+    keep: bool = True  # False: its file is deleted once the jobs that need it are stored
+    digest: str = field(init=False)  # jobs with equal digests are one job
+
+    def __post_init__(self) -> None:
+        keys = json.dumps([self.key, *(need.digest for need in self.needs)])
+        object.__setattr__(self, "digest", hashlib.sha256(keys.encode()).hexdigest()[:32])
+        object.__setattr__(self, "cached", self.cached and all(n.cached for n in self.needs))
+
+
+def _in_order(jobs: Sequence[Job], is_done: Callable[[Job], bool]) -> list[Job]:
+    """The jobs that are not done, each once, and after those of its needs that are not."""
+    seen: set[str] = set()
+    order: list[Job] = []
+    stack = [(job, False) for job in reversed(jobs)]
+    while stack:
+        job, needs_listed = stack.pop()
+        if needs_listed:
+            order.append(job)
+        elif job.digest not in seen:
+            seen.add(job.digest)
+            if not is_done(job):
+                stack += [(job, True), *((need, False) for need in reversed(job.needs))]
+    return order
+
+
+class _Agenda:
+    """Which of `jobs` may start, earliest first, and which results are still to be read."""
+
+    def __init__(self, jobs: list[Job]) -> None:
+        self._jobs = jobs
+        self._readers: dict[str, set[int]] = defaultdict(set)
+        unfinished = {job.digest for job in jobs}
+        self._awaited = [{need.digest for need in job.needs} & unfinished for job in jobs]
+        self._ready = [place for place, awaited in enumerate(self._awaited) if not awaited]
+        for place, job in enumerate(jobs):
+            for need in job.needs:
+                self._readers[need.digest].add(place)
+
+    def take(self) -> int | None:
+        return heapq.heappop(self._ready) if self._ready else None
+
+    def finish(self, place: int) -> set[str]:
+        """The digests of the results that this job was the last to need."""
+        job = self._jobs[place]
+        for reader in self._readers[job.digest]:
+            self._awaited[reader].remove(job.digest)
+            if not self._awaited[reader]:
+                heapq.heappush(self._ready, reader)
+        for need in job.needs:
+            self._readers[need.digest].discard(place)
+        return {need.digest for need in job.needs if not self._readers[need.digest]}
+
+
+def _passing(jobs: Sequence[Job]) -> set[str]:
+    """The digests of the stages whose files may go once they have been used."""
+    everything = _in_order(jobs, lambda _: False)
+    kept = [*jobs, *(need for job in everything if not job.cached for need in job.needs)]
+    kept += [need for job in everything for need in job.needs if need.keep]
+    return {job.digest for job in everything} - {job.digest for job in kept}
+
+
+class Workers:
+    """All local cores, or the Dask cluster at the address `scheduler`. `cache` keeps results."""
+
+    def __init__(self, cache: Path, scheduler: str | None = None) -> None:
+        self._store = Store(cache)
+        self._scheduler = scheduler
+        self._pool: Pool | None = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._stop()
+
+    def missing(self, jobs: Sequence[Job]) -> list[Job]:
+        """What `run` would compute, needs included, in the order that it would prefer."""
+        return _in_order(jobs, lambda job: job.cached and self._store.read(job.digest) is not None)
+
+    def run(self, jobs: Sequence[Job]) -> list[bytes]:
+        """The result of each job. The first failure stops the others."""
+        passing = _passing(jobs)
+        uncached: dict[str, bytes] = {}
+        try:
+            self._compute(self.missing(jobs), {job.digest for job in jobs}, passing, uncached)
+        except BaseException as error:
+            self._stop()
+            if isinstance(error, KeyboardInterrupt):
+                note(f"Stopped. The same command resumes from the results in {self._store.folder}")
+            raise
+        self._store.tidy(passing)  # what a killed run left behind
+        return [self._result(job, uncached) for job in jobs]
+
+    def _compute(
+        self, todo: list[Job], wanted: set[str], passing: set[str], uncached: dict[str, bytes]
+    ) -> None:
+        if not todo:
+            return
+        self._store.prepare()
+        if self._pool is None:
+            self._pool = LocalPool() if self._scheduler is None else ClusterPool(self._scheduler)
+        pool, agenda, finished = self._pool, _Agenda(todo), 0
+        while finished < len(todo):
+            while pool.has_room() and (place := agenda.take()) is not None:
+                job = todo[place]
+                pool.start(
+                    place, packed(job.function, [self._result(n, uncached) for n in job.needs])
+                )
+            if (ended := pool.next_ended()) is None:
+                continue
+            place, result = ended
+            job = todo[place]
+            if isinstance(result, Failure):
+                raise result.kind(f"{job.title}: {result.message}")
+            if job.cached:
+                self._store.write(job.digest, result)
+            else:
+                uncached[job.digest] = result
+            for digest in agenda.finish(place) - wanted:
+                uncached.pop(digest, None)
+                if digest in passing:
+                    self._store.delete(digest)
+            finished += 1
+            note(f"{finished} of {len(todo)}: {job.title}")
+
+    def _result(self, job: Job, uncached: dict[str, bytes]) -> bytes:
+        result = uncached[job.digest] if job.digest in uncached else self._store.read(job.digest)
+        if result is None:
+            raise OfframpError(
+                f"the result of {job.title} has gone from {self._store.folder}; "
+                "the same command computes it again"
+            )
+        return result
+
+    def _stop(self) -> None:
+        if self._pool is not None:
+            pool, self._pool = self._pool, None
+            pool.close()

@@ -1,0 +1,1 @@
+"""The learning algorithms, and the simulated sites that they train on."""

@@ -1,0 +1,69 @@
+"""What the training loop and the exporter need of a learner."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from itertools import count
+from typing import Any, ClassVar
+
+import numpy as np
+import torch
+
+from offramp_controller.arrays import Array
+from offramp_sim.engine.figures import Figures
+from offramp_sim.run import Run
+from offramp_sim.scenario.model import Scenario
+from offramp_sim.seeds import TRAINING_SEEDS, VALIDATION_SEEDS
+
+Sites = Callable[[np.random.Generator], Scenario]
+Inputs = dict[str, Array]
+
+
+def seeded(seed: int, update: int = 0) -> np.random.Generator:
+    """Seed torch, and give the generator for the rest. A run that resumes meets new worlds."""
+    torch.manual_seed(seed)
+    return np.random.default_rng([seed, update])
+
+
+def training_runs(sites: Sites, random: np.random.Generator) -> Iterator[Run]:
+    for _ in count():
+        yield Run(sites(random), int(random.integers(TRAINING_SEEDS.start, TRAINING_SEEDS.stop)))
+
+
+def validation_runs(sites: Sites, runs: int) -> list[Run]:
+    """The same for every training seed."""
+    return [Run(sites(np.random.default_rng(seed)), seed) for seed in VALIDATION_SEEDS[:runs]]
+
+
+class Learner(ABC):
+    """`model` is what is exported. `parts` is what a checkpoint holds, the model among them."""
+
+    kind: str
+    outputs: ClassVar[tuple[str, ...]]
+    model: torch.nn.Module
+    parts: dict[str, Any]
+    terminals: tuple[str, ...] = ()  # those with an agent of their own
+    nodes: int | None = None  # the number that it fits, if only one
+
+    @abstractmethod
+    def copy_to_targets(self) -> None:
+        """Make the target networks equal the online ones."""
+
+    @abstractmethod
+    def step(self, progress: float) -> dict[str, float]:
+        """Act once in every world and update once. `progress` runs from 0 to 1."""
+
+    @abstractmethod
+    def play(self, runs: Sequence[Run]) -> list[Figures]:
+        """Run the model as it is, with no exploration."""
+
+    @abstractmethod
+    def recorded_inputs(self, runs: Sequence[Run]) -> list[Inputs]:
+        """The model's inputs in states that it meets in `runs`, in batches of several shapes."""
+
+    @abstractmethod
+    def dynamic_shapes(self) -> dict[str, dict[int, Any]]:
+        """The axes of each input that may vary."""
+
+    @abstractmethod
+    def disagreements(self, inputs: Inputs, outputs: Sequence[Array]) -> int:
+        """In how many rows another runtime's `outputs` act differently, near ties aside."""

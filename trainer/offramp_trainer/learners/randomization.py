@@ -1,0 +1,207 @@
+"""Random sites to train on. Their units are arbitrary, since no feature has one."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from offramp_sim.scenario.model import Scenario, load_scenario
+from offramp_sim.scenario.variations import changed, with_nodes, with_terminals
+
+Random = np.random.Generator
+
+_DISCIPLINES = ("preemptive", "priority", "deadline", "fifo", "shares")
+_NODE_COUNTS = (2, 3, 4, 6, 8, 12, 16, 32, 64)
+_NODE_CHANCES = (0.08, 0.09, 0.15, 0.17, 0.24, 0.12, 0.09, 0.04, 0.02)
+_REFERENCE_SHARE = 0.25  # of the sites are variations of `reference`
+
+
+def _log_uniform(random: Random, low: float, high: float) -> float:
+    return math.exp(random.uniform(math.log(low), math.log(high)))
+
+
+def _spread(random: Random, mean: float, heavy_chance: float) -> dict[str, float]:
+    if random.random() < heavy_chance:
+        return {"mean": mean, "sigma": random.uniform(0.4, 1.3)}
+    half = random.uniform(0.1, 0.95)
+    return {"low": mean * (1 - half), "high": mean * (1 + half)}
+
+
+def _nodes(random: Random, count: int, run_s: float) -> list[dict[str, Any]]:
+    """Nodes on which a task of one cycle runs for about `run_s`. The mean deadline is 1 s."""
+    cores = int(random.choice([1, 2, 4, 8], p=[0.7, 0.12, 0.12, 0.06]))
+    discipline = random.choice(_DISCIPLINES, p=[0.3, 0.22, 0.14, 0.17, 0.17])
+    mixed, unequal, limit_s = random.random() < 0.15, random.uniform(0, 0.5), None
+    if random.random() < 0.8:
+        limit_s = max(_log_uniform(random, 0.6, 3.0), 3 * run_s)
+    energy, full_s = _log_uniform(random, 0.02, 1.5), limit_s or _log_uniform(random, 0.7, 10.0)
+    cancels = random.random() < 0.8
+    speeds = np.exp(unequal * random.standard_normal(count))
+    return [
+        {
+            "speed_hz": speed * cores**-0.5 / run_s,
+            "cores": int(random.integers(1, cores + 1)) if mixed else cores,
+            "discipline": str(random.choice(_DISCIPLINES) if mixed else discipline),
+            "cancels_running": bool(cancels),
+            "queue_limit_s": limit_s,
+            "full_load_s": full_s,
+            "energy_j_per_cycle": energy * speed**2,
+        }
+        for speed in speeds / speeds.mean()
+    ]
+
+
+def _terminals(random: Random, rate_per_s: float, local_s: float) -> list[dict[str, Any]]:
+    cpus = [["parallel"], ["shares"], ["none"], ["parallel", "shares", "none"]]
+    chosen = cpus[random.choice(4, p=[0.5, 0.2, 0.15, 0.15])]
+    count = rate_per_s * local_s / _log_uniform(random, 0.3, 3.0) / len(chosen)
+    return [
+        {
+            "count": min(max(round(count), 3), 200),
+            "speed_hz": {"low": 0.67 / local_s, "high": 1.33 / local_s},
+            "cpu": cpu,
+            "energy_j_per_cycle": 1.0,
+        }
+        for cpu in chosen
+    ]
+
+
+def _troubles(random: Random, scenario: Scenario) -> Scenario:
+    """Add, each by chance, what a controller cannot know and what goes wrong."""
+    unit_s, changes = scenario.tasks.deadline_s.expected, dict[str, Any]()
+    control: dict[str, Any] = {}
+    if random.random() < 0.3:
+        changes["tasks"] = {"work_error": random.uniform(0.05, 0.5)}
+    if random.random() < 0.15:
+        control["decision_lag_s"] = random.uniform(0.0, 0.1) * unit_s
+    if random.random() < 0.1:
+        control["report_lag_s"] = random.uniform(0.0, 0.5) * scenario.slot_s
+    if random.random() < 0.3:
+        changes["arrivals"] = {
+            "pattern": "bursty" if random.random() < 0.7 else "periodic",
+            "burst_factor": random.uniform(1.5, 5.0),
+            "burst_share": random.uniform(0.1, 0.5),
+            "burst_s": _log_uniform(random, 0.3, 6.0) * unit_s,
+        }
+    if random.random() < 0.1:
+        names = [str(node.name) for node in scenario.each_node]
+        at_s = np.sort(random.uniform(0, scenario.duration_s, 2))
+        failing, slowing, joining = (str(name) for name in random.choice(names, 3))
+        changes["events"] = [
+            {"at_s": at_s[0], "node": failing, "action": "fail"},
+            {"at_s": at_s[1], "node": failing, "action": "recover"},
+            {
+                "at_s": at_s[1],
+                "node": slowing,
+                "action": "slow",
+                "factor": random.uniform(0.3, 0.9),
+            },
+        ]
+        changes["nodes"] = [
+            node.model_copy(update={"joins_at_s": at_s[0] if node.name == joining else 0.0})
+            for node in scenario.each_node
+        ]
+    return changed(scenario, control=control, **changes)
+
+
+def _any_site(random: Random) -> Scenario:
+    count = int(random.choice(_NODE_COUNTS, p=_NODE_CHANCES))
+    run_s = _log_uniform(random, 0.05, 0.4)
+    nodes = _nodes(random, count, run_s)
+    capacity = sum(node["speed_hz"] * node["cores"] for node in nodes)
+    rate_per_s = capacity * random.uniform(0.2, 2.4)
+    terminals = _terminals(random, rate_per_s, _log_uniform(random, 0.35, 2.5))
+    if terminals[0]["cpu"] == "none":
+        rate_per_s *= 0.6
+    services = int(random.integers(1, 9))
+    weights = {}
+    if random.random() < 0.35:
+        weights = {
+            "delay": random.uniform(0.05, 0.9),
+            "energy": random.uniform(0.0, 0.3),
+            "load": random.choice([0.0, random.uniform(0.0, 0.6)]),
+        }
+    half = random.uniform(0.05, 0.7)
+    upload_s = _log_uniform(random, 0.02, 0.35)
+    return Scenario.model_validate(
+        {
+            "name": "mixture",
+            "duration_s": 1.0,
+            "slot_s": _log_uniform(random, 0.3, 3.0),
+            "eligibility": random.uniform(0.2, 1.0),
+            "arrivals": {"rate_per_s": rate_per_s},
+            "tasks": {
+                "size_bytes": _spread(random, 1.0, 0.3),
+                "work_cycles": _spread(random, 1.0, 0.35),
+                "deadline_s": {"low": 1 - half, "high": 1 + half},
+                "priority": {"low": 0, "high": 1} if random.random() < 0.25 else None,
+            },
+            "services": [
+                {"name": str(k), "popularity": (k + 1) ** -0.5, "level": (k + 0.5) / services}
+                for k in range(services)
+            ],
+            "terminals": terminals,
+            "nodes": nodes,
+            "weights": weights,
+            "links": {
+                "model": "rosco",
+                "bandwidth_hz": sum(group["count"] for group in terminals) * 8 / (4.5 * upload_s),
+            },
+        }
+    )
+
+
+def _like_reference(random: Random) -> Scenario:
+    scenario, count = load_scenario("reference"), 8
+    if random.random() < 0.4:
+        count = int(random.choice(_NODE_COUNTS, p=_NODE_CHANCES))
+        scenario = changed(with_nodes(scenario, count), eligibility=random.uniform(0.2, 1.0))
+    return changed(scenario, arrivals={"rate_per_s": count * random.uniform(80, 560)})
+
+
+def lasting(scenario: Scenario, tasks: int, deadlines: float = 0.0) -> Scenario:
+    """The scenario, run for so many tasks or so many mean deadlines, whichever is longer."""
+    duration_s = tasks / scenario.arrivals.rate_per_s
+    return changed(
+        scenario, duration_s=max(duration_s, deadlines * scenario.tasks.deadline_s.expected)
+    )
+
+
+def d3qn_site(random: Random, tasks: int) -> Scenario:
+    """A site from anywhere in the range that the shipped `d3qn` is meant for."""
+    make = _like_reference if random.random() < _REFERENCE_SHARE else _any_site
+    return _troubles(random, lasting(make(random), tasks, deadlines=8))
+
+
+def bilevel_site(random: Random, tasks: int) -> Scenario:
+    """Mostly `iot` at other loads and sizes; now and then terminals with no queue."""
+    if random.random() < 0.1:
+        return lasting(_like_reference(random), tasks)
+    scenario, scale = load_scenario("iot"), 1.0
+    if random.random() < 0.4:
+        scale = _log_uniform(random, 0.5, 2.0)
+        scenario = changed(
+            with_terminals(scenario, round(8 * scale)),
+            terminals={
+                "speed_hz": {"low": random.uniform(3e8, 5e8), "high": random.uniform(5e8, 8e8)}
+            },
+            nodes={
+                "count": int(random.integers(2, 9)),
+                "speed_hz": _log_uniform(random, 3e9, 1e10),
+            },
+        )
+    rate_per_s = scale * random.triangular(3, 16, 24)
+    return lasting(changed(scenario, arrivals={"rate_per_s": rate_per_s}), tasks)
+
+
+def same_site(random: Random, scenario: Scenario, tasks: int) -> Scenario:
+    """A site as it is. One whose nodes come and go is run whole."""
+    if scenario.events or any(node.joins_at_s for node in scenario.nodes):
+        return scenario
+    return lasting(scenario, tasks, deadlines=8)
+
+
+def own_site(random: Random, scenario: Scenario, tasks: int) -> Scenario:
+    """A user's site, at loads around its own."""
+    rate_per_s = scenario.arrivals.rate_per_s * _log_uniform(random, 0.8, 1.25)
+    return same_site(random, changed(scenario, arrivals={"rate_per_s": rate_per_s}), tasks)
