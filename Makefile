@@ -6,31 +6,35 @@ POLICIES ?= d3qn bilevel rosco
 SHIPPED := $(filter d3qn bilevel,$(POLICIES))
 STUBS ?= client
 BUDGET ?= standard
+BUILD_TOOLS := mypy setuptools types-grpcio types-protobuf
 
-.PHONY: help demo test bench soak lint train export bundles suite experiments dashboards proto
+.PHONY: help build demo test bench soak lint train export bundles suite experiments dashboards proto
 
 help: ## List these targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "  make %-12s %s\n", $$1, $$2}' $(MAKEFILE_LIST)
 
 .venv/base: pyproject.toml constraints.txt
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install --quiet -c constraints.txt -e .
+	$(BIN)/python -m pip install --quiet -c constraints.txt -e . $(BUILD_TOOLS)
 	touch $@
 
 .venv/full: .venv/base
 	$(BIN)/python -m pip install --quiet -c constraints.txt -e '.[train,cluster,dev]'
 	touch $@
 
-demo: .venv/base ## Serve the shipped policies, replay terminals against them, write a report
+build: .venv/base ## Compile the core, if its sources changed
+	@$(BIN)/python controller/compile_modules.py
+
+demo: build ## Serve the shipped policies, replay terminals against them, write a report
 	$(BIN)/offramp demo
 
-test: .venv/full ## Run the tests
+test: .venv/full build ## Run the tests
 	$(BIN)/python -m pytest -n 2 --dist loadfile
 
-bench: .venv/full ## Measure speed beside baselines, into results/speed.json; ONLY picks groups
+bench: .venv/full build ## Measure speed beside baselines, into results/speed.json; ONLY picks groups
 	$(BIN)/python benchmarks/bench.py $(ONLY)
 
-soak: .venv/full ## Play 10,000 seeds of faults, send a million decisions, and time a failover
+soak: .venv/full build ## Play 10,000 seeds of faults, send a million decisions, and time a failover
 	OFFRAMP_FAULT_SEEDS=10000 $(BIN)/python -m pytest -q -n 2 tests/controller/core/test_faulty_site.py
 	$(BIN)/python benchmarks/soak.py
 	$(BIN)/python benchmarks/soak_failover.py
@@ -41,14 +45,14 @@ lint: .venv/full ## Run ruff, mypy and the import rules
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-train: .venv/full ## Train each of POLICIES into RUNS, side by side; a stopped run resumes
+train: .venv/full build ## Train each of POLICIES into RUNS, side by side; a stopped run resumes
 	$(MAKE) --no-print-directory -j 2 $(POLICIES:%=train-%)
 
 train-rosco: override DEVICE := cpu
 train-%:
 	$(BIN)/offramp train --policy $* --out $(RUNS)/$* --device $(DEVICE) --resume
 
-export: .venv/full ## Turn the trained runs into bundles, and print how to serve them
+export: .venv/full build ## Turn the trained runs into bundles, and print how to serve them
 	@for policy in $(POLICIES); do \
 		PATH="$(CURDIR)/$(BIN):$$PATH" offramp export $(RUNS)/$$policy --out $(RUNS)/$$policy.onnx || exit; \
 	done
@@ -56,10 +60,10 @@ export: .venv/full ## Turn the trained runs into bundles, and print how to serve
 bundles: export ## Replace the shipped bundles with the exported ones
 	cp $(SHIPPED:%=$(RUNS)/%.onnx) controller/offramp_controller/policies/bundles/
 
-suite: .venv/base ## Run every policy on every case of the suite, into results/suite
+suite: build ## Run every policy on every case of the suite, into results/suite
 	$(BIN)/offramp experiment suite
 
-experiments: .venv/full ## Repeat the papers' experiments at BUDGET
+experiments: .venv/full build ## Repeat the papers' experiments at BUDGET
 	$(BIN)/offramp experiment papers --budget $(BUDGET)
 
 dashboards: .venv/full ## Build the Grafana dashboards under deploy/

@@ -3,6 +3,8 @@
 from importlib import import_module
 from typing import TYPE_CHECKING
 
+import offramp_controller  # noqa: F401  (chooses the compiled modules or their sources)
+
 __all__ = ["Figures", "simulate"]
 
 if TYPE_CHECKING:

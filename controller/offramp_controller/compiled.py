@@ -1,0 +1,56 @@
+"""Chooses between the modules that mypyc compiled and their sources.
+
+A build is one folder, which Python finds only through this module. It is used whole or not at
+all, and only while the sources are those that it was made from.
+"""
+
+import hashlib
+import json
+import sys
+from collections.abc import Iterable, Mapping
+from importlib.machinery import EXTENSION_SUFFIXES, ModuleSpec
+from importlib.util import find_spec, spec_from_file_location
+from pathlib import Path
+
+FOLDER = Path(__file__).with_name("_build")
+MANIFEST = "manifest.json"
+SUFFIX = EXTENSION_SUFFIXES[0]
+
+
+def source_hashes(patterns: Iterable[str], parents: Mapping[str, Path]) -> dict[str, str]:
+    """The hash of each file that matches. `parents` has the folder that holds each package."""
+    return {
+        path.relative_to(parent).as_posix(): hashlib.sha256(path.read_bytes()).hexdigest()
+        for pattern in patterns
+        if (parent := parents.get(pattern.partition("/")[0]))
+        for path in parent.glob(pattern)
+    }
+
+
+class _Finder:
+    def __init__(self, modules: Iterable[str]) -> None:
+        self._modules = frozenset(modules)
+
+    def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
+        if name not in self._modules:
+            return None
+        return spec_from_file_location(name, FOLDER / f"{name}{SUFFIX}")
+
+
+def activate() -> str:
+    """Import from the build from now on, if it is current. Says which code will run."""
+    try:
+        manifest = json.loads((FOLDER / MANIFEST).read_bytes())
+    except (OSError, ValueError):
+        return "uncompiled, so slower: install it with a C compiler, or run `make build`"
+    specs = filter(None, map(find_spec, manifest["packages"]))
+    parents = {spec.name: Path(spec.origin).parents[1] for spec in specs if spec.origin}
+    hashes = source_hashes(manifest["patterns"], parents)
+    changed = sorted(path for path, _ in hashes.items() ^ manifest["hashes"].items())
+    if changed or manifest["suffix"] != SUFFIX:
+        cause = f"{changed[0]} changed" if changed else "it is for another Python"
+        status = f"uncompiled, so slower: the build is stale, as {cause}; run `make build`"
+        print(f"offramp: warning: running {status}", file=sys.stderr)
+        return status
+    sys.meta_path.insert(0, _Finder(manifest["modules"]))
+    return "compiled"
