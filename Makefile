@@ -43,6 +43,7 @@ lint: .venv/full ## Run ruff, mypy and the import rules
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/mypy controller/compile_modules.py controller/hatch_build.py
 	$(BIN)/lint-imports
 
 train: .venv/full build ## Train each of POLICIES into RUNS, side by side; a stopped run resumes

@@ -2,18 +2,19 @@
 
 import io
 import sys
-from importlib.metadata import entry_points, version
+from importlib.metadata import entry_points
 from typing import Annotated
 
 import typer
 
 from offramp.errors import OfframpError, UsageError
 from offramp.flags import completed
+from offramp.installs import COMMAND_INSTALLS, description, needs_install
 
 
 def _show_version(asked: bool) -> None:
     if asked:
-        print(f"offramp {version('offramp')}")
+        print(description())
         raise typer.Exit
 
 
@@ -31,18 +32,22 @@ def main(arguments: list[str] | None = None) -> None:
     arguments = sys.argv[1:] if arguments is None else arguments
     if isinstance(sys.stdout, io.TextIOWrapper):  # a name may not fit the locale's encoding
         sys.stdout.reconfigure(errors="backslashreplace")
+    commands = entry_points(group="offramp.commands")
+    absent = [name for name in COMMAND_INSTALLS if name not in commands.names]
     app = typer.Typer(
         callback=_root,
+        epilog=f"Larger installs also have: {', '.join(absent)}." if absent else None,
         no_args_is_help=True,
         add_completion=False,
         pretty_exceptions_enable=False,
         rich_markup_mode=None,
     )
-    commands = entry_points(group="offramp.commands")
     called = [command for command in commands if [command.name] == arguments[:1]]
     for command in called or commands:
         app.command(command.name)(completed(command.load()))
     try:
+        if arguments and arguments[0] in absent:
+            raise needs_install(f"`{arguments[0]}`", COMMAND_INSTALLS[arguments[0]])
         app(arguments, prog_name="offramp")
     except OfframpError as error:
         print(f"offramp: {error}", file=sys.stderr)

@@ -42,14 +42,15 @@ def activate() -> str:
     try:
         manifest = json.loads((FOLDER / MANIFEST).read_bytes())
     except (OSError, ValueError):
-        return "uncompiled, so slower: install it with a C compiler, or run `make build`"
+        return "uncompiled and slower: reinstall with a C compiler, or run `make build`"
     specs = filter(None, map(find_spec, manifest["packages"]))
     parents = {spec.name: Path(spec.origin).parents[1] for spec in specs if spec.origin}
-    hashes = source_hashes(manifest["patterns"], parents)
-    changed = sorted(path for path, _ in hashes.items() ^ manifest["hashes"].items())
+    differing = source_hashes(manifest["patterns"], parents).items() ^ manifest["hashes"].items()
+    # An editable install of the controller sees only two of the checkout's packages.
+    changed = sorted(path for path, _ in differing if path.partition("/")[0] in parents)
     if changed or manifest["suffix"] != SUFFIX:
         cause = f"{changed[0]} changed" if changed else "it is for another Python"
-        status = f"uncompiled, so slower: the build is stale, as {cause}; run `make build`"
+        status = f"uncompiled and slower: the build is stale, as {cause}; run `make build`"
         print(f"offramp: warning: running {status}", file=sys.stderr)
         return status
     sys.meta_path.insert(0, _Finder(manifest["modules"]))

@@ -76,7 +76,10 @@ def open_session(model: bytes, provider: Provider = "cpu") -> Any:
         session = onnxruntime.InferenceSession(model, options, [(cuda, {"use_tf32": "0"})])
         if cuda in session.get_providers():
             return session
-    raise OfframpError("CUDA is not usable here: install the `cuda` extra, or use --provider cpu")
+    raise OfframpError(
+        "CUDA is not usable here: it needs the full install with the `cuda` extra "
+        "(`pip install '.[cuda]'`) and a GPU; or use --provider cpu"
+    )
 
 
 class Bundle:

@@ -10,6 +10,8 @@ import typer
 
 from offramp.access.guard import AccessFileOption, Insecure, TlsCert, TlsKey
 from offramp.errors import OfframpError
+from offramp.installs import description, installed, needs_install
+from offramp_controller import BUILD_STATUS
 from offramp_controller.policies.bundle import Provider
 from offramp_controller.service.gc_tuning import prompt
 from offramp_controller.service.layers import layered
@@ -81,8 +83,10 @@ def serve(
         "access_file": access_file,
         "insecure": insecure or None,
     }
+    if scenario and installed() != "full":
+        raise needs_install("--scenario (or OFFRAMP_SCENARIO)", "full")
     settings = layered(scenario, config, flags)
-    log.info("loading; the first start on a host compiles the kernels, which takes a while")
+    log.log(logging.INFO if BUILD_STATUS == "compiled" else logging.WARNING, description())
     signals: SimpleQueue[int] = SimpleQueue()
     with Server(settings) as server, prompt():
         for name in ("SIGINT", "SIGTERM", "SIGHUP"):

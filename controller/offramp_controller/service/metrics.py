@@ -2,7 +2,6 @@
 
 import copy
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from importlib.metadata import version
 from itertools import accumulate
 
 from prometheus_client import Metric
@@ -14,6 +13,7 @@ from prometheus_client.core import (
 )
 from prometheus_client.registry import Collector
 
+from offramp.installs import VERSION
 from offramp.v1 import task_pb2
 from offramp.v1.operator_pb2 import NodeStatus
 from offramp.words import MASK_REASONS, PLACEMENTS
@@ -58,7 +58,7 @@ def _node_families(nodes: Sequence[NodeStatus]) -> Iterator[Metric]:
 class DaemonMetrics(Collector):
     def __init__(self, daemon: Daemon) -> None:
         self._daemon = daemon
-        self._version = version("offramp")
+        self._version = VERSION
 
     def collect(self) -> Iterable[Metric]:
         return list(self._families())

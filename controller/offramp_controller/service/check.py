@@ -1,5 +1,6 @@
 """`offramp check`."""
 
+from importlib.metadata import entry_points
 from pathlib import Path
 from typing import Annotated, NamedTuple
 
@@ -7,36 +8,33 @@ import typer
 
 from offramp.access.guard import Guard
 from offramp.errors import OfframpError
+from offramp.installs import needs_install
 from offramp.output import JsonFlag, note, print_json, printable
 from offramp_controller import toml_files
 from offramp_controller.policies import load_policy, named_bundle
 from offramp_controller.policies.bundle import SHIPPED, Bundle, bundle_path
-from offramp_controller.service.config import Config
 from offramp_controller.service.layers import layered, set_variables
-from offramp_sim.run import Run
-from offramp_sim.scenario.model import BUILT_IN, Scenario, load_scenario
-from offramp_sim.scenario.site import site_nodes
 
 
-class _Verdict(NamedTuple):
+class Verdict(NamedTuple):
     kind: str | None = None
     summary: str | None = None
     warnings: list[str] = []
     error: str | None = None
 
 
-def _scenario(name: str) -> _Verdict:
-    scenario = Run(load_scenario(name)).scenario  # a run reads the files of measured links
-    offered = {service for node in site_nodes(scenario, seed=0) for service in node.services}
-    warnings = [
-        f"no node offers the service {service.name!r}"
-        for service in scenario.services
-        if service.name not in offered
-    ]
-    return _Verdict("scenario", scenario.summary, warnings)
+def _scenario(name: str) -> Verdict | None:
+    """None: it is a daemon's configuration."""
+    for point in entry_points(group="offramp.sites", name="check"):
+        verdict: Verdict | None = point.load()(name)
+        return verdict
+    path = Path(name)
+    if not (path.suffix or path.exists()) or "terminals" in toml_files.read(path):
+        raise needs_install(f"checking {name} as a scenario", "full")
+    return None
 
 
-def _config(name: str) -> _Verdict:
+def _config(name: str) -> Verdict:
     """As `serve` would see it here, but without opening a port or the decision log."""
     config = layered(None, Path(name), {})
     warnings = [f"{variable} overrides the file" for variable in set_variables()]
@@ -52,29 +50,25 @@ def _config(name: str) -> _Verdict:
     if nameless := [repr(node.name) for node in config.nodes if not node.address]:
         warnings.append(f"terminals are told no address for {', '.join(nameless[:8])}")
     summary = f"policy {config.policy} on {config.listen}, with {len(config.nodes)} listed nodes"
-    return _Verdict("config", summary, warnings)
+    return Verdict("config", summary, warnings)
 
 
-def _bundle(name: str) -> _Verdict:
+def _bundle(name: str) -> Verdict:
     bundle = Bundle.read(bundle_path(name))
     named_bundle(bundle, name)  # it tries the model
     about = bundle.metadata
-    return _Verdict(
+    return Verdict(
         "bundle", f"{about.kind}, revision {bundle.revision}, trained on {about.scenario}"
     )
 
 
-def _verdict(name: str) -> _Verdict:
+def _verdict(name: str) -> Verdict:
     try:
         if name in SHIPPED or name.endswith(".onnx"):
             return _bundle(name)
-        if name in BUILT_IN:
-            return _scenario(name)
-        keys = set(toml_files.read(Path(name)))
-        is_scenario = len(keys & set(Scenario.model_fields)) > len(keys & set(Config.model_fields))
-        return _scenario(name) if is_scenario else _config(name)
+        return _scenario(name) or _config(name)
     except OfframpError as error:
-        return _Verdict(error=str(error))
+        return Verdict(error=str(error))
 
 
 def check(
