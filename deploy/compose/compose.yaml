@@ -9,11 +9,12 @@ x-confined: &confined
 
 x-offramp: &offramp
   <<: *confined
-  build: ../..
+  build:
+    context: ../..
+    args: { INSTALL: . } # the full install, since both read a scenario
   init: true
   read_only: true
   tmpfs: [/tmp]
-  volumes: ["kernels:/var/cache/offramp"]
 
 services:
   controller:
@@ -25,7 +26,7 @@ services:
       test: [CMD, offramp, status, --target, "127.0.0.1:50051"]
       interval: 15s
       timeout: 15s
-      start_period: 5m # the first start compiles the kernels
+      start_period: 30s
 
   # An hour of terminals and nodes, slowed to 100 tasks a second for a small host; then it starts again.
   harness:
@@ -63,5 +64,4 @@ services:
     depends_on: [prometheus]
 
 volumes:
-  kernels:
   prometheus:

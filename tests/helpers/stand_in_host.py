@@ -1,4 +1,4 @@
-"""Runs a deployment's commands here, as a user who is not root and can write only a cache.
+"""Runs a deployment's commands here, as a user who is not root and can write only /tmp.
 
 The paths and addresses in a command, an environment or a file are moved to a temporary folder
 and to free ports on loopback. Nothing else about them changes.
@@ -6,19 +6,14 @@ and to free ports on loopback. Nothing else about them changes.
 
 import os
 import re
-import shutil
 import socket
 import subprocess
 import sys
 from contextlib import ExitStack
 from pathlib import Path
 
-from offramp.files import cache_folder
-from offramp_controller.core import kernels as core_kernels
-from offramp_sim import kernels as sim_kernels
-
 NOBODY = 65534
-_LOG_CACHE = {"NUMBA_DEBUG_CACHE": "1", "PYTHONUNBUFFERED": "1"}
+_UNBUFFERED = {"PYTHONUNBUFFERED": "1"}
 
 
 def _unprivileged(program):
@@ -60,19 +55,10 @@ class Host(ExitStack):
         path = self.folder(str(Path(name).parent)) / Path(name).name
         path.write_text(self.moved(text))
 
-    def give_cache(self, name):
-        """The user's one writable folder, with a copy of the kernels that this process has."""
-        cache = self.folder(name)
-        for digest in (core_kernels.kernel.digest, sim_kernels.kernel.digest):
-            shutil.copytree(cache_folder("kernels", digest), cache / "kernels" / digest)
-        for path in (cache, *cache.rglob("*")):
-            os.chown(path, self.user, -1)
-        return cache
-
     def start(self, command, environment, cwd="/"):
         process = subprocess.Popen(
             [*self._prefix, *map(self.moved, command)],
-            env=_LOG_CACHE | {key: self.moved(value) for key, value in environment.items()},
+            env=_UNBUFFERED | {key: self.moved(value) for key, value in environment.items()},
             cwd=self.moved(cwd),
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,

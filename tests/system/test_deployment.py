@@ -20,11 +20,8 @@ import yaml
 import offramp
 from manual import ROOT
 from offramp.cli import main
-from offramp_controller.service.config import Config
-from offramp_controller.service.server import Server
-from offramp_sim.replay.harness import replay
+from offramp.installs import COMMAND_INSTALLS
 from stand_in_host import Host
-from worlds import built_in
 
 SYSTEMD, COMPOSE, CHART = (
     ROOT / "deploy" / name for name in ("systemd", "compose", "helm/offramp")
@@ -48,22 +45,11 @@ def output(*command):
     return done.stdout + done.stderr
 
 
-@pytest.fixture(scope="module")
-def warm_kernels():
-    with Server(Config(listen="127.0.0.1:0", metrics="off")) as server:
-        replay(built_in(duration_s=0.1), server.address, speed=1.0)
-
-
 @pytest.fixture
-def host(program, warm_kernels):
+def host(program):
     # Not tmp_path, whose parents keep other users out.
     with tempfile.TemporaryDirectory() as root, Host(Path(root), program) as host:
         yield host
-
-
-def used(cache, log):
-    """The daemon reads kernels only from a cache that it can also write."""
-    return f"data loaded from '{cache}/" in log
 
 
 def stop(process):
@@ -102,12 +88,11 @@ def test_a_unit_is_valid_and_confined(program, name):
 
 def test_the_units_commands_run_a_task_reload_and_stop(host):
     unit = (SYSTEMD / UNITS[0]).read_text()
-    cache = host.give_cache(f"/var/cache/{settings(unit, 'CacheDirectory')[0]}")
     host.write("/etc/offramp/offramp.toml", (SYSTEMD / "offramp.toml").read_text())
     host.write("/etc/offramp/nodes/rack-0.env", (SYSTEMD / "node.env").read_text())
     host.write("/srv/offramp/handlers.py", HANDLERS)
     controller, node = start_unit(host, UNITS[0]), start_unit(host, UNITS[1], "rack-0")
-    assert used(cache, host.wait_for(controller, "serving policy"))
+    host.wait_for(controller, "serving policy")
     host.wait_for(node, "registered with")
     with offramp.Terminal(host.moved("127.0.0.1:50051"), name="camera") as terminal:
         assert terminal.run("whoami", b"", deadline_s=60).output == str(host.user).encode()
@@ -136,7 +121,7 @@ def start_container(host, arguments):
     return host.start([*entrypoint, *arguments], image_environment(), workdir)
 
 
-def test_the_image_is_given_the_whole_package_and_installs_no_extra():
+def test_the_image_is_given_every_install_and_takes_the_controllers():
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())
     packages = project["tool"]["hatch"]["build"]["targets"]["wheel"]["packages"]
     needed = {"pyproject.toml", "constraints.txt", project["project"]["readme"]}
@@ -144,15 +129,16 @@ def test_the_image_is_given_the_whole_package_and_installs_no_extra():
     copies = [line.split() for line in instructions("COPY") if not line.startswith("--from")]
     assert {source for line in copies for source in line[:-1]} == needed
     assert set(re.findall("^!(.*)", (ROOT / ".dockerignore").read_text(), re.MULTILINE)) == needed
-    assert instructions("RUN")[0].endswith("-c constraints.txt .")
+    assert instructions("ARG") == ["INSTALL=./controller"]
+    assert '-c constraints.txt "$INSTALL"' in (ROOT / "Dockerfile").read_text()
+    assert COMMAND_INSTALLS[json.loads(*instructions("CMD"))[0]] == "controller"
     assert not any("torch" in name for name in project["project"]["dependencies"])
     assert int(instructions("USER")[-1].partition(":")[0]) > 0
 
 
 def test_the_images_command_serves_and_stops(host):
-    cache = host.give_cache(*instructions("VOLUME"))
     daemon = start_container(host, json.loads(*instructions("CMD")))
-    assert used(cache, host.wait_for(daemon, "serving policy"))
+    host.wait_for(daemon, "serving policy")
     stop(daemon)
 
 
@@ -172,7 +158,7 @@ def test_compose_publishes_on_loopback_and_its_parts_find_each_other(services, p
     mounts = {
         volume["target"]: Path(volume["source"])
         for service in services.values()
-        for volume in service["volumes"]
+        for volume in service.get("volumes", [])
         if volume["type"] == "bind"
     }
     assert all(source.exists() for source in mounts.values())
@@ -193,7 +179,8 @@ def test_compose_publishes_on_loopback_and_its_parts_find_each_other(services, p
 
 
 def test_composes_harness_replays_against_its_controller(services, host):
-    host.give_cache(services["controller"]["volumes"][0]["target"])
+    for name in ("controller", "harness"):  # --scenario needs the full install
+        assert services[name]["build"]["args"] == {"INSTALL": "."}
     controller = start_container(host, services["controller"]["command"])
     host.wait_for(controller, "serving policy")
     code, said = host.run(services["controller"]["healthcheck"]["test"][1:], image_environment())
@@ -284,7 +271,6 @@ def test_the_charts_container_passes_its_probes_with_tls_on(helm, host, program)
     pod = objects["StatefulSet", "offramp-harbour"]["spec"]["template"]["spec"]
     (container,) = pod["containers"]
     mounts = {mount["name"]: mount["mountPath"] for mount in container["volumeMounts"]}
-    cache = host.give_cache(mounts["cache"])
     for name, text in objects["ConfigMap", "offramp-harbour"]["data"].items():
         host.write(f"{mounts['config']}/{name}", text)
     tls, access = host.folder(mounts["tls"]), host.folder(mounts["access"]) / "access.toml"
@@ -295,7 +281,7 @@ def test_the_charts_container_passes_its_probes_with_tls_on(helm, host, program)
         main(["token", f"{host.root}/token", "--role=operator", f"--access-file={access}"])
 
     daemon = start_container(host, container["args"])
-    assert used(cache, host.wait_for(daemon, "metrics on https://"))
+    host.wait_for(daemon, "metrics on https://")
     ports = {port["name"]: port["containerPort"] for port in container["ports"]}
     for probe in ("startupProbe", "readinessProbe"):
         port = host.ports[ports[container[probe]["tcpSocket"]["port"]]]

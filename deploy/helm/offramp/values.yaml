@@ -39,7 +39,8 @@ serviceMonitor:
   labels: {} # those that your Prometheus selects by
   serverName: "" # a name in the certificate. Empty: NAME-0
 
-# Keep each daemon's compiled kernels when its pod is replaced, which saves a minute's start.
+# Give each daemon a volume at /var/cache/offramp that outlasts its pod, as for a decision log.
+# The daemon needs none.
 persistence:
   enabled: false
   size: 1Gi

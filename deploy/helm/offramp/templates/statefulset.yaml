@@ -64,12 +64,12 @@ spec:
           ports:
             - { name: grpc, containerPort: 50051 }
             - { name: metrics, containerPort: 9464 }
-          # The kubelet's own gRPC probe cannot speak TLS. The port opens only once the kernels
-          # are compiled and the policy has answered, so an open port is a ready daemon.
+          # The kubelet's own gRPC probe cannot speak TLS. The port opens only once the policy
+          # has answered, so an open port is a ready daemon.
           startupProbe:
             tcpSocket: { port: grpc }
             periodSeconds: 2
-            failureThreshold: 300
+            failureThreshold: 60
           readinessProbe:
             tcpSocket: { port: grpc }
             periodSeconds: 5
@@ -101,7 +101,9 @@ spec:
           # Whole folders, never subPath, so that a change to the access file reaches the daemon.
           volumeMounts:
             - { name: config, mountPath: /etc/offramp/config, readOnly: true }
+            {{- if .Values.persistence.enabled }}
             - { name: cache, mountPath: /var/cache/offramp }
+            {{- end }}
             - { name: tmp, mountPath: /tmp }
             {{- if not .Values.insecure }}
             - { name: tls, mountPath: /etc/offramp/tls, readOnly: true }
@@ -113,9 +115,6 @@ spec:
       volumes:
         - { name: config, configMap: { name: {{ $name }} } }
         - { name: tmp, emptyDir: {} }
-        {{- if not .Values.persistence.enabled }}
-        - { name: cache, emptyDir: {} }
-        {{- end }}
         {{- if not .Values.insecure }}
         {{- range list "tls" "access" }}
         - name: {{ . }}
