@@ -40,7 +40,7 @@ LEARNING_POLICIES = ("d3qn", "lookahead")  # run again with nothing declared
 LEARNING_TASKS = 500
 CALIBRATION_TASKS, CALIBRATION_SEED = 400, 10_000  # a seed that no measured run has
 SERVICES = list(site.FILTER_SIZES)
-START_S = 300.0  # the first start on a host compiles the kernels
+START_S = 60.0
 
 
 @dataclass(frozen=True)
