@@ -18,7 +18,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import chdir
 from importlib.metadata import version
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
 if TYPE_CHECKING:
     from setuptools import Extension
@@ -139,7 +139,7 @@ def _translate(
     # Tracebacks show these paths, so they are relative to the project.
     root = os.path.commonpath(list(parents.values()))
     with chdir(root):
-        extensions: list[Extension] = mypycify(
+        extensions = mypycify(
             [f"--config-file={config}", *(os.path.relpath(source, root) for source in sources)],
             debug_level="0",
             group_name=_GROUP,
@@ -151,7 +151,7 @@ def _translate(
             # A fused multiply-add rounds differently, so ARM would not decide as x86 does.
             flags.append("-ffp-contract=off")
         extension.extra_compile_args = flags
-    return extensions
+    return cast("list[Extension]", extensions)
 
 
 def build(parents: Mapping[str, Path], folder: Path) -> bool:

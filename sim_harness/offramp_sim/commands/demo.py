@@ -121,7 +121,7 @@ def demo(
 ) -> None:
     """Serve the shipped policies, replay terminals against them, and write a report."""
     report = Report("Offramp demo")
-    note("Starting a daemon and simulating the baselines. The first run compiles for a minute.")
+    note("Starting a daemon and simulating the baselines.")
     with _daemon() as address:
         for bundle, (scenario, tasks, baselines) in _SHOWN.items():
             run = Run(load_scenario(scenario)).shortened(tasks)
