@@ -42,12 +42,13 @@ def main(arguments: list[str] | None = None) -> None:
         pretty_exceptions_enable=False,
         rich_markup_mode=None,
     )
-    called = [command for command in commands if [command.name] == arguments[:1]]
-    for command in called or commands:
-        app.command(command.name)(completed(command.load()))
+    first = arguments[0] if arguments else ""
     try:
-        if arguments and arguments[0] in absent:
-            raise needs_install(f"`{arguments[0]}`", COMMAND_INSTALLS[arguments[0]])
+        if first in absent:
+            raise needs_install(f"`{first}`", COMMAND_INSTALLS[first])
+        if first != "--version":  # loading a command loads its libraries
+            for command in commands.select(name=first) or commands:
+                app.command(command.name)(completed(command.load()))
         app(arguments, prog_name="offramp")
     except OfframpError as error:
         print(f"offramp: {error}", file=sys.stderr)

@@ -126,6 +126,7 @@ def test_a_daemon_that_has_stopped_is_named(call, serve):
     [
         ("import offramp", {"numba", "numpy", "onnxruntime"}),
         ("from offramp.cli import main; main(['--help'])", {"torch", "matplotlib"}),
+        ("from offramp.cli import main; main(['--version'])", {"numpy", "grpc"}),
         ("from offramp.cli import main; main(['status', '--help'])", {"numba", "onnxruntime"}),
     ],
 )
