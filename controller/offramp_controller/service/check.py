@@ -16,26 +16,26 @@ from offramp_controller.policies.bundle import SHIPPED, Bundle, bundle_path
 from offramp_controller.service.layers import layered, set_variables
 
 
-class Verdict(NamedTuple):
+class CheckResult(NamedTuple):
     kind: str | None = None
     summary: str | None = None
     warnings: list[str] = []
     error: str | None = None
 
 
-def _scenario(name: str) -> Verdict | None:
+def _check_scenario(name: str) -> CheckResult | None:
     """None: it is a daemon's configuration."""
     for point in entry_points(group="offramp.sites", name="check"):
-        verdict: Verdict | None = point.load()(name)
-        return verdict
+        result: CheckResult | None = point.load()(name)
+        return result
     path = Path(name)
     if not (path.suffix or path.exists()) or "terminals" in toml_files.read(path):
         raise needs_install(f"checking {name} as a scenario", "full")
     return None
 
 
-def _config(name: str) -> Verdict:
-    """As `serve` would see it here, but without opening a port or the decision log."""
+def _check_config(name: str) -> CheckResult:
+    """Load it as `serve` would on this host, without opening a port or the decision log."""
     config = layered(None, Path(name), {})
     warnings = [f"{variable} overrides the file" for variable in set_variables()]
     try:
@@ -47,28 +47,28 @@ def _config(name: str) -> Verdict:
         raise OfframpError("; ".join([f"{name}: {error}", *warnings])) from None
     if config.decision_log and not config.decision_log.parent.is_dir():
         warnings.append(f"decision_log: there is no folder {config.decision_log.parent}")
-    if nameless := [repr(node.name) for node in config.nodes if not node.address]:
-        warnings.append(f"terminals are told no address for {', '.join(nameless[:8])}")
+    if no_address := [repr(node.name) for node in config.nodes if not node.address]:
+        warnings.append(f"terminals are told no address for {', '.join(no_address[:8])}")
     summary = f"policy {config.policy} on {config.listen}, with {len(config.nodes)} listed nodes"
-    return Verdict("config", summary, warnings)
+    return CheckResult("config", summary, warnings)
 
 
-def _bundle(name: str) -> Verdict:
+def _check_bundle(name: str) -> CheckResult:
     bundle = Bundle.read(bundle_path(name))
-    named_bundle(bundle, name)  # it tries the model
-    about = bundle.metadata
-    return Verdict(
-        "bundle", f"{about.kind}, revision {bundle.revision}, trained on {about.scenario}"
+    named_bundle(bundle, name)  # fails if the model does not run
+    metadata = bundle.metadata
+    return CheckResult(
+        "bundle", f"{metadata.kind}, revision {bundle.revision}, trained on {metadata.scenario}"
     )
 
 
-def _verdict(name: str) -> Verdict:
+def _check_file(name: str) -> CheckResult:
     try:
         if name in SHIPPED or name.endswith(".onnx"):
-            return _bundle(name)
-        return _scenario(name) or _config(name)
+            return _check_bundle(name)
+        return _check_scenario(name) or _check_config(name)
     except OfframpError as error:
-        return Verdict(error=str(error))
+        return CheckResult(error=str(error))
 
 
 def check(
@@ -76,11 +76,11 @@ def check(
     json: JsonFlag = False,
 ) -> None:
     """Validate scenarios, daemon configurations and bundles. If any is wrong, exit with 1."""
-    verdicts = {name: _verdict(name) for name in files}
+    results = {name: _check_file(name) for name in files}
     if json:
-        print_json({"files": {name: verdict._asdict() for name, verdict in verdicts.items()}})
+        print_json({"files": {name: result._asdict() for name, result in results.items()}})
     else:
-        for name, (kind, summary, warnings, error) in verdicts.items():
+        for name, (kind, summary, warnings, error) in results.items():
             if error:
                 for line in f"offramp: {error}".split("\n"):
                     note(line)
@@ -88,5 +88,5 @@ def check(
             print(printable(f"{name} is a valid {kind}: {summary}."), flush=True)
             for warning in warnings:
                 note(f"  Warning: {warning}.")
-    if any(verdict.error for verdict in verdicts.values()):
+    if any(result.error for result in results.values()):
         raise typer.Exit(1)

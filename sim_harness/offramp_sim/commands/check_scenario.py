@@ -3,14 +3,14 @@
 from pathlib import Path
 
 from offramp_controller import toml_files
-from offramp_controller.service.check import Verdict
+from offramp_controller.service.check import CheckResult
 from offramp_controller.service.config import Config
 from offramp_sim.run import Run
 from offramp_sim.scenario.model import BUILT_IN, Scenario, load_scenario
 from offramp_sim.scenario.site import site_nodes
 
 
-def check_scenario(name: str) -> Verdict | None:
+def check_scenario(name: str) -> CheckResult | None:
     """None: the file looks more like a daemon's configuration."""
     if name not in BUILT_IN:
         keys = set(toml_files.read(Path(name)))
@@ -23,4 +23,4 @@ def check_scenario(name: str) -> Verdict | None:
         for service in scenario.services
         if service.name not in offered
     ]
-    return Verdict("scenario", scenario.summary, warnings)
+    return CheckResult("scenario", scenario.summary, warnings)
