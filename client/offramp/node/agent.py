@@ -20,10 +20,10 @@ from offramp.access.guard import Guard
 from offramp.channel import AGENT_SERVER_OPTIONS, MAX_CALLS, listen
 from offramp.errors import OfframpError, UsageError
 from offramp.health import Health
-from offramp.node.app import Node
 from offramp.node.heartbeats import Heartbeats
 from offramp.node.pool import Pool
 from offramp.node.servicer import Servicer
+from offramp.node.settings import NodeSettings
 from offramp.node.worker_process import source_of
 from offramp.v1 import agent_pb2_grpc, node_pb2
 
@@ -33,7 +33,7 @@ _SPARE_THREADS = 32  # each task held takes a thread; these refuse the rest at o
 _REPLY_GRACE_S = 5.0
 
 
-def _advertised(node: Node, bound: str) -> str:
+def _advertised(node: NodeSettings, bound: str) -> str:
     host, port = wire.split_address(bound)
     if node.advertise:
         given_host, _, given_port = node.advertise.rpartition(":")
@@ -41,7 +41,7 @@ def _advertised(node: Node, bound: str) -> str:
     return f"{socket.gethostname()}:{port}" if host in ("0.0.0.0", "::") else bound
 
 
-def _spec(node: Node, name: str, address: str) -> node_pb2.NodeSpec:
+def _spec(node: NodeSettings, name: str, address: str) -> node_pb2.NodeSpec:
     return node_pb2.NodeSpec(
         name=name,
         address=address,
@@ -62,7 +62,7 @@ class Agent:
     Given `imported_from`, as MODULE:OBJECT, workers import the handlers from there.
     """
 
-    def __init__(self, node: Node, imported_from: str | None = None) -> None:
+    def __init__(self, node: NodeSettings, imported_from: str | None = None) -> None:
         if not node.handlers:
             raise UsageError("the node has no services; register a function with `@app.service`")
         node = self._node = dataclasses.replace(node, handlers=dict(node.handlers))

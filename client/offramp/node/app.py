@@ -1,83 +1,19 @@
-"""A node as its user describes it: its services and its settings."""
+"""`offramp.Node`. Worker processes import it, so only `start` loads the agent, and with it gRPC."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
-from os import PathLike
-from typing import TYPE_CHECKING, Literal, TypeVar, get_args, overload
+from collections.abc import Callable
+from typing import TYPE_CHECKING, TypeVar, overload
 
-from offramp import wire
-from offramp.errors import UsageError, suggest
+from offramp.errors import UsageError
+from offramp.node.settings import Handler, NodeSettings, check_service
 
 if TYPE_CHECKING:
     from offramp.node.agent import Agent
 
-Handler = Callable[[bytes], bytes]
 H = TypeVar("H", bound=Handler)
-Discipline = Literal["priority", "deadline", "fifo", "shares"]
-
-_WORKERS_PER_SHARED_CORE = 4
 
 
-@dataclass(kw_only=True)
-class Node:
+class Node(NodeSettings):
     """Functions from bytes to bytes, offered as services. Every setting is optional."""
-
-    name: str | None = None  # unset: the host's name and the port
-    target: str | Sequence[str] = wire.DEFAULT_TARGET  # the controller, and any standbys
-    listen: str = "127.0.0.1:0"  # for tasks; port 0 picks a free one
-    advertise: str | None = None  # the address that terminals are given; unset: `listen`
-    tls_ca: str | PathLike[str] | None = None  # the authority of the controllers' certificates
-    token_file: str | PathLike[str] | None = None  # the node's own token, for the controllers
-    tls_cert: str | PathLike[str] | None = None  # shown to terminals
-    tls_key: str | PathLike[str] | None = None
-    access_file: str | PathLike[str] | None = None  # the tokens that may send tasks
-    insecure: bool = False  # listen beyond loopback without TLS and tokens
-    discipline: Discipline = "deadline"
-    cores: int = 1
-    workers: int | None = None  # `shares` only: the tasks run side by side; unset: 4 a core
-    queue_limit_tasks: int = 256  # running and waiting
-    queue_limit_cycles: float | None = None  # needs `speed_hz`
-    speed_hz: float | None = None  # of one core; unset: the controller learns it
-    energy_j_per_cycle: float = 0.0
-    cancels_running: bool = True  # a handler is interrupted at its task's deadline
-    kill_after_s: float = 2.0  # past the deadline, when a worker that is still busy is replaced
-    drain_s: float = 30.0  # the longest that stopping waits for the tasks held
-    handlers: dict[str, Handler] = field(default_factory=dict, repr=False)  # by service
-
-    def __post_init__(self) -> None:
-        self.check()
-
-    def check(self) -> None:
-        if self.name is not None:
-            wire.check_name("name", self.name)
-        wire.split_targets(self.target)
-        wire.check_address("listen", self.listen)
-        if self.advertise is not None:
-            wire.check_address("advertise", self.advertise)
-        if self.discipline not in get_args(Discipline):
-            hint = suggest(str(self.discipline), get_args(Discipline))
-            raise UsageError(f"discipline: unknown value {self.discipline!r}; {hint}")
-        wire.check_count("cores", self.cores, wire.CORES)
-        wire.check_count("workers", self.workers, wire.TASKS_PER_NODE)
-        if self.workers is not None and self.discipline != "shares":
-            raise UsageError("workers: only `shares` takes it; others run one task on each core")
-        wire.check_count("queue_limit_tasks", self.queue_limit_tasks, wire.TASKS_PER_NODE)
-        wire.check_number("queue_limit_cycles", self.queue_limit_cycles)
-        wire.check_number("speed_hz", self.speed_hz)
-        if self.queue_limit_cycles and not self.speed_hz:
-            raise UsageError("queue_limit_cycles: it needs speed_hz; or set queue_limit_tasks")
-        wire.check_number("energy_j_per_cycle", self.energy_j_per_cycle, 0.0)
-        wire.check_number("kill_after_s", self.kill_after_s, 0.0, wire.DEADLINE_S)
-        wire.check_number("drain_s", self.drain_s, 0.0, wire.DEADLINE_S)
-        for service, handler in self.handlers.items():
-            _check_service(service, handler)
-
-    @property
-    def side_by_side(self) -> int:
-        """The most tasks that run at once."""
-        if self.discipline != "shares":
-            return self.cores
-        return self.workers or _WORKERS_PER_SHARED_CORE * self.cores
 
     @overload
     def service(self, name: str, /) -> Callable[[H], H]: ...
@@ -88,7 +24,7 @@ class Node:
         name = given if isinstance(given, str) else getattr(given, "__name__", "")
 
         def register(handler: H) -> H:
-            _check_service(name, handler)
+            check_service(name, handler)
             if name in self.handlers:
                 raise UsageError(f"service: {name!r} is registered twice")
             self.handlers[name] = handler
@@ -105,9 +41,3 @@ class Node:
     def serve(self) -> None:
         """Serve until SIGTERM or SIGINT, then finish the tasks held."""
         self.start().run_until_signalled()
-
-
-def _check_service(name: str, handler: object) -> None:
-    wire.check_name("service", name)
-    if not callable(handler):
-        raise UsageError(f"service {name!r}: expected a function, found {type(handler).__name__}")

@@ -14,7 +14,7 @@ from collections import deque
 from dataclasses import dataclass, field
 from itertools import islice
 
-from offramp.node.app import Node
+from offramp.node.settings import NodeSettings
 from offramp.v1 import node_pb2, task_pb2
 from offramp.v1.agent_pb2 import RunRequest, RunResponse
 
@@ -47,7 +47,7 @@ class Attempt:
 
 
 class Backlog:
-    def __init__(self, node: Node) -> None:
+    def __init__(self, node: NodeSettings) -> None:
         self.waiting: dict[Key, Attempt] = {}
         self.running: dict[Key, Attempt] = {}
         self.draining = False

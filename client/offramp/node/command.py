@@ -12,7 +12,8 @@ from offramp.errors import UsageError
 from offramp.flags import takes_variables
 from offramp.imports import import_object
 from offramp.node.agent import Agent
-from offramp.node.app import Discipline, Node
+from offramp.node.app import Node
+from offramp.node.settings import Discipline
 
 
 def _address(text: str) -> Any:

@@ -14,8 +14,8 @@ from dataclasses import dataclass, field
 from queue import Empty, SimpleQueue
 
 from offramp.errors import OfframpError
-from offramp.node.app import Node
 from offramp.node.backlog import Attempt, Backlog
+from offramp.node.settings import NodeSettings
 from offramp.node.worker import Order, Source
 from offramp.node.worker_process import WorkerLost, WorkerProcess
 from offramp.output import printable
@@ -38,7 +38,7 @@ def _failed(error: str) -> RunResponse:
     return RunResponse(outcome=task_pb2.OUTCOME_FAILED, error=error)
 
 
-def _shared_cpus(node: Node) -> list[int]:
+def _shared_cpus(node: NodeSettings) -> list[int]:
     """Nice values divide only a CPU that is fought over, so `shares` keeps to its cores."""
     if node.discipline != "shares" or not hasattr(os, "sched_getaffinity"):
         return []
@@ -57,7 +57,7 @@ class _Worker:
 class Pool:
     """`changed` guards the backlog and the workers, and is notified when either changes."""
 
-    def __init__(self, node: Node, source: Source) -> None:
+    def __init__(self, node: NodeSettings, source: Source) -> None:
         self.changed = threading.Condition()
         self.backlog = Backlog(node)
         self._node = node

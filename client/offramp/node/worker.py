@@ -19,7 +19,7 @@ from typing import Any, Literal, NamedTuple, cast
 
 from offramp import wire
 from offramp.imports import import_object
-from offramp.node.app import Handler, Node
+from offramp.node.settings import Handler, NodeSettings
 
 _ERROR_CHARACTERS = 2000
 
@@ -108,7 +108,7 @@ def _await(coroutine: Coroutine[Any, Any, object]) -> object:
 
 def _load(source: Source) -> dict[str, Handler]:
     if isinstance(source, str):
-        return cast(Node, import_object(source)).handlers
+        return cast(NodeSettings, import_object(source)).handlers
     return cast(dict[str, Handler], pickle.loads(source))
 
 

@@ -7,7 +7,7 @@ import threading
 from multiprocessing.connection import wait
 
 from offramp.errors import OfframpError, UsageError
-from offramp.node.app import Node
+from offramp.node.settings import NodeSettings
 from offramp.node.worker import Answer, Order, Source, work
 
 _SPAWN = multiprocessing.get_context("spawn")  # gRPC does not survive a fork
@@ -19,7 +19,7 @@ class WorkerLost(OfframpError):
     """A worker could not start, died, or outstayed its time."""
 
 
-def source_of(node: Node) -> Source:
+def source_of(node: NodeSettings) -> Source:
     """The handlers by name, for workers to import."""
     for service, handler in node.handlers.items():
         try:
