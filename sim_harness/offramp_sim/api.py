@@ -9,11 +9,11 @@ from offramp.errors import UsageError
 from offramp_controller.core.policy import Policy
 from offramp_controller.policies import load_policy
 from offramp_controller.policies.rules import RECORDED
-from offramp_sim.commands.options import build_run
 from offramp_sim.engine import simulation
 from offramp_sim.engine.figures import Figures
 from offramp_sim.evaluation.recorded import simulate_recorded
 from offramp_sim.evaluation.tuning import tuned
+from offramp_sim.run import build_run
 from offramp_sim.seeds import USER_SEEDS
 
 
@@ -34,12 +34,12 @@ def simulate(
     if isinstance(policy, type) or not isinstance(policy, str | Path | Policy):
         raise UsageError(f"policy is a name, a path or an object with choose(), found {policy!r}")
     run = build_run(
-        scenario=str(scenario),
+        scenario,
         seed=int(seed),
-        rate=rate_per_s,
-        duration=duration_s,
-        trace=None if trace is None else Path(trace),
-        map_=[f"{field}={column}" for field, column in (columns or {}).items()],
+        rate_per_s=rate_per_s,
+        duration_s=duration_s,
+        trace=trace,
+        columns=columns,
         fit=fit,
     )
     if policy == RECORDED:

@@ -6,39 +6,36 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-import typer
+from typer import Option
 
 from offramp import units
-from offramp.errors import OfframpError, UsageError, suggest
+from offramp.errors import UsageError, suggest
 from offramp.flags import takes_variables, with_parameters
-from offramp.output import note
 from offramp_controller.settings import PlacementName
-from offramp_sim.run import Run
-from offramp_sim.scenario import variations
+from offramp_sim.run import Run, build_run
 from offramp_sim.scenario.model import BUILT_IN, load_scenario
 from offramp_sim.seeds import USER_SEEDS
 from offramp_sim.traces.fields import FIELDS, parse_map
-from offramp_sim.traces.tasks import find_name, traced_speeds_hz
-from offramp_sim.traces.trace import read_trace
+from offramp_sim.traces.tasks import find_name
 
 POLICY_HELP = "A rule, a shipped bundle, a bundle's path or MODULE:OBJECT."
 
 Seed = Annotated[
-    int, typer.Option(min=0, max=USER_SEEDS[-1], help="One seed gives one result.", metavar="N")
+    int, Option(min=0, max=USER_SEEDS[-1], help="One seed gives one result.", metavar="N")
 ]
 TraceFile = Annotated[
-    Path | None, typer.Option(help="A request log: CSV, TSV or JSON Lines, gzipped or not.")
+    Path | None, Option(help="A request log: CSV, TSV or JSON Lines, gzipped or not.")
 ]
 Map = Annotated[
     list[str] | None,
-    typer.Option("--map", metavar="FIELD=COLUMN[:UNIT]", help=f"Fields: {', '.join(FIELDS)}."),
+    Option("--map", metavar="FIELD=COLUMN[:UNIT]", help=f"Fields: {', '.join(FIELDS)}."),
 ]
 DecimalMark = Annotated[
-    Literal["point", "comma"] | None, typer.Option(help="Of the trace. [as the file shows]")
+    Literal["point", "comma"] | None, Option(help="Of the trace. [as the file shows]")
 ]
 Deadlines = Annotated[
     list[str] | None,
-    typer.Option(metavar="[SERVICE=]TIME", help="The deadline of one service, or of the rest."),
+    Option(metavar="[SERVICE=]TIME", help="The deadline of one service, or of the rest."),
 ]
 
 
@@ -59,105 +56,81 @@ def parse_deadlines(pairs: Sequence[str], services: Sequence[str]) -> dict[str, 
     return deadlines_s
 
 
-def build_run(
+def _run_from_flags(
     scenario: Annotated[
-        str, typer.Option(metavar="NAME|FILE", help=f"A TOML file, or {', '.join(BUILT_IN)}.")
+        str, Option(metavar="NAME|FILE", help=f"A TOML file, or {', '.join(BUILT_IN)}.")
     ] = "reference",
     seed: Seed = 0,
     rate: Annotated[
-        float | None, typer.Option(metavar="TASKS/S", help="From all terminals together.")
+        float | None, Option(metavar="TASKS/S", help="From all terminals together.")
     ] = None,
-    duration: Annotated[
-        float | None, typer.Option(metavar="SECONDS", help="Of the arrivals.")
-    ] = None,
+    duration: Annotated[float | None, Option(metavar="SECONDS", help="Of the arrivals.")] = None,
     nodes: Annotated[
-        int | None, typer.Option(min=1, max=8192, help="Repeat the nodes up to this number.")
+        int | None, Option(min=1, max=8192, help="Repeat the nodes up to this number.")
     ] = None,
     add_node: Annotated[
-        list[str] | None, typer.Option(metavar="NODE", help="Add a copy of this node.")
+        list[str] | None, Option(metavar="NODE", help="Add a copy of this node.")
     ] = None,
-    terminals: Annotated[int | None, typer.Option(min=1, help="The number of terminals.")] = None,
+    terminals: Annotated[int | None, Option(min=1, help="The number of terminals.")] = None,
     eligibility: Annotated[
-        float | None, typer.Option(help="Draw each service onto this fraction of the nodes.")
+        float | None, Option(help="Draw each service onto this fraction of the nodes.")
     ] = None,
-    work_error: Annotated[
-        float | None, typer.Option(help="σ of log(real work / declared work).")
-    ] = None,
+    work_error: Annotated[float | None, Option(help="σ of log(real work / declared work).")] = None,
     deadline: Deadlines = None,
     lag: Annotated[
-        float | None, typer.Option(metavar="SECONDS", help="What each decision takes.")
+        float | None, Option(metavar="SECONDS", help="What each decision takes.")
     ] = None,
     slowdown: Annotated[
-        float | None, typer.Option(min=1e-6, max=1e6, help="Make every time this much longer.")
+        float | None, Option(min=1e-6, max=1e6, help="Make every time this much longer.")
     ] = None,
     placement: Annotated[
-        PlacementName, typer.Option(help="`softmax` leaves every edge choice to the scheduler.")
+        PlacementName, Option(help="`softmax` leaves every edge choice to the scheduler.")
     ] = "policy",
     uplink: Annotated[
-        list[Path] | None, typer.Option(help="Uplink rates from this file in Mahimahi's format.")
+        list[Path] | None, Option(help="Uplink rates from this file in Mahimahi's format.")
     ] = None,
     uplink_mean: Annotated[
-        float | None, typer.Option(metavar="BITS/S", help="Scale measured uplinks to this mean.")
+        float | None, Option(metavar="BITS/S", help="Scale measured uplinks to this mean.")
     ] = None,
     trace: TraceFile = None,
     map_: Map = None,
     decimal_mark: DecimalMark = None,
     fit: Annotated[
-        bool, typer.Option("--fit", help="Scale the trace's means to the scenario's.")
+        bool, Option("--fit", help="Scale the trace's means to the scenario's.")
     ] = False,
 ) -> Run:
-    if trace is None and (map_ or fit or decimal_mark):
-        raise UsageError("--map, --decimal-mark and --fit need --trace")
-    if trace and duration is not None:
-        raise UsageError("a trace runs to its end, so --duration does not go with --trace")
-    if trace and not fit and (rate is not None or slowdown is not None):
-        raise UsageError("--rate and --slowdown change a trace only with --fit")
     site = load_scenario(scenario)
-    if trace:  # its run times were measured on the nodes as they are before any change
-        marks = {"decimal_mark": decimal_mark or site.trace.decimal_mark}
-        site = variations.changed(site, trace={"speeds_hz": traced_speeds_hz(site)} | marks)
-    deadlines_s = parse_deadlines(deadline or [], [service.name for service in site.services])
-    measured = {"model": "measured", "files": [file.absolute() for file in uplink or ()]}
-    changes: dict[str, tuple[Any, Callable[[Any], Any]]] = {
-        "--nodes": (nodes, lambda n: variations.with_nodes(site, n)),
-        "--add-node": (add_node or None, lambda names: variations.with_copies(site, names)),
-        "--terminals": (terminals, lambda n: variations.with_terminals(site, n)),
-        "--rate": (rate, lambda x: variations.changed(site, arrivals={"rate_per_s": x})),
-        "--duration": (duration, lambda x: variations.changed(site, duration_s=x)),
-        "--eligibility": (eligibility, lambda x: variations.changed(site, eligibility=x)),
-        "--work-error": (work_error, lambda x: variations.changed(site, tasks={"work_error": x})),
-        "--deadline": (deadlines_s or None, lambda x: variations.with_deadlines(site, x)),
-        "--uplink": (uplink or None, lambda _: variations.changed(site, links=measured)),
-        "--uplink-mean": (
-            uplink_mean,
-            lambda x: variations.changed(site, links={"mean_bits_per_s": x}),
-        ),
-        "--lag": (lag, lambda x: variations.changed(site, control={"decision_lag_s": x})),
-        "--slowdown": (slowdown, lambda x: variations.slowed(site, x)),
-    }
-    for flag, (value, change) in changes.items():
-        try:
-            site = site if value is None else change(value)
-        except OfframpError as error:
-            raise UsageError(f"{flag}: {error}") from None
-    arrivals = read_trace(trace, site, parse_map(map_ or []), fit, deadlines_s) if trace else None
-    if arrivals and "uplink" in arrivals.fields and site.links.files:
-        raise UsageError("the trace has uplink rates of its own; --map uplink= ignores them")
-    run = Run(site, seed, arrivals, placement)
-    for source in (run.trace, run.uplinks):
-        for line in source.notes if source else ():
-            note(line)
-    return run
+    return build_run(
+        site,
+        seed=seed,
+        rate_per_s=rate,
+        duration_s=duration,
+        nodes=nodes,
+        copied_nodes=add_node,
+        terminals=terminals,
+        eligibility=eligibility,
+        work_error=work_error,
+        deadlines_s=parse_deadlines(deadline or [], [service.name for service in site.services]),
+        lag_s=lag,
+        slowdown=slowdown,
+        placement=placement,
+        uplink_files=uplink,
+        mean_bits_per_s=uplink_mean,
+        trace=trace,
+        columns=parse_map(map_ or []),
+        decimal_mark=decimal_mark,
+        fit=fit,
+    )
 
 
 def takes_run(command: Callable[..., None]) -> Callable[..., None]:
-    """Replace a command's first parameter, a Run, with the flags of `build_run`."""
-    shared = inspect.signature(build_run).parameters
+    """Replace a command's first parameter, a Run, with the flags of `_run_from_flags`."""
+    shared = inspect.signature(_run_from_flags).parameters
     own = list(inspect.signature(command).parameters.values())[1:]
 
     @functools.wraps(command)
     def call(**flags: Any) -> None:
-        command(build_run(**{name: flags.pop(name) for name in shared}), **flags)
+        command(_run_from_flags(**{name: flags.pop(name) for name in shared}), **flags)
 
     # OFFRAMP_METRICS is the daemon's own port.
     with_variables = takes_variables(metrics="harness_metrics")

@@ -9,12 +9,11 @@ import numpy as np
 from offramp.errors import OfframpError, UsageError
 from offramp_controller.arrays import Array
 from offramp_controller.core.policy import Choice, View
-from offramp_sim.commands.options import build_run
 from offramp_sim.engine.figures import Figures
 from offramp_sim.engine.simulation import Simulation
 from offramp_sim.engine.world import terminal_name
 from offramp_sim.kernels.records import OPEN
-from offramp_sim.run import Run
+from offramp_sim.run import Run, build_run
 from offramp_sim.seeds import TRAINING_SEEDS
 
 NOT_RUNNING = "no episode is running: call reset() first"
@@ -32,13 +31,7 @@ def run_of(
         if duration_s is not None or trace or columns or fit:
             raise UsageError("a Run is complete: it takes no duration_s, trace, columns or fit")
         return scenario
-    return build_run(
-        scenario=str(scenario),
-        duration=duration_s,
-        trace=None if trace is None else Path(trace),
-        map_=[f"{field}={column}" for field, column in (columns or {}).items()],
-        fit=fit,
-    )
+    return build_run(scenario, duration_s=duration_s, trace=trace, columns=columns, fit=fit)
 
 
 def seeded(run: Run, random: np.random.Generator, options: Mapping[str, Any] | None) -> Run:

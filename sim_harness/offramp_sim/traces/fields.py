@@ -53,20 +53,28 @@ def check_field(field: str) -> str:
     return field
 
 
+def checked_map(columns: Mapping[str, str]) -> dict[str, str]:
+    """`COLUMN[:UNIT]` by field, without stray spaces. A field with no column is not read."""
+    try:
+        mapping = {check_field(str(f).strip()): str(spec).strip() for f, spec in columns.items()}
+    except ValueError as error:
+        raise UsageError(f"--map: {error}") from None
+    if mapping.get("time") == "":
+        raise UsageError("--map takes FIELD=COLUMN or FIELD=COLUMN:UNIT, found 'time='")
+    return mapping
+
+
 def parse_map(pairs: Sequence[str]) -> dict[str, str]:
-    """From `FIELD=COLUMN[:UNIT]` arguments. With no column, the field is not read."""
+    """From `FIELD=COLUMN[:UNIT]` arguments."""
     mapping: dict[str, str] = {}
     for pair in pairs:
         field, equals, column = (part.strip() for part in pair.partition("="))
-        if not equals or (field == "time" and not column):
+        if not equals:
             raise UsageError(f"--map takes FIELD=COLUMN or FIELD=COLUMN:UNIT, found {pair!r}")
         if field in mapping:
             raise UsageError(f"--map names the field {field} twice")
-        try:
-            mapping[check_field(field)] = column
-        except ValueError as error:
-            raise UsageError(f"--map: {error}") from None
-    return mapping
+        mapping[field] = column
+    return checked_map(mapping)
 
 
 def _scale(field: str, unit: str, any_case: bool) -> Fraction | None:
