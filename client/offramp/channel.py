@@ -3,20 +3,14 @@
 import socket
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Annotated
 
 import grpc
-import typer
 
 from offramp.access.credentials import NO_CREDENTIALS, Credentials
 from offramp.access.guard import NO_GUARD, Guard
 from offramp.errors import AccessDenied, OfframpError, UsageError
 from offramp.output import printable
-from offramp.wire import DEFAULT_TARGET, MAX_MESSAGE_BYTES, split_address
-
-__all__ = ["DEFAULT_TARGET", "MAX_MESSAGE_BYTES", "Target", "connect", "listen", "open_channel"]
-
-Target = Annotated[str, typer.Option(metavar="HOST:PORT", help="The daemon's address.")]
+from offramp.wire import MAX_MESSAGE_BYTES, split_address
 
 MAX_CALLS = 16_384  # that a server holds at once, running or waiting for a thread
 

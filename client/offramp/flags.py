@@ -1,9 +1,10 @@
-"""What the flags of every command share: units, and OFFRAMP_* variables."""
+"""The flags that several commands share, and the units and OFFRAMP_* variables of all flags."""
 
 import copy
 import functools
 import inspect
 from collections.abc import Callable, Iterable
+from pathlib import Path
 from typing import Annotated, Any, get_args
 
 import typer
@@ -12,6 +13,25 @@ from typer.models import OptionInfo
 from offramp import units
 
 Command = Callable[..., None]
+
+JsonFlag = Annotated[bool, typer.Option("--json", help="Print one JSON object and nothing else.")]
+Target = Annotated[str, typer.Option(metavar="HOST:PORT", help="The daemon's address.")]
+TlsCa = Annotated[
+    Path | None,
+    typer.Option(envvar="OFFRAMP_TLS_CA", help="Use TLS, and trust this authority (PEM)."),
+]
+TokenFile = Annotated[
+    Path | None,
+    typer.Option(envvar="OFFRAMP_TOKEN_FILE", help="Use TLS, and send the token in this file."),
+]
+TlsCert = Annotated[Path | None, typer.Option(help="Serve TLS with this certificate (PEM).")]
+TlsKey = Annotated[Path | None, typer.Option(help="The certificate's private key (PEM).")]
+AccessFileOption = Annotated[
+    Path | None, typer.Option(help="Let in only the tokens listed here. It needs TLS.")
+]
+Insecure = Annotated[
+    bool, typer.Option("--insecure", help="Listen beyond loopback without TLS and tokens.")
+]
 
 # A number whose flag shows one of these placeholders may come with a unit.
 _DIMENSIONS = {

@@ -3,15 +3,11 @@
 import json
 import sys
 from collections.abc import Iterable, Sequence
-from typing import Annotated
 
-import typer
 from rich import box
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
-
-JsonFlag = Annotated[bool, typer.Option("--json", help="Print one JSON object and nothing else.")]
 
 
 def printable(text: str) -> str:

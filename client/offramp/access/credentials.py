@@ -4,24 +4,14 @@ import re
 import ssl
 from os import PathLike
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Any
 
 import grpc
-import typer
 
 from offramp.errors import OfframpError
 from offramp.files import read_bytes, text_encoding
 
 File = str | PathLike[str]
-
-TlsCa = Annotated[
-    Path | None,
-    typer.Option(envvar="OFFRAMP_TLS_CA", help="Use TLS, and trust this authority (PEM)."),
-]
-TokenFile = Annotated[
-    Path | None,
-    typer.Option(envvar="OFFRAMP_TOKEN_FILE", help="Use TLS, and send the token in this file."),
-]
 
 
 def _read_authority(path: Path) -> bytes:

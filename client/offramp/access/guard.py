@@ -6,25 +6,15 @@ import ssl
 from collections.abc import Callable, Mapping
 from contextvars import ContextVar
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Any
 
 import grpc
-import typer
 
 from offramp.access.credentials import File
 from offramp.access.grants import AccessFile, Grant, Role
 from offramp.errors import OfframpError, UsageError
 from offramp.files import read_bytes
 from offramp.wire import split_address
-
-TlsCert = Annotated[Path | None, typer.Option(help="Serve TLS with this certificate (PEM).")]
-TlsKey = Annotated[Path | None, typer.Option(help="The certificate's private key (PEM).")]
-AccessFileOption = Annotated[
-    Path | None, typer.Option(help="Let in only the tokens listed here. It needs TLS.")
-]
-Insecure = Annotated[
-    bool, typer.Option("--insecure", help="Listen beyond loopback without TLS and tokens.")
-]
 
 _ROLES: Mapping[str, Role] = {
     "offramp.v1.TerminalService": "terminal",

@@ -6,10 +6,16 @@ from typing import Annotated, Any
 
 import typer
 
-from offramp.access.credentials import TlsCa, TokenFile
-from offramp.access.guard import AccessFileOption, Insecure, TlsCert, TlsKey
 from offramp.errors import UsageError
-from offramp.flags import takes_variables
+from offramp.flags import (
+    AccessFileOption,
+    Insecure,
+    TlsCa,
+    TlsCert,
+    TlsKey,
+    TokenFile,
+    takes_variables,
+)
 from offramp.imports import import_object
 from offramp.node.agent import Agent
 from offramp.node.app import Node

@@ -8,8 +8,8 @@ from typing import Annotated, Literal
 
 import typer
 
-from offramp.access.guard import AccessFileOption, Insecure, TlsCert, TlsKey
 from offramp.errors import OfframpError
+from offramp.flags import AccessFileOption, Insecure, TlsCert, TlsKey
 from offramp_controller.policies.bundle import Provider
 from offramp_controller.service.gc_tuning import prompt
 from offramp_controller.service.layers import layered

@@ -11,9 +11,10 @@ from grpc_reflection.v1alpha import reflection, reflection_pb2_grpc
 from prometheus_client import CollectorRegistry, ProcessCollector
 
 from offramp.access.guard import Guard
-from offramp.channel import MAX_CALLS, MAX_MESSAGE_BYTES, listen
+from offramp.channel import MAX_CALLS, listen
 from offramp.health import Health
 from offramp.v1 import node_pb2_grpc, operator_pb2_grpc, replay_pb2_grpc, terminal_pb2_grpc
+from offramp.wire import MAX_MESSAGE_BYTES
 from offramp_controller.service import servicers
 from offramp_controller.service.config import Config
 from offramp_controller.service.daemon import Daemon

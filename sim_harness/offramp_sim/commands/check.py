@@ -7,7 +7,8 @@ import typer
 
 from offramp.access.guard import Guard
 from offramp.errors import OfframpError
-from offramp.output import JsonFlag, note, print_json, printable
+from offramp.flags import JsonFlag
+from offramp.output import note, print_json, printable
 from offramp_controller import toml_files
 from offramp_controller.policies import load_policy, named_bundle
 from offramp_controller.policies.bundle import SHIPPED, Bundle, bundle_path

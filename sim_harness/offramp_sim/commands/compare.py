@@ -6,7 +6,8 @@ from typing import Annotated
 import typer
 
 from offramp.errors import UsageError
-from offramp.output import JsonFlag, print_json, print_table, printable
+from offramp.flags import JsonFlag
+from offramp.output import print_json, print_table, printable
 from offramp_controller.policies import load_policy
 from offramp_controller.policies.rules import RECORDED
 from offramp_sim.commands.options import POLICY_HELP, takes_run

@@ -8,13 +8,13 @@ from typing import Annotated
 import typer
 from prometheus_client import CollectorRegistry, generate_latest
 
-from offramp.access.credentials import Credentials, TlsCa, TokenFile
+from offramp.access.credentials import Credentials
 from offramp.access.guard import Guard
-from offramp.channel import DEFAULT_TARGET, Target
 from offramp.errors import UsageError
 from offramp.files import write_atomically
-from offramp.output import JsonFlag, note, print_json
-from offramp.wire import split_address
+from offramp.flags import JsonFlag, Target, TlsCa, TokenFile
+from offramp.output import note, print_json
+from offramp.wire import DEFAULT_TARGET, split_address
 from offramp_controller.service.metrics_port import serve_metrics
 from offramp_sim.commands.options import takes_run
 from offramp_sim.commands.simulate import print_result, result

@@ -5,7 +5,8 @@ from typing import Annotated, Any
 
 import typer
 
-from offramp.output import JsonFlag, print_json, print_table, printable
+from offramp.flags import JsonFlag
+from offramp.output import print_json, print_table, printable
 from offramp_controller.core.policy import revision_of
 from offramp_controller.policies import load_policy
 from offramp_controller.policies.rules import RECORDED

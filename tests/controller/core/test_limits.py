@@ -13,10 +13,11 @@ from grpc_reflection.v1alpha import reflection_pb2, reflection_pb2_grpc
 from hypothesis import given
 from hypothesis import strategies as st
 
-from offramp.channel import MAX_MESSAGE_BYTES, open_channel
+from offramp.channel import open_channel
 from offramp.v1 import node_pb2, terminal_pb2
 from offramp.v1.node_pb2_grpc import NodeServiceStub
 from offramp.v1.terminal_pb2_grpc import TerminalServiceStub
+from offramp.wire import MAX_MESSAGE_BYTES
 from offramp_controller.core import limits
 from offramp_controller.core.policy import Choice, NamedPolicy
 from offramp_controller.core.refusals import BadRequest, LimitReached
