@@ -31,7 +31,7 @@ CHANNEL_OPTIONS = [
 ]
 
 
-# A node that loses power closes no connection, so its silence has to be noticed.
+# A node that loses power closes no connection, so keepalive pings have to detect it.
 _AGENT_CHANNEL_OPTIONS = [
     ("grpc.keepalive_time_ms", 1000),
     ("grpc.keepalive_timeout_ms", 3000),
@@ -58,7 +58,7 @@ def open_channel(
 
 
 def listen(server: grpc.Server, address: str, guard: Guard = NO_GUARD) -> str:
-    """Bind, and return the address with the port that was given."""
+    """Bind, and return the address with the port that was bound."""
     host, port = split_address(address)
     guard.check_address(address)
     try:
@@ -75,7 +75,7 @@ def listen(server: grpc.Server, address: str, guard: Guard = NO_GUARD) -> str:
     return f"{address.rpartition(':')[0]}:{port}"
 
 
-def _unanswered(target: str, details: str, credentials: Credentials) -> str:
+def _unreachable_message(target: str, details: str, credentials: Credentials) -> str:
     if "Connection refused" in details:
         return f"no daemon answers at {target}; start one with `offramp serve`"
     if credentials.tls is None:
@@ -97,6 +97,6 @@ def connect(target: str, credentials: Credentials = NO_CREDENTIALS) -> Iterator[
         except grpc.RpcError as error:
             details = error.details() or ""
             if error.code() in UNANSWERED:
-                raise OfframpError(_unanswered(target, details, credentials)) from error
+                raise OfframpError(_unreachable_message(target, details, credentials)) from error
             kind = AccessDenied if error.code() in DENIED else OfframpError
             raise kind(f"the daemon at {target} refused: {details}") from error

@@ -21,11 +21,11 @@ from offramp.watch import watch_status
 from offramp.wire import DEFAULT_TARGET
 
 _TIMEOUT_S = 10.0
-_WATCH_TIMEOUT_S = 3.0  # for so long a frozen daemon's last reading stays on the screen
+_WATCH_TIMEOUT_S = 3.0  # how long --watch shows the last status of a daemon that hangs
 _RELOAD_TIMEOUT_S = 300.0  # a new kind of policy may have kernels to compile
 
 
-def _plain(field: Any, value: Any) -> Any:
+def _json_value(field: Any, value: Any) -> Any:
     if field.type == FieldDescriptor.TYPE_MESSAGE:
         return as_dict(value)
     if field.type == FieldDescriptor.TYPE_ENUM:
@@ -39,11 +39,11 @@ def as_dict(message: Message) -> dict[str, Any]:
     for field in message.DESCRIPTOR.fields:
         value = getattr(message, field.name)
         if field.is_repeated:
-            fields[field.name] = [_plain(field, item) for item in value]
+            fields[field.name] = [_json_value(field, item) for item in value]
         elif field.has_presence and not message.HasField(field.name):
             fields[field.name] = None
         else:
-            fields[field.name] = _plain(field, value)
+            fields[field.name] = _json_value(field, value)
     return fields
 
 
@@ -118,7 +118,7 @@ def status(
         raise UsageError(f"--interval must be from 0.1 to 3600 seconds, found {interval:g}")
     credentials = Credentials(tls_ca, token_file)
 
-    def ask() -> operator_pb2.StatusResponse:
+    def fetch_status() -> operator_pb2.StatusResponse:
         with connect(target, credentials) as channel:
             timeout_s = _WATCH_TIMEOUT_S if watch else _TIMEOUT_S
             reply: operator_pb2.StatusResponse = OperatorServiceStub(channel).Status(
@@ -127,11 +127,11 @@ def status(
         return reply
 
     if watch:
-        watch_status(ask, target, interval or 1.0)
+        watch_status(fetch_status, target, interval or 1.0)
     elif json:
-        print_json(as_dict(ask()))
+        print_json(as_dict(fetch_status()))
     else:
-        _print_status(ask())
+        _print_status(fetch_status())
 
 
 def _print_decision(reply: terminal_pb2.DecideResponse) -> None:
@@ -200,7 +200,7 @@ def reload(
 ) -> None:
     """Replace a daemon's policy. If the new one is bad, the old one serves on."""
     if policy.endswith(".onnx") and Path(policy).is_file():
-        policy = str(Path(policy).resolve())  # the daemon has a folder of its own
+        policy = str(Path(policy).resolve())  # the daemon's working directory may differ
     with connect(target, Credentials(tls_ca, token_file)) as channel:
         reply = OperatorServiceStub(channel).ReloadPolicy(
             operator_pb2.ReloadPolicyRequest(policy=policy), timeout=_RELOAD_TIMEOUT_S

@@ -29,7 +29,7 @@ class TaskRefused(TaskError):
 
 
 class TaskFailed(TaskError):
-    """The task's function raised an error, or the nodes that it went to broke."""
+    """The task's function raised an error, or the nodes that it was sent to failed."""
 
 
 class ControllerUnavailable(TaskError):

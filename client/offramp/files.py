@@ -9,35 +9,35 @@ from pathlib import Path
 from offramp.errors import OfframpError
 
 
-def _inherit_access(draft: Path, old: os.stat_result) -> None:
+def _inherit_access(temporary: Path, old: os.stat_result) -> None:
     if hasattr(os, "chown"):
         for owner in (old.st_uid, -1):  # only root may give a file away, but the group may stay
             with suppress(OSError):
-                os.chown(draft, owner, old.st_gid)
+                os.chown(temporary, owner, old.st_gid)
                 break
     with suppress(OSError):  # some file systems have no modes
-        draft.chmod(stat.S_IMODE(old.st_mode))
+        temporary.chmod(stat.S_IMODE(old.st_mode))
 
 
 def write_atomically(path: Path, content: bytes | str) -> None:
-    """Leave `path` either as it was or with all of `content`. Its links and its access stay."""
+    """Write all of `content` or nothing. Symbolic links, the owner and the mode are kept."""
     try:
         real = Path(os.path.realpath(path))
         old = path.stat() if path.exists() else None
         if old and not stat.S_ISREG(old.st_mode):
             raise OfframpError(f"cannot write {path}: it is there already, and is not a file")
         real.parent.mkdir(parents=True, exist_ok=True)
-        draft = real.parent / f".{real.name}.{secrets.token_hex(4)}"
+        temporary = real.parent / f".{real.name}.{secrets.token_hex(4)}"
         try:
-            with draft.open("xb") as file:
+            with temporary.open("xb") as file:
                 if old:
-                    _inherit_access(draft, old)
+                    _inherit_access(temporary, old)
                 file.write(content.encode() if isinstance(content, str) else content)
                 file.flush()
                 os.fsync(file.fileno())
-            draft.replace(real)
+            temporary.replace(real)
         finally:
-            draft.unlink(missing_ok=True)
+            temporary.unlink(missing_ok=True)
     except OSError as error:
         raise OfframpError(f"cannot write {path}: {error.strerror}") from error
 
@@ -50,7 +50,7 @@ def read_bytes(path: Path) -> bytes:
 
 
 def text_encoding(start: bytes) -> str:
-    """The codec for a text file that starts so: UTF-16 if it is marked as such, else UTF-8."""
+    """The codec for a file with these first bytes: UTF-16 after its byte order mark, else UTF-8."""
     return "utf-16" if start[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"
 
 

@@ -49,7 +49,7 @@ def variable(key: str) -> str:
 
 
 def with_parameters(command: Command, parameters: Iterable[inspect.Parameter]) -> Command:
-    """`command`, which takes keywords, as the command line is to see it."""
+    """`command` with these parameters as its signature, from which typer makes its flags."""
     listed = [parameter.replace(kind=parameter.KEYWORD_ONLY) for parameter in parameters]
 
     @functools.wraps(command)
@@ -75,7 +75,7 @@ def _with_options(command: Command, change: Callable[[str, OptionInfo], None]) -
 
 
 def takes_variables(**keys: str) -> Callable[[Command], Command]:
-    """Let a variable stand in for each flag. `keys` names those not named after their flags."""
+    """Let OFFRAMP_NAME set each flag. `keys` gives NAME where it is not the flag's own name."""
 
     def name_variable(name: str, option: OptionInfo) -> None:
         option.envvar = option.envvar or variable(keys.get(name, name))

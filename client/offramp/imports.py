@@ -17,7 +17,7 @@ def names_object(spec: str) -> bool:
     return re.fullmatch(r"\w[\w.]*:\w+", spec) is not None
 
 
-def _look_here_too() -> None:
+def _add_cwd_to_path() -> None:
     if (here := str(Path.cwd())) not in sys.path:
         sys.path.insert(0, here)
 
@@ -27,7 +27,7 @@ def import_object(spec: str) -> object:
     if not names_object(spec):
         raise UsageError(f"expected MODULE:OBJECT, found {spec!r}")
     module_name, _, name = spec.partition(":")
-    _look_here_too()
+    _add_cwd_to_path()
     try:
         module = importlib.import_module(module_name)
     except Exception as error:
@@ -40,7 +40,7 @@ def import_object(spec: str) -> object:
 
 
 class ModuleSource(NamedTuple):
-    """A module's own file, for a machine that does not have it. What it imports is not here."""
+    """A module's source, to send to a machine that lacks it. Its imports are not included."""
 
     name: str
     path: str
@@ -56,8 +56,8 @@ class ModuleSource(NamedTuple):
 
     @contextmanager
     def imported(self) -> Iterator[None]:
-        """Run the source anew. Within, importing the module's name gives that copy."""
-        _look_here_too()
+        """Execute the source. Inside the `with` block, importing the module gives this copy."""
+        _add_cwd_to_path()
         spec = importlib.util.spec_from_file_location(self.name, self.path)
         assert spec is not None
         before = sys.modules.get(self.name)

@@ -11,7 +11,7 @@ from rich.text import Text
 
 
 def printable(text: str) -> str:
-    """`text` with its control characters spelled out, so that it cannot drive a terminal."""
+    """`text` with its control characters escaped, so that it is safe to print."""
     return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
 
 

@@ -1,7 +1,7 @@
 """Quantities with units, as in `20ms`, `1.5 GHz` and `200 kB`.
 
-Scaling is exact, so `9ms` is the same number as `0.009`. Each dimension lists its own units: a
-cycle is no radian here, and a byte is not a pure number.
+Scaling is exact, so `9ms` is the same number as `0.009`. Each dimension lists its own units, so a
+unit of another dimension is an error.
 """
 
 import re
@@ -24,10 +24,12 @@ Units = Mapping[str, Fraction | int]
 class Dimension(NamedTuple):
     name: str
     example: str
-    units: Units  # each as a multiple of the one that plain numbers are in
+    units: Units  # each as a multiple of the base unit, which a bare number is in
 
 
-def _each(names: str, size: Fraction | int, prefixes: Units | None = None) -> dict[str, Fraction]:
+def _named_units(
+    names: str, size: Fraction | int, prefixes: Units | None = None
+) -> dict[str, Fraction]:
     return {
         prefix + name: Fraction(size) * factor
         for prefix, factor in (prefixes or {"": 1}).items()
@@ -40,23 +42,25 @@ def _per(above: Units, below: Units) -> dict[str, Fraction]:
 
 
 _SECONDS = (
-    _each("s sec", 1, _SMALL)
-    | _each("second seconds", 1, {"": 1, "milli": _SMALL["m"], "micro": _SMALL["u"]})
-    | _each("min minute minutes", 60)
-    | _each("h hour hours", 3600)
-    | _each("d day days", 86_400)
+    _named_units("s sec", 1, _SMALL)
+    | _named_units("second seconds", 1, {"": 1, "milli": _SMALL["m"], "micro": _SMALL["u"]})
+    | _named_units("min minute minutes", 60)
+    | _named_units("h hour hours", 3600)
+    | _named_units("d day days", 86_400)
 )
-_BYTES = _each("B byte bytes", 1, _LARGE | _BINARY) | _each("bit bits", Fraction(1, 8), _LARGE)
-_CYCLES = _each("cycle cycles", 1, _LARGE)
-_JOULES = _each("J", 1, _SMALL | _LARGE) | _each("Wh", 3600, _SMALL | _LARGE)
+_BYTES = _named_units("B byte bytes", 1, _LARGE | _BINARY) | _named_units(
+    "bit bits", Fraction(1, 8), _LARGE
+)
+_CYCLES = _named_units("cycle cycles", 1, _LARGE)
+_JOULES = _named_units("J", 1, _SMALL | _LARGE) | _named_units("Wh", 3600, _SMALL | _LARGE)
 
 TIME = Dimension("a time", "20 ms", _SECONDS)
 SIZE = Dimension("a size", "200 kB", _BYTES)
 WORK = Dimension("work", "50 Mcycles", _CYCLES)
-SPEED = Dimension("a speed", "1.5 GHz", _each("Hz cycles/s", 1, _LARGE))
+SPEED = Dimension("a speed", "1.5 GHz", _named_units("Hz cycles/s", 1, _LARGE))
 RATE = Dimension("a rate", "120/s", _per({"": 1, "tasks": 1}, {"s": 1, "min": 60, "h": 3600}))
 BIT_RATE = Dimension(
-    "a bit rate", "100 Mbit/s", _per(_BYTES, {"s": Fraction(1, 8)}) | _each("bps", 1, _LARGE)
+    "a bit rate", "100 Mbit/s", _per(_BYTES, {"s": Fraction(1, 8)}) | _named_units("bps", 1, _LARGE)
 )
 WORK_PER_SIZE = Dimension(
     "work by size",
@@ -65,11 +69,11 @@ WORK_PER_SIZE = Dimension(
 )
 ENERGY = Dimension("an energy", "5 Wh", _JOULES)
 ENERGY_PER_WORK = Dimension("an energy by work", "2 nJ/cycle", _per(_JOULES, {"cycle": 1}))
-POWER = Dimension("a power", "200 mW", _each("W", 1, _SMALL | _LARGE))
+POWER = Dimension("a power", "200 mW", _named_units("W", 1, _SMALL | _LARGE))
 RATIO = Dimension("a ratio", "20 dB", {"dB": 1})
 
-# By the end of a key's name. The first that fits counts.
-_BY_ENDING = {
+# By the suffix of a key's name. The first match wins.
+_BY_SUFFIX = {
     "bits_per_s": BIT_RATE,
     "per_s": RATE,
     "cycles_per_byte": WORK_PER_SIZE,
@@ -85,8 +89,8 @@ _BY_ENDING = {
 
 
 def dimension_of(key: str) -> Dimension | None:
-    """What a key holds, by the unit that its name ends in."""
-    return next((d for end, d in _BY_ENDING.items() if f"_{key}".endswith(f"_{end}")), None)
+    """The dimension of a key's value, from the unit that its name ends in."""
+    return next((d for end, d in _BY_SUFFIX.items() if f"_{key}".endswith(f"_{end}")), None)
 
 
 def _unit(name: str, wanted: Dimension, any_case: bool) -> Fraction | int:
@@ -102,7 +106,7 @@ def _unit(name: str, wanted: Dimension, any_case: bool) -> Fraction | int:
             if known.casefold() == name.casefold():
                 return size
     expected = f"expected {wanted.name}, such as {wanted.example}"
-    for other in _BY_ENDING.values():
+    for other in _BY_SUFFIX.values():
         if name in other.units:
             raise ValueError(f"{expected}, not {other.name}")
     raise ValueError(expected)

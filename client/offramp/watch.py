@@ -39,7 +39,7 @@ def _outcomes(status: StatusResponse) -> Counter[str]:
 
 
 class _History:
-    """Turns a daemon's totals into recent counts. A restart, which zeroes them, starts afresh."""
+    """Turns a daemon's totals into recent counts. A restart of the daemon clears the history."""
 
     def __init__(self) -> None:
         self._epoch = ""
@@ -56,20 +56,22 @@ class _History:
         return _Reading(status, last.outcomes - first.outcomes, last.at_s - first.at_s)
 
 
-def _readings(ask: Callable[[], StatusResponse], interval_s: float) -> Iterator[_Reading | str]:
-    """For ever: a reading, or why there is none."""
+def _readings(
+    fetch_status: Callable[[], StatusResponse], interval_s: float
+) -> Iterator[_Reading | str]:
+    """Yields a reading at each interval, or the error message if the daemon gives none."""
     history = _History()
     while True:
         try:
-            yield history.add(ask(), monotonic())
+            yield history.add(fetch_status(), monotonic())
         except (AccessDenied, UsageError):
-            raise  # waiting will not mend these
+            raise  # retrying cannot fix these
         except OfframpError as error:
             yield printable(str(error))
         sleep(interval_s)
 
 
-def _shares(outcomes: Counter[str]) -> str:
+def _rates_text(outcomes: Counter[str]) -> str:
     def share(part: int, whole: int) -> str:
         return f"{part / whole:.3f}" if whole else "-"
 
@@ -81,8 +83,8 @@ def _shares(outcomes: Counter[str]) -> str:
     )
 
 
-def _recent(reading: _Reading) -> str:
-    return f"Last {reading.span_s:.0f} s: {_shares(reading.recent)}"
+def _recent_text(reading: _Reading) -> str:
+    return f"Last {reading.span_s:.0f} s: {_rates_text(reading.recent)}"
 
 
 def _as_line(reading: _Reading | str) -> str:
@@ -94,7 +96,7 @@ def _as_line(reading: _Reading | str) -> str:
         for node in reading.status.nodes
     )
     load = f"load CV {reading.status.load_cv:.2f}; {nodes or 'no nodes'}"
-    return printable(f"{_recent(reading)}; {load}")
+    return printable(f"{_recent_text(reading)}; {load}")
 
 
 def _line(text: str, style: str = "") -> Text:
@@ -131,8 +133,8 @@ def _as_screen(reading: _Reading | str, target: str, console: Console) -> Render
     parts: list[RenderableType] = [
         title,
         _line(f"Policy {status.policy}, revision {status.policy_revision}"),
-        _line(_recent(reading), "bold"),
-        _line(f"In all: {_shares(_outcomes(status))}; {status.fallbacks:,} fallbacks"),
+        _line(_recent_text(reading), "bold"),
+        _line(f"In all: {_rates_text(_outcomes(status))}; {status.fallbacks:,} fallbacks"),
         _line(f"Load CV {status.load_cv:.2f}, {status.open_tasks:,} open tasks"),
         "",
     ]
@@ -156,11 +158,13 @@ def _show(readings: Iterator[_Reading | str], target: str) -> None:
             print(strftime("%Y-%m-%dT%H:%M:%S%z"), _as_line(reading), flush=True)
 
 
-def watch_status(ask: Callable[[], StatusResponse], target: str, interval_s: float) -> None:
-    """Until Ctrl-C, SIGTERM or a closed pipe. Anything but a terminal gets a line a reading."""
+def watch_status(
+    fetch_status: Callable[[], StatusResponse], target: str, interval_s: float
+) -> None:
+    """Runs until Ctrl-C, SIGTERM or a closed pipe. Without a TTY, each reading is one line."""
     before = signal.signal(signal.SIGTERM, signal.default_int_handler)  # to restore the screen
     try:
-        _show(_readings(ask, interval_s), target)
+        _show(_readings(fetch_status, interval_s), target)
     except KeyboardInterrupt:
         pass
     except BrokenPipeError:  # or Python would complain as it flushes on the way out

@@ -6,12 +6,12 @@ from offramp.errors import UsageError
 
 DEFAULT_TARGET = "127.0.0.1:50051"
 MAX_MESSAGE_BYTES = 32 * 2**20
-PAYLOAD_BYTES = MAX_MESSAGE_BYTES - 2**12  # leaves room for the rest of its message
-NAME_CHARACTERS = 128
-CORES = 4096
-TASKS_PER_NODE = 1024
-DEADLINE_S = 86_400.0
-LEAST, MOST = 1e-9, 1e18  # of any amount that must be above zero
+MAX_PAYLOAD_BYTES = MAX_MESSAGE_BYTES - 2**12  # leaves room for the rest of its message
+MAX_NAME_CHARACTERS = 128
+MAX_CORES = 4096
+MAX_TASKS_PER_NODE = 1024
+MAX_DEADLINE_S = 86_400.0
+MIN_AMOUNT, MAX_AMOUNT = 1e-9, 1e18  # of any amount that must be above zero
 
 
 def split_address(address: str) -> tuple[str, int]:
@@ -41,8 +41,8 @@ def split_targets(target: str | Sequence[str]) -> list[str]:
 
 
 def check_name(field: str, value: str) -> None:
-    if not isinstance(value, str) or not 0 < len(value) <= NAME_CHARACTERS:
-        problem = f"expected 1 to {NAME_CHARACTERS} characters"
+    if not isinstance(value, str) or not 0 < len(value) <= MAX_NAME_CHARACTERS:
+        problem = f"expected 1 to {MAX_NAME_CHARACTERS} characters"
     elif value.encode(errors="replace").decode() != value:
         problem = "expected text that UTF-8 can hold"
     else:
@@ -50,7 +50,9 @@ def check_name(field: str, value: str) -> None:
     raise UsageError(f"{field}: {problem}, found {value!r:.60}")
 
 
-def check_number(field: str, value: float | None, low: float = LEAST, high: float = MOST) -> None:
+def check_number(
+    field: str, value: float | None, low: float = MIN_AMOUNT, high: float = MAX_AMOUNT
+) -> None:
     """None passes: it leaves an optional field unset."""
     try:
         if value is None or low <= value <= high:
@@ -60,15 +62,15 @@ def check_number(field: str, value: float | None, low: float = LEAST, high: floa
     raise UsageError(f"{field}: expected a number from {low:g} to {high:g}, found {value!r:.60}")
 
 
-def check_count(field: str, value: int | None, most: int) -> None:
-    if value is not None and not (isinstance(value, int) and 1 <= value <= most):
-        raise UsageError(f"{field}: expected a whole number from 1 to {most}, found {value!r:.60}")
+def check_count(field: str, value: int | None, high: int) -> None:
+    if value is not None and not (isinstance(value, int) and 1 <= value <= high):
+        raise UsageError(f"{field}: expected a whole number from 1 to {high}, found {value!r:.60}")
 
 
 def as_payload(what: str, value: object) -> bytes:
     if not isinstance(value, bytes | bytearray | memoryview):
         raise UsageError(f"{what} must be bytes, found {type(value).__name__}")
     payload = bytes(value)
-    if len(payload) > PAYLOAD_BYTES:
-        raise UsageError(f"{what} has {len(payload):,} bytes; the limit is {PAYLOAD_BYTES:,}")
+    if len(payload) > MAX_PAYLOAD_BYTES:
+        raise UsageError(f"{what} has {len(payload):,} bytes; the limit is {MAX_PAYLOAD_BYTES:,}")
     return payload

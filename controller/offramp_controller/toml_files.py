@@ -20,7 +20,7 @@ def _models(annotation: Any) -> Iterator[type[BaseModel]]:
         yield from _models(argument)
 
 
-def _keys_beside(model: type[BaseModel], location: tuple[int | str, ...]) -> list[str]:
+def _sibling_keys(model: type[BaseModel], location: tuple[int | str, ...]) -> list[str]:
     for step in location[:-1]:
         if isinstance(step, str) and step in model.model_fields:
             model = next(_models(model.model_fields[step].annotation), model)
@@ -31,7 +31,7 @@ def _describe(model: type[BaseModel], problem: Mapping[str, Any]) -> str:
     location = problem["loc"]
     key = "".join(f"[{s}]" if isinstance(s, int) else f".{s}" for s in location).lstrip(".")
     if problem["type"] == "extra_forbidden":
-        return f"{key}: unknown key; {suggest(location[-1], _keys_beside(model, location))}"
+        return f"{key}: unknown key; {suggest(location[-1], _sibling_keys(model, location))}"
     message = problem["msg"].removeprefix("Value error, ")
     if isinstance(problem["input"], str | int | float) and ", found " not in message:
         message += f", found {problem['input']!r}"

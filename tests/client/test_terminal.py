@@ -11,7 +11,7 @@ import pytest
 
 import offramp
 from offramp.channel import listen
-from offramp.terminal.uplinks import Uplinks
+from offramp.terminal.uplinks import UplinkEstimator
 from offramp.v1 import agent_pb2_grpc
 from offramp.v1.agent_pb2 import RunResponse
 from offramp.v1.task_pb2 import OUTCOME_FAILED, OUTCOME_ON_TIME, OUTCOME_REFUSED
@@ -184,10 +184,10 @@ def test_requests_carry_the_measured_uplinks_and_leave_out_the_round_trip(site):
 
 
 def test_an_uplink_is_told_apart_from_its_latency_and_then_forgotten():
-    uplinks = Uplinks()
-    uplinks.measured("a", 100, 0.01, now_s=0.0)
+    uplinks = UplinkEstimator()
+    uplinks.record("a", 100, 0.01, now_s=0.0)
     assert uplinks.rates_bits_per_s(1e6, now_s=0.0) == {}
-    uplinks.measured("a", 1e5, 0.01 + 0.1, now_s=0.0)
+    uplinks.record("a", 1e5, 0.01 + 0.1, now_s=0.0)
     assert uplinks.rates_bits_per_s(1e6, now_s=1.0) == {"a": pytest.approx(8e6 / 1.01)}
     assert uplinks.rates_bits_per_s(1e6, now_s=100.0) == {}
 

@@ -25,8 +25,8 @@ def _write_secret(path: Path, token: str) -> None:
 
 
 @contextmanager
-def _one_writer(path: Path) -> Iterator[None]:
-    """Lock the file's folder, where the system can, since the file itself gets replaced."""
+def _write_lock(path: Path) -> Iterator[None]:
+    """Lock the file's folder, since writing replaces the file. Without flock, do nothing."""
     with ExitStack() as stack:
         with suppress(ImportError, OSError):
             import fcntl
@@ -67,7 +67,7 @@ def token(
     if out.resolve() == access_file.resolve():
         raise UsageError("the token and the access file must be two files")
     secret = secrets.token_urlsafe(32)
-    with _one_writer(access_file):
+    with _write_lock(access_file):
         content = _with_entry(access_file, secret, Grant(frozenset(role), tuple(name or ())))
         _write_secret(out, secret)
         try:

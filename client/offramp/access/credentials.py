@@ -1,4 +1,4 @@
-"""What a caller brings: the authority that it trusts, and its token."""
+"""A client's credentials: the certificate authority that it trusts, and its token."""
 
 import re
 import ssl
@@ -34,20 +34,20 @@ def _read_token(path: Path) -> str:
     return token
 
 
-class _Bearer(grpc.UnaryUnaryClientInterceptor, grpc.StreamStreamClientInterceptor):
+class _BearerInterceptor(grpc.UnaryUnaryClientInterceptor, grpc.StreamStreamClientInterceptor):
     """Adds the token to each call. gRPC's call credentials would start a thread for each."""
 
     def __init__(self, token: str) -> None:
         self._header = "authorization", f"Bearer {token}"
 
-    def _signed(self, details: Any) -> Any:
+    def _with_token(self, details: Any) -> Any:
         return details._replace(metadata=(*(details.metadata or ()), self._header))
 
     def intercept_unary_unary(self, continuation: Any, details: Any, request: Any) -> Any:
-        return continuation(self._signed(details), request)
+        return continuation(self._with_token(details), request)
 
     def intercept_stream_stream(self, continuation: Any, details: Any, requests: Any) -> Any:
-        return continuation(self._signed(details), requests)
+        return continuation(self._with_token(details), requests)
 
 
 class Credentials:
@@ -57,7 +57,9 @@ class Credentials:
     """
 
     def __init__(self, tls_ca: File | None = None, token_file: File | None = None) -> None:
-        self.bearer = None if token_file is None else _Bearer(_read_token(Path(token_file)))
+        self.bearer = (
+            None if token_file is None else _BearerInterceptor(_read_token(Path(token_file)))
+        )
         authority = None if tls_ca is None else _read_authority(Path(tls_ca))
         self.tls = grpc.ssl_channel_credentials(authority) if authority or self.bearer else None
 

@@ -27,7 +27,7 @@ _REREAD_S = 1.0
 
 @dataclass(frozen=True)
 class Grant:
-    """`names` are the terminals and nodes that it speaks for. A final `*` matches any ending."""
+    """A token's roles, and the terminals and nodes it may act as. A final `*` is a wildcard."""
 
     roles: frozenset[str]
     names: tuple[str, ...]
@@ -49,7 +49,7 @@ def entry_for(token: str, grant: Grant) -> str:
     return f'\n[[tokens]]\nroles = {roles}\nnames = {names}\nsha256 = "{digest(token)}"\n'
 
 
-def _is_words(value: object) -> bool:
+def _is_string_list(value: object) -> bool:
     return isinstance(value, list) and all(isinstance(word, str) and word for word in value)
 
 
@@ -57,9 +57,9 @@ def _grant(entry: Any, where: str) -> Grant:
     if not isinstance(entry, dict) or set(entry) - {"roles", "names", "sha256"}:
         raise OfframpError(f"{where}: expected only the keys roles, names and sha256")
     roles, names, hashed = entry.get("roles"), entry.get("names", []), entry.get("sha256")
-    if not (roles and _is_words(roles) and set(roles) <= set(get_args(Role))):
+    if not (roles and _is_string_list(roles) and set(roles) <= set(get_args(Role))):
         raise OfframpError(f"{where}.roles: expected a list of terminal, node or operator")
-    if not _is_words(names) or (not names and set(roles) != {"operator"}):
+    if not _is_string_list(names) or (not names and set(roles) != {"operator"}):
         raise OfframpError(f"{where}.names: expected a list of the names that it speaks for")
     if not (isinstance(hashed, str) and re.fullmatch("[0-9a-f]{64}", hashed)):
         raise OfframpError(f"{where}.sha256: expected the token's hash, as 64 hex digits")
@@ -67,7 +67,7 @@ def _grant(entry: Any, where: str) -> Grant:
 
 
 def parse_grants(content: bytes, path: Path) -> dict[str, Grant]:
-    """By the hash of their tokens."""
+    """The grants in an access file, by the hash of their tokens."""
     try:
         data = tomllib.loads(content.decode(text_encoding(content)))
     except UnicodeError:
@@ -86,7 +86,7 @@ def parse_grants(content: bytes, path: Path) -> dict[str, Grant]:
 
 
 class AccessFile:
-    """Follows changes to the file within a second. While it is bad, the last good one holds."""
+    """Picks up changes within a second. While the file is invalid, its last valid grants apply."""
 
     def __init__(self, path: Path, clock: Callable[[], float] = time.monotonic) -> None:
         self._path, self._clock = path, clock
@@ -106,7 +106,7 @@ class AccessFile:
             self._problem = str(error)
 
     def grant_of(self, authorization: str) -> Grant | None:
-        """For the value of an `authorization` header."""
+        """The grant of the token in an `authorization` header; None if it has none."""
         if (now_s := self._clock()) >= self._read_s + _REREAD_S:
             self._read_s = now_s
             self._reread()

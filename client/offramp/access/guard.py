@@ -1,4 +1,4 @@
-"""What a server asks of its callers: TLS, and a token with the right role."""
+"""A server's access control: TLS, and a token with the right role."""
 
 import ipaddress
 import socket
@@ -20,7 +20,7 @@ _ROLES: Mapping[str, Role] = {
     "offramp.v1.TerminalService": "terminal",
     "offramp.v1.AgentService": "terminal",
     "offramp.v1.NodeService": "node",
-}  # any other service of ours is the operator's
+}  # Offramp's other services need the role operator
 _HEALTH_CHECK = "/grpc.health.v1.Health/Check"  # probes carry no token
 
 _caller: ContextVar[Grant | None] = ContextVar("caller", default=None)
@@ -32,11 +32,11 @@ def caller() -> Grant | None:
 
 
 def refusal(code: grpc.StatusCode, message: str) -> "grpc.RpcMethodHandler[Any, Any]":
-    """Ends a call of any shape, without waiting for its request."""
+    """A handler that aborts any call, unary or streaming, without waiting for its request."""
     return grpc.stream_stream_rpc_method_handler(lambda _, context: context.abort(code, message))
 
 
-class _Tokens(grpc.ServerInterceptor):
+class _TokenInterceptor(grpc.ServerInterceptor):
     def __init__(self, access: AccessFile) -> None:
         self._access = access
 
@@ -56,7 +56,7 @@ class _Tokens(grpc.ServerInterceptor):
 
 
 def _tls_context(certificate: Path, key: Path) -> ssl.SSLContext:
-    """It also finds what is wrong with the files, which gRPC would not say."""
+    """Loading also validates the two files, for which gRPC gives no useful error."""
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     try:
         context.load_cert_chain(certificate, key, password="")
@@ -100,7 +100,7 @@ class Guard:
             self.tls = grpc.ssl_server_credentials([pair])
         self.access = None if access_file is None else AccessFile(Path(access_file))
         self.interceptors: list[grpc.ServerInterceptor] = (
-            [_Tokens(self.access)] if self.access else []
+            [_TokenInterceptor(self.access)] if self.access else []
         )
 
     def check_address(self, address: str) -> None:

@@ -7,9 +7,8 @@ import signal
 import socket
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack
 from queue import SimpleQueue
-from typing import Self
 
 import grpc
 from grpc_health.v1 import health_pb2_grpc
@@ -21,19 +20,19 @@ from offramp.channel import AGENT_SERVER_OPTIONS, MAX_CALLS, listen
 from offramp.errors import OfframpError, UsageError
 from offramp.health import Health
 from offramp.node.heartbeats import Heartbeats
-from offramp.node.pool import Pool
-from offramp.node.servicer import Servicer
+from offramp.node.pool import WorkerPool
+from offramp.node.servicer import AgentServicer
 from offramp.node.settings import NodeSettings
-from offramp.node.worker_process import source_of
+from offramp.node.worker_process import pickled_handlers
 from offramp.v1 import agent_pb2_grpc, node_pb2
 
 log = logging.getLogger("offramp.node")
 
-_SPARE_THREADS = 32  # each task held takes a thread; these refuse the rest at once
+_REFUSAL_THREADS = 32  # each task held takes a thread; these are left to refuse more tasks
 _REPLY_GRACE_S = 5.0
 
 
-def _advertised(node: NodeSettings, bound: str) -> str:
+def _advertised_address(node: NodeSettings, bound: str) -> str:
     host, port = wire.split_address(bound)
     if node.advertise:
         given_host, _, given_port = node.advertise.rpartition(":")
@@ -56,8 +55,8 @@ def _spec(node: NodeSettings, name: str, address: str) -> node_pb2.NodeSpec:
     )
 
 
-class Agent:
-    """Serves from when it is made until `close`, whether or not a controller answers.
+class Agent(AbstractContextManager["Agent"]):
+    """Serves from its creation until `close`, whether or not a controller answers.
 
     Given `imported_from`, as MODULE:OBJECT, workers import the handlers from there.
     """
@@ -69,13 +68,13 @@ class Agent:
         credentials = Credentials(node.tls_ca, node.token_file)
         guard = Guard(node.tls_cert, node.tls_key, node.access_file, node.insecure)
         guard.check_address(node.listen)
-        self._events: SimpleQueue[str] = SimpleQueue()  # why to stop; empty for a signal
+        self._stop_reasons: SimpleQueue[str] = SimpleQueue()  # "" stands for a signal
         self._closing = threading.Lock()
-        self._pool = Pool(node, imported_from or source_of(node))
+        self._pool = WorkerPool(node, imported_from or pickled_handlers(node))
         with ExitStack() as stack:
             stack.callback(self._pool.close)
             self._pool.start()
-            threads = ThreadPoolExecutor(node.queue_limit_tasks + _SPARE_THREADS, "offramp-task")
+            threads = ThreadPoolExecutor(node.queue_limit_tasks + _REFUSAL_THREADS, "offramp-task")
             stack.callback(threads.shutdown, wait=False)
             self._server = grpc.server(
                 threads,
@@ -85,8 +84,10 @@ class Agent:
             )
             self._health = Health()
             health_pb2_grpc.add_HealthServicer_to_server(self._health, self._server)
-            agent_pb2_grpc.add_AgentServiceServicer_to_server(Servicer(self._pool), self._server)
-            self.address = _advertised(node, listen(self._server, node.listen, guard))
+            agent_pb2_grpc.add_AgentServiceServicer_to_server(
+                AgentServicer(self._pool), self._server
+            )
+            self.address = _advertised_address(node, listen(self._server, node.listen, guard))
             self.name = node.name or f"{socket.gethostname()[:64]}-{self.address.split(':')[-1]}"
             self._server.start()
             stack.callback(lambda: self._server.stop(_REPLY_GRACE_S).wait())
@@ -94,7 +95,7 @@ class Agent:
             targets = wire.split_targets(node.target)
             self._heartbeats = Heartbeats(targets, credentials, spec, self._pool, self._rejected)
             stack.callback(self._heartbeats.close)
-            stack.callback(self._pool.close)  # first of all, so that no call is left waiting
+            stack.callback(self._pool.close)  # runs first, so that no call is left waiting
             # multiprocessing would otherwise wait for the workers for ever.
             atexit.register(self._pool.close)
             stack.callback(atexit.unregister, self._pool.close)
@@ -102,11 +103,11 @@ class Agent:
 
     def _rejected(self, reason: str) -> None:
         log.error("%s", reason)
-        self._events.put(reason)
+        self._stop_reasons.put(reason)
 
     @property
     def tasks_held(self) -> int:
-        """Those running and those waiting."""
+        """The number of tasks running or waiting."""
         with self._pool.changed:
             return len(self._pool.backlog)
 
@@ -116,23 +117,23 @@ class Agent:
     def run_until_signalled(self) -> None:
         """Drain and close on SIGTERM or SIGINT. A second signal cuts the drain short."""
         before = {
-            number: signal.signal(number, lambda *_: self._events.put(""))
+            number: signal.signal(number, lambda *_: self._stop_reasons.put(""))
             for number in (signal.SIGINT, signal.SIGTERM)
         }
         try:
             log.info("node %r takes tasks on %s", self.name, self.address)
-            reason = self._events.get()
+            reason = self._stop_reasons.get()
             threading.Thread(target=self._stop_on_next_signal, daemon=True).start()
         finally:
             self.close()
-            self._events.put("")
+            self._stop_reasons.put("")
             for number, handler in before.items():
                 signal.signal(number, handler)
         if reason:
             raise OfframpError(reason)
 
     def _stop_on_next_signal(self) -> None:
-        while self._events.get():
+        while self._stop_reasons.get():
             pass
         self._pool.close()
 
@@ -145,11 +146,8 @@ class Agent:
             log.info("draining %d tasks", len(pool.backlog))
             pool.backlog.draining = True
             self._health.enter_graceful_shutdown()
-            self._heartbeats.beat_now()
+            self._heartbeats.send_now()
             pool.changed.wait_for(lambda: not pool.backlog, self._node.drain_s)
-
-    def __enter__(self) -> Self:
-        return self
 
     def __exit__(self, *_: object) -> None:
         self.close()

@@ -2,10 +2,10 @@
 
 The rules that it keeps:
 
-- A task is refused if its service is not offered, the node is draining, or a limit would be
-  passed.
+- A task is refused if its service is not offered, the node is draining, or a queue limit
+  would be exceeded.
 - Tasks start in the order of the discipline. Ties go in arrival order.
-- Every attempt ends once, and its end is listed to each controller until that acknowledges it.
+- Every attempt ends once, and is listed in heartbeats until each controller acknowledges it.
 - A running task is served at its share of the cores, and never by more than one core.
 """
 
@@ -18,9 +18,9 @@ from offramp.node.settings import NodeSettings
 from offramp.v1 import node_pb2, task_pb2
 from offramp.v1.agent_pb2 import RunRequest, RunResponse
 
-_UNACKNOWLEDGED = 8192  # ended attempts; through a long outage the oldest are dropped
+_MAX_ENDED = 8192  # attempts kept for heartbeats; through a long outage the oldest are dropped
 
-Key = tuple[str, int, str]
+AttemptKey = tuple[str, int, str]
 
 
 @dataclass(slots=True, eq=False)
@@ -33,7 +33,7 @@ class Attempt:
     ended: threading.Event = field(default_factory=threading.Event)
 
     @property
-    def key(self) -> Key:
+    def key(self) -> AttemptKey:
         key = self.request.key
         return key.terminal, key.terminal_incarnation, key.task_id
 
@@ -48,18 +48,18 @@ class Attempt:
 
 class Backlog:
     def __init__(self, node: NodeSettings) -> None:
-        self.waiting: dict[Key, Attempt] = {}
-        self.running: dict[Key, Attempt] = {}
+        self.waiting: dict[AttemptKey, Attempt] = {}
+        self.running: dict[AttemptKey, Attempt] = {}
         self.draining = False
         self._node = node
         self._clock_s = 0.0
-        self._ended: deque[node_pb2.EndedAttempt] = deque(maxlen=_UNACKNOWLEDGED)
-        self._ended_so_far = 0
+        self._ended: deque[node_pb2.EndedAttempt] = deque(maxlen=_MAX_ENDED)
+        self._ended_count = 0
 
     def __len__(self) -> int:
         return len(self.waiting) + len(self.running)
 
-    def _serve(self, now_s: float) -> None:
+    def _credit_run_time(self, now_s: float) -> None:
         """Credit the running tasks with their time on a core since the last event."""
         span_s, self._clock_s = now_s - self._clock_s, now_s
         cores, weight = float(self._node.cores), sum(a.share for a in self.running.values())
@@ -77,7 +77,7 @@ class Backlog:
         if len(self) >= node.queue_limit_tasks:
             return f"it holds {len(self)} tasks already"
         if node.queue_limit_cycles and node.speed_hz:
-            self._serve(now_s)
+            self._credit_run_time(now_s)
             held = (attempt, *self.waiting.values(), *self.running.values())
             left = sum(max(a.request.work_cycles - a.served_s * node.speed_hz, 0.0) for a in held)
             if left > node.queue_limit_cycles:
@@ -87,7 +87,7 @@ class Backlog:
     def admit(self, attempt: Attempt, now_s: float) -> None:
         """Queue a task, or end it at once."""
         if attempt.key in self.waiting or attempt.key in self.running:
-            # The first attempt goes on, so this one's end is none of the controller's business.
+            # The first attempt continues, so this duplicate is not reported to the controller.
             attempt.response.outcome = task_pb2.OUTCOME_REFUSED
             attempt.response.error = "it holds this task already"
             attempt.ended.set()
@@ -106,16 +106,16 @@ class Backlog:
         return attempts
 
     def start(self, attempt: Attempt, now_s: float) -> None:
-        self._serve(now_s)
+        self._credit_run_time(now_s)
         self.running[attempt.key] = self.waiting.pop(attempt.key)
 
     def end(self, attempt: Attempt, response: RunResponse, now_s: float) -> None:
         if attempt.ended.is_set():
             return
-        self._serve(now_s)
+        self._credit_run_time(now_s)
         self.waiting.pop(attempt.key, None)
         self.running.pop(attempt.key, None)
-        self._ended_so_far += 1
+        self._ended_count += 1
         self._ended.append(
             node_pb2.EndedAttempt(
                 key=attempt.request.key,
@@ -129,14 +129,17 @@ class Backlog:
         attempt.response = response
         attempt.ended.set()
 
-    def report(self, beat: node_pb2.HeartbeatRequest, acknowledged: int, now_s: float) -> int:
-        """Fill in a heartbeat. Returns the next `acknowledged`, should the controller answer."""
-        self._serve(now_s)
-        beat.node.draining = self.draining
-        news = list(islice(reversed(self._ended), self._ended_so_far - acknowledged))
-        beat.ended.extend(reversed(news))
+    def report(self, heartbeat: node_pb2.HeartbeatRequest, acknowledged: int, now_s: float) -> int:
+        """Fill in a heartbeat, leaving out the first `acknowledged` attempts that ever ended.
+
+        Returns the value of `acknowledged` to use once the controller has answered.
+        """
+        self._credit_run_time(now_s)
+        heartbeat.node.draining = self.draining
+        unacknowledged = list(islice(reversed(self._ended), self._ended_count - acknowledged))
+        heartbeat.ended.extend(reversed(unacknowledged))
         for attempt in (*self.running.values(), *self.waiting.values()):
-            beat.held.add(
+            heartbeat.held.add(
                 key=attempt.request.key,
                 service=attempt.request.service,
                 work_cycles=attempt.work_cycles,
@@ -146,4 +149,4 @@ class Backlog:
                 cpu_share=attempt.share,
                 size_bytes=attempt.size_bytes,
             )
-        return self._ended_so_far
+        return self._ended_count

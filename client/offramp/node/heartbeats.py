@@ -1,4 +1,4 @@
-"""Keeps a node registered with each of its controllers, through the restarts of any."""
+"""Keeps a node registered with each of its controllers, also after one restarts."""
 
 import logging
 import secrets
@@ -10,7 +10,7 @@ import grpc
 
 from offramp.access.credentials import Credentials
 from offramp.channel import DENIED, open_channel
-from offramp.node.pool import Pool
+from offramp.node.pool import WorkerPool
 from offramp.output import printable
 from offramp.v1 import node_pb2
 from offramp.v1.node_pb2_grpc import NodeServiceStub
@@ -24,9 +24,9 @@ _REFUSALS = (*DENIED, grpc.StatusCode.INVALID_ARGUMENT)
 
 
 class Heartbeats:
-    """All of an agent's dealings with its controllers. Each has a thread, so none delays another.
+    """Sends heartbeats to each controller from its own thread, so that none delays another.
 
-    `on_rejected` is told why the node cannot go on: its name was taken, or every one refuses it.
+    `on_rejected` gets the reason if the node's name is taken, or if every controller refuses it.
     """
 
     def __init__(
@@ -34,32 +34,32 @@ class Heartbeats:
         targets: Sequence[str],
         credentials: Credentials,
         spec: node_pb2.NodeSpec,
-        pool: Pool,
+        pool: WorkerPool,
         on_rejected: Callable[[str], None],
     ) -> None:
-        self.registered = threading.Event()  # with any of them
+        self.registered = threading.Event()  # with at least one controller
         self.spec, self.pool, self.on_rejected = spec, pool, on_rejected
         self.closing = False
-        self._links = [_Link(target, credentials, self) for target in targets]
-        for link in self._links:
-            link.thread.start()
+        self._senders = [_Sender(target, credentials, self) for target in targets]
+        for sender in self._senders:
+            sender.thread.start()
 
     def all_refuse(self) -> bool:
-        return all(link.refused for link in self._links)
+        return all(sender.refused for sender in self._senders)
 
-    def beat_now(self) -> None:
-        for link in self._links:
-            link.wake.set()
+    def send_now(self) -> None:
+        for sender in self._senders:
+            sender.wake.set()
 
     def close(self) -> None:
         """Report the last outcomes, and leave the site."""
         self.closing = True
-        self.beat_now()
-        for link in self._links:
-            link.thread.join()
+        self.send_now()
+        for sender in self._senders:
+            sender.thread.join()
 
 
-class _Link:
+class _Sender:
     def __init__(self, target: str, credentials: Credentials, owner: Heartbeats) -> None:
         self.refused = False
         self.wake = threading.Event()
@@ -70,7 +70,7 @@ class _Link:
         self._stub = NodeServiceStub(self._channel)
         self._instance = 1 + secrets.randbits(63)
         self._incarnation = self._sequence = self._acknowledged = 0
-        self._in_touch = True
+        self._reachable = True
 
     def _register(self) -> None:
         request = node_pb2.RegisterRequest(node=self._spec, instance=self._instance)
@@ -78,30 +78,30 @@ class _Link:
         self._incarnation = self._stub.Register(request, timeout=_CALL_TIMEOUT_S).incarnation
         log.info("registered with %s", self._target)
 
-    def _beat(self) -> float:
+    def _send_heartbeat(self) -> float:
         """Returns the interval that the controller asks for."""
         self._sequence += 1
-        beat = node_pb2.HeartbeatRequest(
+        heartbeat = node_pb2.HeartbeatRequest(
             node=self._spec, incarnation=self._incarnation, sequence=self._sequence
         )
         with self._pool.changed:
-            mark = self._pool.backlog.report(beat, self._acknowledged, time.monotonic())
-        reply = self._stub.Heartbeat(beat, timeout=_CALL_TIMEOUT_S)
-        self._acknowledged = mark
+            ended_count = self._pool.backlog.report(heartbeat, self._acknowledged, time.monotonic())
+        reply = self._stub.Heartbeat(heartbeat, timeout=_CALL_TIMEOUT_S)
+        self._acknowledged = ended_count
         return reply.heartbeat_interval_s
 
     def _step(self) -> float | None:
-        """The time from the start of this step to the next; None if there is to be none."""
+        """Register if needed, and send a heartbeat. Returns the interval, or None to stop."""
         try:
             if not self._incarnation:
                 self._register()
-            interval_s = self._beat()
+            interval_s = self._send_heartbeat()
         except grpc.RpcError as error:
             if error.code() == grpc.StatusCode.NOT_FOUND and self._incarnation:
                 self._incarnation = 0
                 return 0.0
             return self._failed(error.code(), printable(error.details() or ""))
-        self._in_touch, self.refused = True, False
+        self._reachable, self.refused = True, False
         self._owner.registered.set()
         return interval_s
 
@@ -113,9 +113,9 @@ class _Link:
             return None
         if self.refused and not was_refused:
             log.warning("%s; still trying", refusal)
-        elif self._in_touch:
+        elif self._reachable:
             log.warning("no controller answers at %s; still trying (%s)", self._target, details)
-        self._in_touch = False
+        self._reachable = False
         return _REFUSED_RETRY_S if self.refused else _RETRY_S
 
     def _run(self) -> None:
@@ -126,12 +126,12 @@ class _Link:
                     return
                 self.wake.wait(min(began_s + interval_s - time.monotonic(), threading.TIMEOUT_MAX))
                 self.wake.clear()
-            if self._incarnation and self._in_touch:
+            if self._incarnation and self._reachable:
                 self._leave()
 
     def _leave(self) -> None:
         try:
-            self._beat()
+            self._send_heartbeat()
             request = node_pb2.LeaveRequest(node=self._spec.name, incarnation=self._incarnation)
             self._stub.Leave(request, timeout=_CALL_TIMEOUT_S)
         except grpc.RpcError as error:

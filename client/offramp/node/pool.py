@@ -1,8 +1,8 @@
-"""Runs a backlog on worker processes, each watched by a thread of its own.
+"""Runs a backlog on worker processes, each supervised by a thread of its own.
 
-Under `shares`, a task's share becomes its worker's nice value. That can only rise, so a task
-gets the nicest idle worker that is not too nice for it. Fresh workers are kept in reserve, and
-the nicest idle ones make way for them.
+Under `shares`, a task's CPU share sets its worker's nice value, which a process can raise but not
+lower. So a task gets the idle worker with the highest nice value that does not exceed its own.
+To keep some workers at nice 0, the idle ones with the highest values are replaced.
 """
 
 import logging
@@ -16,7 +16,7 @@ from queue import Empty, SimpleQueue
 from offramp.errors import OfframpError
 from offramp.node.backlog import Attempt, Backlog
 from offramp.node.settings import NodeSettings
-from offramp.node.worker import Order, Source
+from offramp.node.worker import HandlerSource, WorkerRequest
 from offramp.node.worker_process import WorkerLost, WorkerProcess
 from offramp.output import printable
 from offramp.v1 import task_pb2
@@ -25,7 +25,7 @@ from offramp.v1.agent_pb2 import RunResponse
 log = logging.getLogger("offramp.node")
 
 _NICE_STEP = 1.25  # the ratio of Linux's CPU weights at neighbouring nice values
-_NICEST = 19
+_MAX_NICENESS = 19
 _RESPAWN_S = 1.0  # after a worker fails to start
 _IDLE_CHECK_S = 0.5
 
@@ -39,7 +39,7 @@ def _failed(error: str) -> RunResponse:
 
 
 def _shared_cpus(node: NodeSettings) -> list[int]:
-    """Nice values divide only a CPU that is fought over, so `shares` keeps to its cores."""
+    """The CPUs to pin workers to under `shares`, since nice values matter only under contention."""
     if node.discipline != "shares" or not hasattr(os, "sched_getaffinity"):
         return []
     return sorted(os.sched_getaffinity(0))[-node.cores :]
@@ -51,13 +51,13 @@ class _Worker:
     ready: bool = False
     attempt: Attempt | None = None
     niceness: int = 0
-    inbox: SimpleQueue[Attempt | None] = field(default_factory=SimpleQueue)  # None: retire
+    inbox: SimpleQueue[Attempt | None] = field(default_factory=SimpleQueue)  # None: exit
 
 
-class Pool:
+class WorkerPool:
     """`changed` guards the backlog and the workers, and is notified when either changes."""
 
-    def __init__(self, node: NodeSettings, source: Source) -> None:
+    def __init__(self, node: NodeSettings, source: HandlerSource) -> None:
         self.changed = threading.Condition()
         self.backlog = Backlog(node)
         self._node = node
@@ -66,16 +66,16 @@ class Pool:
         self._reserve = node.cores if node.discipline == "shares" else 0
         self._workers: list[_Worker] = []
         self._threads: list[threading.Thread] = []
-        self._problem = ""  # why the latest worker did not start
+        self._start_error = ""  # why the latest worker did not start
         self._closed = threading.Event()
 
     def start(self) -> None:
         """Returns once every worker has loaded the services."""
         with self.changed:
             self._dispatch()
-            self.changed.wait_for(lambda: self._problem or all(w.ready for w in self._workers))
-            if self._problem:
-                raise OfframpError(self._problem)
+            self.changed.wait_for(lambda: self._start_error or all(w.ready for w in self._workers))
+            if self._start_error:
+                raise OfframpError(self._start_error)
 
     def submit(self, attempt: Attempt) -> None:
         with self.changed:
@@ -92,13 +92,13 @@ class Pool:
     def _niceness(self, attempt: Attempt) -> int:
         if self._node.discipline != "shares":
             return 0
-        return min(round(-math.log(attempt.share, _NICE_STEP)), _NICEST)
+        return min(round(-math.log(attempt.share, _NICE_STEP)), _MAX_NICENESS)
 
     def _idle(self) -> list[_Worker]:
         return [worker for worker in self._workers if worker.ready and worker.attempt is None]
 
     def _dispatch(self) -> None:
-        """Start what can start, and what workers are lacking."""
+        """Give waiting tasks to idle workers, and start any workers that are missing."""
         self.changed.notify_all()
         if self._closed.is_set():
             return
@@ -106,18 +106,18 @@ class Pool:
         self._start_workers()
 
     def _start_tasks(self, now_s: float) -> None:
-        if self._problem and not any(worker.ready for worker in self._workers):
+        if self._start_error and not any(worker.ready for worker in self._workers):
             for attempt in self.backlog.in_order():
-                self.backlog.end(attempt, _failed(self._problem), now_s)
-        most = self._node.side_by_side
-        for attempt in self.backlog.in_order() if len(self.backlog.running) < most else ():
-            if len(self.backlog.running) >= most:
+                self.backlog.end(attempt, _failed(self._start_error), now_s)
+        limit = self._node.max_running
+        for attempt in self.backlog.in_order() if len(self.backlog.running) < limit else ():
+            if len(self.backlog.running) >= limit:
                 break
             niceness = self._niceness(attempt)
             if attempt.due_s <= now_s:
                 self.backlog.end(attempt, missed("it was still waiting"), now_s)
-            elif fit := [worker for worker in self._idle() if worker.niceness <= niceness]:
-                worker = max(fit, key=lambda worker: worker.niceness)
+            elif suitable := [worker for worker in self._idle() if worker.niceness <= niceness]:
+                worker = max(suitable, key=lambda worker: worker.niceness)
                 worker.attempt, worker.niceness = attempt, niceness
                 self.backlog.start(attempt, now_s)
                 worker.inbox.put(attempt)
@@ -128,37 +128,37 @@ class Pool:
         for worker in used[: max(self._reserve - fresh, 0)]:
             self._workers.remove(worker)
             worker.inbox.put(None)
-        while len(self._workers) < self._node.side_by_side + self._reserve:
+        while len(self._workers) < self._node.max_running + self._reserve:
             self._workers.append(worker := _Worker())
-            thread = threading.Thread(target=self._watch, args=(worker,), daemon=True)
+            thread = threading.Thread(target=self._supervise, args=(worker,), daemon=True)
             self._threads = [*(other for other in self._threads if other.is_alive()), thread]
             thread.start()
 
-    def _watch(self, worker: _Worker) -> None:
-        retired = False
+    def _supervise(self, worker: _Worker) -> None:
+        told_to_exit = False
         try:
             process = worker.process = WorkerProcess(self._source, self._cpus)
             if not self._closed.is_set():
                 process.await_ready()
-                retired = self._serve(worker, process)
+                told_to_exit = self._serve(worker, process)
         except WorkerLost as error:
             with self.changed:
-                self._problem = str(error)
+                self._start_error = str(error)
                 self._dispatch()
             if not self._closed.wait(_RESPAWN_S):
                 log.error("%s", printable(str(error)))
         finally:
             if worker.process:
-                worker.process.close(gently=retired)
+                worker.process.close(graceful=told_to_exit)
             with self.changed:
                 if worker in self._workers:
                     self._workers.remove(worker)
                 self._dispatch()
 
     def _serve(self, worker: _Worker, process: WorkerProcess) -> bool:
-        """Run tasks on a worker until it retires (True) or is lost."""
+        """Run tasks on a worker until it is told to exit (True) or is lost (False)."""
         with self.changed:
-            worker.ready, self._problem = True, ""
+            worker.ready, self._start_error = True, ""
             self._dispatch()
         while worker.ready:
             try:
@@ -182,20 +182,20 @@ class Pool:
         """How the task ended, and whether its worker can take another."""
         service, left_s = attempt.request.service, attempt.due_s - time.monotonic()
         interrupt_s = left_s if self._node.cancels_running else None
-        order = Order(service, attempt.request.payload, interrupt_s, niceness)
+        request = WorkerRequest(service, attempt.request.payload, interrupt_s, niceness)
         try:
-            answer = process.run(order, max(left_s, 0.0) + self._node.kill_after_s)
+            reply = process.run(request, max(left_s, 0.0) + self._node.kill_after_s)
         except WorkerLost as error:
             log.warning("a task of %r failed: %s", service, error)
             return _failed(str(error)), False
-        if answer.kind == "raised":
-            trace = "\n  ".join(map(printable, answer.trace.splitlines()))
+        if reply.kind == "raised":
+            trace = "\n  ".join(map(printable, reply.trace.splitlines()))
             log.warning("the handler of %r raised an error:\n  %s", service, trace)
             failed = task_pb2.OUTCOME_FAILED
-            return RunResponse(outcome=failed, error=answer.error, handler_raised=True), True
-        if answer.kind == "interrupted" or time.monotonic() > attempt.due_s:
+            return RunResponse(outcome=failed, error=reply.error, handler_raised=True), True
+        if reply.kind == "interrupted" or time.monotonic() > attempt.due_s:
             return missed("it was still running"), True
-        return RunResponse(outcome=task_pb2.OUTCOME_ON_TIME, output=answer.output), True
+        return RunResponse(outcome=task_pb2.OUTCOME_ON_TIME, output=reply.output), True
 
     def close(self) -> None:
         """End every worker. Tasks still held fail, so that their terminals try elsewhere."""

@@ -8,17 +8,17 @@ from offramp import wire
 from offramp.access.guard import caller
 from offramp.errors import AccessDenied, UsageError
 from offramp.node.backlog import Attempt
-from offramp.node.pool import Pool, missed
+from offramp.node.pool import WorkerPool, missed
 from offramp.v1 import agent_pb2_grpc
 from offramp.v1.agent_pb2 import RunRequest, RunResponse
 
 
 def _check(request: RunRequest) -> None:
-    """What passes goes into heartbeats, so it must be what a controller accepts."""
+    """These fields are copied into heartbeats, so they must be valid for the controller too."""
     wire.check_name("key.terminal", request.key.terminal)
     wire.check_name("key.task_id", request.key.task_id)
     wire.check_name("service", request.service)
-    wire.check_number("deadline_s", request.deadline_s, high=wire.DEADLINE_S)
+    wire.check_number("deadline_s", request.deadline_s, high=wire.MAX_DEADLINE_S)
     wire.check_number("priority", request.priority, 0.0, 1.0)
     if request.HasField("cpu_share"):
         wire.check_number("cpu_share", request.cpu_share, high=1.0)
@@ -26,8 +26,8 @@ def _check(request: RunRequest) -> None:
         wire.check_number("work_cycles", request.work_cycles)
 
 
-class Servicer(agent_pb2_grpc.AgentServiceServicer):
-    def __init__(self, pool: Pool) -> None:
+class AgentServicer(agent_pb2_grpc.AgentServiceServicer):
+    def __init__(self, pool: WorkerPool) -> None:
         self._pool = pool
 
     def Run(self, request: RunRequest, context: grpc.ServicerContext) -> RunResponse:

@@ -20,15 +20,15 @@ class NodeSettings:
     target: str | Sequence[str] = wire.DEFAULT_TARGET  # the controller, and any standbys
     listen: str = "127.0.0.1:0"  # for tasks; port 0 picks a free one
     advertise: str | None = None  # the address that terminals are given; unset: `listen`
-    tls_ca: str | PathLike[str] | None = None  # the authority of the controllers' certificates
+    tls_ca: str | PathLike[str] | None = None  # the CA that signed the controllers' certificates
     token_file: str | PathLike[str] | None = None  # the node's own token, for the controllers
-    tls_cert: str | PathLike[str] | None = None  # shown to terminals
+    tls_cert: str | PathLike[str] | None = None  # presented to terminals
     tls_key: str | PathLike[str] | None = None
     access_file: str | PathLike[str] | None = None  # the tokens that may send tasks
     insecure: bool = False  # listen beyond loopback without TLS and tokens
     discipline: Discipline = "deadline"
     cores: int = 1
-    workers: int | None = None  # `shares` only: the tasks run side by side; unset: 4 a core
+    workers: int | None = None  # `shares` only: the tasks run at once; unset: 4 a core
     queue_limit_tasks: int = 256  # running and waiting
     queue_limit_cycles: float | None = None  # needs `speed_hz`
     speed_hz: float | None = None  # of one core; unset: the controller learns it
@@ -48,23 +48,23 @@ class NodeSettings:
         if self.discipline not in get_args(Discipline):
             hint = suggest(str(self.discipline), get_args(Discipline))
             raise UsageError(f"discipline: unknown value {self.discipline!r}; {hint}")
-        wire.check_count("cores", self.cores, wire.CORES)
-        wire.check_count("workers", self.workers, wire.TASKS_PER_NODE)
+        wire.check_count("cores", self.cores, wire.MAX_CORES)
+        wire.check_count("workers", self.workers, wire.MAX_TASKS_PER_NODE)
         if self.workers is not None and self.discipline != "shares":
             raise UsageError("workers: only `shares` takes it; others run one task on each core")
-        wire.check_count("queue_limit_tasks", self.queue_limit_tasks, wire.TASKS_PER_NODE)
+        wire.check_count("queue_limit_tasks", self.queue_limit_tasks, wire.MAX_TASKS_PER_NODE)
         wire.check_number("queue_limit_cycles", self.queue_limit_cycles)
         wire.check_number("speed_hz", self.speed_hz)
         if self.queue_limit_cycles and not self.speed_hz:
             raise UsageError("queue_limit_cycles: it needs speed_hz; or set queue_limit_tasks")
         wire.check_number("energy_j_per_cycle", self.energy_j_per_cycle, 0.0)
-        wire.check_number("kill_after_s", self.kill_after_s, 0.0, wire.DEADLINE_S)
-        wire.check_number("drain_s", self.drain_s, 0.0, wire.DEADLINE_S)
+        wire.check_number("kill_after_s", self.kill_after_s, 0.0, wire.MAX_DEADLINE_S)
+        wire.check_number("drain_s", self.drain_s, 0.0, wire.MAX_DEADLINE_S)
         for service, handler in self.handlers.items():
             check_service(service, handler)
 
     @property
-    def side_by_side(self) -> int:
+    def max_running(self) -> int:
         """The most tasks that run at once."""
         if self.discipline != "shares":
             return self.cores

@@ -21,20 +21,20 @@ from offramp import wire
 from offramp.imports import import_object
 from offramp.node.settings import Handler, NodeSettings
 
-_ERROR_CHARACTERS = 2000
+_MAX_ERROR_CHARACTERS = 2000
 
 # Where a worker finds the handlers: MODULE:OBJECT, or the agent's own pickle of their names.
-Source = str | bytes
+HandlerSource = str | bytes
 
 
-class Order(NamedTuple):
+class WorkerRequest(NamedTuple):
     service: str
     payload: bytes
     interrupt_after_s: float | None
     niceness: int  # above the agent's own
 
 
-class Answer(NamedTuple):
+class WorkerReply(NamedTuple):
     kind: Literal["done", "raised", "interrupted"]
     output: bytes = b""
     error: str = ""
@@ -46,24 +46,24 @@ class Interrupted(BaseException):
 
 
 def _describe(error: BaseException) -> str:
-    text = traceback.format_exception_only(error)[-1].strip()[:_ERROR_CHARACTERS]
+    text = traceback.format_exception_only(error)[-1].strip()[:_MAX_ERROR_CHARACTERS]
     return text.encode(errors="replace").decode()
 
 
-def _threads() -> list[int]:
+def _thread_ids() -> list[int]:
     """Linux keeps a nice value and an affinity for each thread. Elsewhere 0 is the process."""
     return [int(path.name) for path in Path("/proc/self/task").glob("*")] or [0]
 
 
 def _set_niceness(value: int) -> None:
-    for thread in _threads():
+    for thread in _thread_ids():
         with contextlib.suppress(ProcessLookupError, PermissionError):
             os.setpriority(os.PRIO_PROCESS, thread, value)
 
 
-def _exit_with_agent() -> None:
-    if (agent := parent_process()) is not None:
-        agent.join()
+def exit_with_parent() -> None:
+    if parent := parent_process():
+        parent.join()
         os._exit(1)
 
 
@@ -87,17 +87,17 @@ def _interrupting(after_s: float | None) -> Iterator[None]:
         signal.setitimer(signal.ITIMER_REAL, 0.0)
 
 
-def _run(handler: Handler, order: Order) -> Answer:
+def _run(handler: Handler, request: WorkerRequest) -> WorkerReply:
     try:
-        with _interrupting(order.interrupt_after_s):
-            output: object = handler(order.payload)
+        with _interrupting(request.interrupt_after_s):
+            output: object = handler(request.payload)
             if inspect.iscoroutine(output):
                 output = _await(output)
-        return Answer("done", wire.as_payload("the handler's result", output))
+        return WorkerReply("done", wire.as_payload("the handler's result", output))
     except Interrupted:
-        return Answer("interrupted")
+        return WorkerReply("interrupted")
     except Exception as error:
-        return Answer("raised", error=_describe(error), trace=traceback.format_exc())
+        return WorkerReply("raised", error=_describe(error), trace=traceback.format_exc())
 
 
 def _await(coroutine: Coroutine[Any, Any, object]) -> object:
@@ -106,22 +106,22 @@ def _await(coroutine: Coroutine[Any, Any, object]) -> object:
     return asyncio.run(coroutine)
 
 
-def _load(source: Source) -> dict[str, Handler]:
+def _load(source: HandlerSource) -> dict[str, Handler]:
     if isinstance(source, str):
         return cast(NodeSettings, import_object(source)).handlers
     return cast(dict[str, Handler], pickle.loads(source))
 
 
-def work(pipe: Connection, source: Source, cpus: list[int]) -> None:
-    """Say why the handlers cannot be loaded, or else send None and then answer orders."""
-    # A signal to the whole process group is the agent's to act on: it drains.
-    # A handler, unlike SIG_IGN, is not passed on to programs that a task starts.
+def work(pipe: Connection, source: HandlerSource, cpus: list[int]) -> None:
+    """Load the handlers and send None, or the error if that fails. Then serve requests."""
+    # Ignore signals sent to the whole process group: the agent drains and then stops its workers.
+    # SIG_IGN would be inherited by the programs that a task starts.
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, lambda *_: None)
     if cpus:
-        for thread in _threads():
+        for thread in _thread_ids():
             os.sched_setaffinity(thread, cpus)
-    threading.Thread(target=_exit_with_agent, daemon=True).start()
+    threading.Thread(target=exit_with_parent, daemon=True).start()
     with contextlib.suppress(EOFError, OSError):
         try:
             handlers = _load(source)
@@ -131,8 +131,8 @@ def work(pipe: Connection, source: Source, cpus: list[int]) -> None:
         pipe.send(None)
         niceness = 0
         while True:
-            order: Order = pipe.recv()
-            if order.niceness > niceness and hasattr(os, "setpriority"):
-                _set_niceness(os.getpriority(os.PRIO_PROCESS, 0) + order.niceness - niceness)
-                niceness = order.niceness
-            pipe.send(_run(handlers[order.service], order))
+            request: WorkerRequest = pipe.recv()
+            if request.niceness > niceness and hasattr(os, "setpriority"):
+                _set_niceness(os.getpriority(os.PRIO_PROCESS, 0) + request.niceness - niceness)
+                niceness = request.niceness
+            pipe.send(_run(handlers[request.service], request))

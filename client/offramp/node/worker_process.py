@@ -1,4 +1,4 @@
-"""The agent's hold on one worker process."""
+"""The agent's side of one worker process: it starts it, sends it tasks and stops it."""
 
 import multiprocessing
 import pickle
@@ -8,7 +8,7 @@ from multiprocessing.connection import wait
 
 from offramp.errors import OfframpError, UsageError
 from offramp.node.settings import NodeSettings
-from offramp.node.worker import Answer, Order, Source, work
+from offramp.node.worker import HandlerSource, WorkerReply, WorkerRequest, work
 
 _SPAWN = multiprocessing.get_context("spawn")  # gRPC does not survive a fork
 _EXIT_S = 0.5
@@ -16,11 +16,11 @@ _POLL_S = 1.0
 
 
 class WorkerLost(OfframpError):
-    """A worker could not start, died, or outstayed its time."""
+    """A worker could not start, died, or was still busy long after a task's deadline."""
 
 
-def source_of(node: NodeSettings) -> Source:
-    """The handlers by name, for workers to import."""
+def pickled_handlers(node: NodeSettings) -> HandlerSource:
+    """Pickle stores a function by its name, so each worker imports the handlers itself."""
     for service, handler in node.handlers.items():
         try:
             pickle.dumps(handler)
@@ -33,16 +33,16 @@ def source_of(node: NodeSettings) -> Source:
 
 
 class WorkerProcess:
-    """Any thread may `kill` it. The other methods belong to one."""
+    """Any thread may `kill` it. Only its supervising thread calls the other methods."""
 
     # multiprocessing reaps every child when it starts one, which races with another's `join`.
     _reaping = threading.Lock()
 
-    def __init__(self, source: Source, cpus: list[int]) -> None:
+    def __init__(self, source: HandlerSource, cpus: list[int]) -> None:
         try:
-            self._pipe, theirs = _SPAWN.Pipe()
-            self._process = _SPAWN.Process(target=work, args=(theirs, source, cpus))
-            with theirs, self._reaping:
+            self._pipe, child_end = _SPAWN.Pipe()
+            self._process = _SPAWN.Process(target=work, args=(child_end, source, cpus))
+            with child_end, self._reaping:
                 self._process.start()
         except OSError as error:
             raise WorkerLost(f"cannot start a worker: {error.strerror}") from None
@@ -52,8 +52,8 @@ class WorkerProcess:
             problem = self._pipe.recv()
         except (EOFError, OSError):
             raise WorkerLost(
-                f"a worker {self._fate()} as it started; a script that starts a node must do so "
-                'under `if __name__ == "__main__":`'
+                f"a worker {self._exit_cause()} as it started; a script that starts a node "
+                'must do so under `if __name__ == "__main__":`'
             ) from None
         if problem:
             raise WorkerLost(f"a worker cannot load the services: {problem}")
@@ -62,19 +62,19 @@ class WorkerProcess:
     def alive(self) -> bool:
         return not wait([self._process.sentinel], 0.0)
 
-    def run(self, order: Order, timeout_s: float) -> Answer:
+    def run(self, request: WorkerRequest, timeout_s: float) -> WorkerReply:
         try:
-            self._pipe.send(order)
+            self._pipe.send(request)
             if not self._pipe.poll(timeout_s):
                 raise WorkerLost(
                     "its worker was still busy long after the deadline, and was killed"
                 )
-            answer: Answer = self._pipe.recv()
+            reply: WorkerReply = self._pipe.recv()
         except (EOFError, OSError):
-            raise WorkerLost(f"its worker {self._fate()}") from None
-        return answer
+            raise WorkerLost(f"its worker {self._exit_cause()}") from None
+        return reply
 
-    def _fate(self) -> str:
+    def _exit_cause(self) -> str:
         wait([self._process.sentinel], _POLL_S)
         with self._reaping:
             self._process.join(_EXIT_S)
@@ -88,10 +88,10 @@ class WorkerProcess:
     def kill(self) -> None:
         self._process.kill()
 
-    def close(self, gently: bool) -> None:
-        """`gently` gives an idle worker a moment to flush its output and exit."""
+    def close(self, graceful: bool) -> None:
+        """`graceful` gives an idle worker a moment to flush its output and exit."""
         self._pipe.close()
-        if gently:
+        if graceful:
             wait([self._process.sentinel], _EXIT_S)
         self._process.kill()
         wait([self._process.sentinel], _POLL_S)

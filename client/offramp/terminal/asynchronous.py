@@ -6,15 +6,15 @@ import secrets
 import socket
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from typing import Self, get_args
+from contextlib import AbstractAsyncContextManager, contextmanager
+from typing import get_args
 
 from offramp import wire
 from offramp.access.credentials import Credentials, File
 from offramp.errors import ControllerUnavailable, UsageError, suggest
+from offramp.terminal.attempts import TaskAttempts, write_place
 from offramp.terminal.controller_link import ControllerLink
-from offramp.terminal.decisions import Decisions
-from offramp.terminal.journey import Journey, write_place
+from offramp.terminal.decisions import DecisionSource
 from offramp.terminal.local_queue import LocalFunction, LocalQueue
 from offramp.terminal.node_links import NodeLinks
 from offramp.terminal.results import Decision, Outcome, Place, Result
@@ -22,17 +22,17 @@ from offramp.v1 import task_pb2
 from offramp.v1.agent_pb2 import RunRequest
 from offramp.v1.terminal_pb2 import DecideRequest, Report, TerminalState
 
-_MOST_LOCAL_WORKERS = 1024
+_MAX_LOCAL_WORKERS = 1024
 _MISSED = task_pb2.OUTCOME_MISSED
 
 
-class AsyncTerminal:
+class AsyncTerminal(AbstractAsyncContextManager["AsyncTerminal"]):
     """Offloads tasks through the controller at `target`. It belongs to one event loop.
 
-    `target` may list standbys after the first. `tls_ca` and `token_file` serve for nodes too.
-    `name` is that of the host unless given; the controller learns a terminal's speed by it.
-    `patience` is the part of a deadline, up to a second, that a task waits for the controller.
-    `local_workers` local functions run at once. The rest describe the terminal, if known.
+    `target` may list standbys after the first. `tls_ca` and `token_file` apply to nodes too.
+    `name` defaults to the host name; the controller keeps its speed estimate under that name.
+    `patience` is the fraction of its deadline, up to a second, that a task waits for a decision.
+    `local_workers` local functions run at once. The rest describe the hardware, if known.
     """
 
     def __init__(
@@ -48,11 +48,11 @@ class AsyncTerminal:
         energy_j_per_cycle: float | None = None,
         transmit_power_w: float = 0.0,
     ) -> None:
-        self.name = socket.gethostname()[: wire.NAME_CHARACTERS] if name is None else name
+        self.name = socket.gethostname()[: wire.MAX_NAME_CHARACTERS] if name is None else name
         targets = wire.split_targets(target)
         wire.check_name("name", self.name)
         wire.check_number("patience", patience, high=1.0)
-        wire.check_count("local_workers", local_workers, _MOST_LOCAL_WORKERS)
+        wire.check_count("local_workers", local_workers, _MAX_LOCAL_WORKERS)
         wire.check_number("speed_hz", speed_hz)
         wire.check_number("energy_j_per_cycle", energy_j_per_cycle or None, 1e-40)
         wire.check_number("transmit_power_w", transmit_power_w, 0.0)
@@ -67,24 +67,24 @@ class AsyncTerminal:
         self._local = LocalQueue(local_workers)
         self._nodes = NodeLinks(credentials)
         self._link = ControllerLink(
-            targets, credentials, self.name, self._incarnation, self._describe
+            targets, credentials, self.name, self._incarnation, self._add_state
         )
-        self._decisions = Decisions(self._link, patience)
+        self._decisions = DecisionSource(self._link, patience)
         self._loop: asyncio.AbstractEventLoop | None = None
         self._closed = False
         self._calls = 0
         self._idle = asyncio.Event()
 
-    def _describe(self, request: DecideRequest) -> None:
+    def _add_state(self, request: DecideRequest) -> None:
         request.terminal_state.CopyFrom(self._state)
-        self._local.describe(request.terminal_state)
+        self._local.write_state(request.terminal_state)
         del request.links[:]
         rates = self._nodes.uplinks.rates_bits_per_s(request.size_bytes, time.monotonic())
         for node, rate in rates.items():
-            request.links.add(node=node, uplink_bits_per_s=min(rate, wire.MOST))
+            request.links.add(node=node, uplink_bits_per_s=min(rate, wire.MAX_AMOUNT))
 
     @contextmanager
-    def _call(self) -> Iterator[None]:
+    def _in_flight(self) -> Iterator[None]:
         if self._closed:
             raise UsageError("the terminal is closed")
         self._loop = self._loop or asyncio.get_running_loop()
@@ -109,11 +109,11 @@ class AsyncTerminal:
         priority: float | None = None,
         work_cycles: float | None = None,
     ) -> Decision:
-        """Ask where a task should run, which books it there. Tell `report` how it ended."""
+        """Ask where a task should run, and reserve room there. Call `report` when it ends."""
         arrived_s = time.monotonic()
         wire.check_name("service", service)
         wire.check_number("size_bytes", size_bytes, 0.0)
-        wire.check_number("deadline_s", deadline_s or 0, high=wire.DEADLINE_S)
+        wire.check_number("deadline_s", deadline_s or 0, high=wire.MAX_DEADLINE_S)
         wire.check_number("priority", priority, 0.0, 1.0)
         wire.check_number("work_cycles", work_cycles)
         key = task_pb2.TaskKey(
@@ -133,7 +133,7 @@ class AsyncTerminal:
             can_run_locally=bool(can_run_locally),
             links_are_partial=True,
         )
-        with self._call():
+        with self._in_flight():
             try:
                 return await self._decisions.decide(request, key, arrived_s)
             except ControllerUnavailable:
@@ -158,7 +158,7 @@ class AsyncTerminal:
         payload = wire.as_payload("the payload", payload)
         if local is not None and not callable(local):
             raise UsageError(f"local: expected a function, found {type(local).__name__}")
-        with self._call():
+        with self._in_flight():
             decision = await self.decide(
                 service,
                 size_bytes=len(payload),
@@ -171,11 +171,11 @@ class AsyncTerminal:
                 key=decision.key, service=service, payload=payload, work_cycles=work_cycles
             )
             report = _blank_report(decision)
-            journey = Journey(decision, request, decision.arrived_s + deadline_s, report)
+            attempts = TaskAttempts(decision, request, decision.arrived_s + deadline_s, report)
             try:
-                return await journey.run(self._nodes, self._local, local)
+                return await attempts.run(self._nodes, self._local, local)
             except asyncio.CancelledError:
-                if report.node:  # no outcome, so it ends as unreported; but its room is freed
+                if report.node:  # release its reservation; with no outcome it counts as unreported
                     report.given_up.add(node=report.node)
                 raise
             finally:
@@ -204,7 +204,7 @@ class AsyncTerminal:
         write_place(report, place or decision.place)
         if run_s is not None:
             report.run_s = run_s
-        with self._call():
+        with self._in_flight():
             self._send(report, decision.arrived_s)
 
     def _send(self, report: Report, arrived_s: float) -> None:
@@ -212,7 +212,7 @@ class AsyncTerminal:
         self._link.report(report)
 
     async def close(self) -> None:
-        """Wait for the calls in flight, which their deadlines bound, and send the last reports."""
+        """Wait for the calls in flight, which end by their deadlines. Send the last reports."""
         if self._closed:
             return
         self._closed = True
@@ -221,9 +221,6 @@ class AsyncTerminal:
         self._local.close()
         self._nodes.close()
         await self._link.close()
-
-    async def __aenter__(self) -> Self:
-        return self
 
     async def __aexit__(self, *_: object) -> None:
         await self.close()

@@ -2,21 +2,34 @@
 
 import asyncio
 import atexit
+import functools
 import threading
-from collections.abc import Coroutine, Sequence
-from typing import Any, Self, TypeVar
+from collections.abc import Callable, Coroutine, Sequence
+from contextlib import AbstractContextManager
+from typing import Any, Concatenate, ParamSpec, TypeVar
 
 from offramp import wire
 from offramp.access.credentials import File
 from offramp.errors import UsageError
 from offramp.terminal.asynchronous import AsyncTerminal
-from offramp.terminal.local_queue import LocalFunction
-from offramp.terminal.results import Decision, Outcome, Place, Result
 
+P = ParamSpec("P")
 T = TypeVar("T")
 
 
-class Terminal:
+def _blocking(
+    method: Callable[Concatenate[AsyncTerminal, P], Coroutine[Any, Any, T]],
+) -> Callable[Concatenate["Terminal", P], T]:
+    """A method of Terminal that waits for `method`, and has its signature and docstring."""
+
+    @functools.wraps(method)
+    def call(self: "Terminal", /, *args: P.args, **kwargs: P.kwargs) -> T:
+        return self._wait(method(self._terminal, *args, **kwargs))
+
+    return call
+
+
+class Terminal(AbstractContextManager["Terminal"]):
     """An AsyncTerminal on a thread of its own, with the same arguments and methods.
 
     Any number of threads may share it, and their calls are batched.
@@ -74,60 +87,9 @@ class Terminal:
         finally:
             future.cancel()  # after a KeyboardInterrupt
 
-    def decide(
-        self,
-        service: str,
-        *,
-        size_bytes: float,
-        deadline_s: float,
-        can_run_locally: bool = True,
-        priority: float | None = None,
-        work_cycles: float | None = None,
-    ) -> Decision:
-        """Ask where a task should run, which books it there. Tell `report` how it ended."""
-        return self._wait(
-            self._terminal.decide(
-                service,
-                size_bytes=size_bytes,
-                deadline_s=deadline_s,
-                can_run_locally=can_run_locally,
-                priority=priority,
-                work_cycles=work_cycles,
-            )
-        )
-
-    def run(
-        self,
-        service: str,
-        payload: bytes,
-        *,
-        deadline_s: float,
-        local: LocalFunction | None = None,
-        priority: float | None = None,
-        work_cycles: float | None = None,
-    ) -> Result:
-        """Run a task wherever is best, or raise a TaskError by its deadline. It can run twice."""
-        return self._wait(
-            self._terminal.run(
-                service,
-                payload,
-                deadline_s=deadline_s,
-                local=local,
-                priority=priority,
-                work_cycles=work_cycles,
-            )
-        )
-
-    def report(
-        self,
-        decision: Decision,
-        outcome: Outcome = "on_time",
-        *,
-        place: Place | None = None,
-        run_s: float | None = None,
-    ) -> None:
-        """Say how a task from `decide` ended, and where, if not at `decision.place`."""
-        self._wait(self._terminal.report(decision, outcome, place=place, run_s=run_s))
+    decide = _blocking(AsyncTerminal.decide)
+    run = _blocking(AsyncTerminal.run)
+    report = _blocking(AsyncTerminal.report)
 
     def close(self) -> None:
         """Wait for the calls in flight, and send the last reports."""
@@ -137,9 +99,6 @@ class Terminal:
                 self._loop.call_soon_threadsafe(self._closing.set)
         self._thread.join()
         atexit.unregister(self.close)
-
-    def __enter__(self) -> Self:
-        return self
 
     def __exit__(self, *_: object) -> None:
         self.close()

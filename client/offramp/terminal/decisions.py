@@ -12,9 +12,9 @@ from offramp.v1.terminal_pb2 import DecideRequest, DecideResponse, Fallback
 
 _LONGEST_WAIT_S = 1.0
 _RETRY_S = 0.05
-_KNOWN_NODES = 8  # for each service
-_SERVICES = 1024
-_UNSCORED_PRIORITY = 0.5
+_MAX_KNOWN_NODES = 8  # for each service
+_MAX_SERVICES = 1024
+_DEFAULT_PRIORITY = 0.5
 
 
 def _place(message: DecideResponse | Fallback) -> Place | None:
@@ -23,32 +23,34 @@ def _place(message: DecideResponse | Fallback) -> Place | None:
     return LOCAL if message.placement == task_pb2.PLACEMENT_LOCAL else None
 
 
-class Decisions:
-    """`patience` is the part of a deadline spent waiting for the controller."""
+class DecisionSource:
+    """`patience` is the fraction of a deadline spent waiting for the controller."""
 
     def __init__(self, link: ControllerLink, patience: float) -> None:
         self._link = link
         self._patience = patience
-        self._known: dict[str, deque[Place]] = {}  # by service, the latest named first
+        self._known_nodes: dict[str, deque[Place]] = {}  # by service, the most recent first
 
     def _remember(self, service: str, places: list[Place]) -> None:
         if nodes := [place for place in places if not place.is_local]:
             names = {place.node for place in nodes}
-            older = [place for place in self._known.pop(service, ()) if place.node not in names]
-            self._known[service] = deque([*nodes, *older][:_KNOWN_NODES])
-            if len(self._known) > _SERVICES:
-                del self._known[next(iter(self._known))]
+            older = [
+                place for place in self._known_nodes.pop(service, ()) if place.node not in names
+            ]
+            self._known_nodes[service] = deque([*nodes, *older][:_MAX_KNOWN_NODES])
+            if len(self._known_nodes) > _MAX_SERVICES:
+                del self._known_nodes[next(iter(self._known_nodes))]
 
-    def _own_choice(self, request: DecideRequest) -> list[Place]:
-        """Locally, or else on the nodes last known, which take turns."""
-        known = self._known.get(request.service, deque())
+    def _places_without_controller(self, request: DecideRequest) -> list[Place]:
+        """The terminal itself if it can run the task, then the known nodes in round-robin order."""
+        known = self._known_nodes.get(request.service, deque())
         places = [LOCAL, *known] if request.can_run_locally else list(known)
         known.rotate(-1)
         return places
 
     async def _ask(self, request: DecideRequest, due_s: float) -> DecideResponse | None:
         link = self._link
-        if request.can_run_locally or request.service in self._known:
+        if request.can_run_locally or request.service in self._known_nodes:
             wait_s = min(self._patience * request.deadline_s, _LONGEST_WAIT_S)
             return None if link.down else await link.ask(request, due_s, wait_s)
         # With nowhere else to go, the task loses nothing by waiting.
@@ -69,11 +71,11 @@ class Decisions:
         if response is not None and (first := _place(response)) is not None:
             places = [first, *filter(None, map(_place, response.fallbacks))]
             self._remember(request.service, places)
-        elif response is None or self._link.just_returned:
-            response, places = None, self._own_choice(request)
+        elif response is None or self._link.is_recovering:
+            response, places = None, self._places_without_controller(request)
         if request.can_run_locally and LOCAL not in places:
             places.append(LOCAL)
-        own_priority = request.priority if request.HasField("priority") else _UNSCORED_PRIORITY
+        own_priority = request.priority if request.HasField("priority") else _DEFAULT_PRIORITY
         return Decision(
             place=places[0] if places else None,
             fallbacks=tuple(places[1:]),

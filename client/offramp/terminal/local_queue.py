@@ -1,4 +1,4 @@
-"""Runs tasks on the terminal itself, a few at a time, and knows how long its queue is."""
+"""Runs tasks on the terminal itself, a few at a time, and estimates the wait for them."""
 
 import asyncio
 import inspect
@@ -12,8 +12,8 @@ from offramp.v1.terminal_pb2 import TerminalState
 
 LocalFunction = Callable[[bytes], bytes] | Callable[[bytes], Awaitable[bytes]]
 
-_SERVICES = 1024
-_MEMORY = 0.2  # the weight of the latest run in its service's mean
+_MAX_SERVICES = 1024
+_SMOOTHING = 0.2  # the weight of the latest run in its service's mean
 
 
 @dataclass(slots=True, eq=False)
@@ -33,16 +33,16 @@ class LocalRun:
 class LocalQueue:
     def __init__(self, workers: int) -> None:
         self._workers = workers
-        self._turns = asyncio.Semaphore(workers)
+        self._free_workers = asyncio.Semaphore(workers)
         self._threads = ThreadPoolExecutor(workers, "offramp-local")
         self._runs: dict[LocalRun, asyncio.Task[bytes]] = {}
         self._mean_s: dict[str, float] = {}
 
-    def describe(self, state: TerminalState) -> None:
+    def write_state(self, state: TerminalState) -> None:
         waiting = max(len(self._runs) - self._workers, 0)
         state.free_cpu_share = float(len(self._runs) < self._workers)
         state.waiting_tasks = waiting
-        # A run that has outlasted its service's mean is taken to need half as long again.
+        # A run that is past its service's mean is assumed to need another half of its time so far.
         left_s = (
             left if (left := self._mean_s.get(run.service, 0.0) - run.run_s) > 0 else run.run_s / 2
             for run in self._runs
@@ -51,7 +51,7 @@ class LocalQueue:
 
     async def run(self, run: LocalRun, function: LocalFunction, payload: bytes) -> bytes:
         """If this is cancelled, a function that has started on a thread still runs to its end."""
-        task = self._runs[run] = asyncio.create_task(self._in_turn(run, function, payload))
+        task = self._runs[run] = asyncio.create_task(self._run_when_free(run, function, payload))
         task.add_done_callback(lambda _: self._forget(run))
         try:
             return await asyncio.shield(task)
@@ -60,8 +60,8 @@ class LocalQueue:
                 task.cancel()
             raise
 
-    async def _in_turn(self, run: LocalRun, function: LocalFunction, payload: bytes) -> bytes:
-        async with self._turns:
+    async def _run_when_free(self, run: LocalRun, function: LocalFunction, payload: bytes) -> bytes:
+        async with self._free_workers:
             run.started_s = time.monotonic()
             output: object
             if inspect.iscoroutinefunction(function):
@@ -72,8 +72,8 @@ class LocalQueue:
                 output = await output
             run.ended_s = time.monotonic()
         mean_s = self._mean_s.pop(run.service, run.run_s)
-        self._mean_s[run.service] = mean_s + _MEMORY * (run.run_s - mean_s)
-        if len(self._mean_s) > _SERVICES:
+        self._mean_s[run.service] = mean_s + _SMOOTHING * (run.run_s - mean_s)
+        if len(self._mean_s) > _MAX_SERVICES:
             del self._mean_s[next(iter(self._mean_s))]
         return wire.as_payload("the local function's result", output)
 

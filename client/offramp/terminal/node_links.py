@@ -16,18 +16,18 @@ from offramp.access.credentials import Credentials
 from offramp.channel import DENIED, open_channel
 from offramp.terminal.calls import call
 from offramp.terminal.results import Place
-from offramp.terminal.uplinks import Uplinks
+from offramp.terminal.uplinks import UplinkEstimator
 from offramp.v1.agent_pb2 import RunRequest, RunResponse
 from offramp.v1.agent_pb2_grpc import AgentServiceStub
 from offramp.v1.task_pb2 import OUTCOME_FAILED, OUTCOME_MISSED, OUTCOME_ON_TIME, OUTCOME_REFUSED
 
-_CHANNELS = 256  # the latest used stay open
-_HTTP_CALLS = 256
+_MAX_CHANNELS = 256  # the most recently used stay open
+_MAX_HTTP_CALLS = 256
 _HTTP_REFUSALS = (404, 429, 503)
 _HTTP_GATEWAY_ERRORS = (502, 504)
 
 
-class _Agent(NamedTuple):
+class _AgentConnection(NamedTuple):
     channel: grpc.Channel
     stub: AgentServiceStub
 
@@ -41,10 +41,9 @@ def _post(address: str, service: str, payload: bytes, due_s: float) -> RunRespon
             path = url._replace(scheme="", netloc="").geturl() or "/"
             connection.request("POST", path, payload, {"Content-Type": "application/octet-stream"})
             reply = connection.getresponse()
-            if max(reply.length or 0, len(body := reply.read(wire.PAYLOAD_BYTES + 1))) > (
-                wire.PAYLOAD_BYTES
-            ):
-                raise ValueError(f"the reply has over {wire.PAYLOAD_BYTES:,} bytes")
+            declared_bytes, body = reply.length or 0, reply.read(wire.MAX_PAYLOAD_BYTES + 1)
+            if max(declared_bytes, len(body)) > wire.MAX_PAYLOAD_BYTES:
+                raise ValueError(f"the reply has over {wire.MAX_PAYLOAD_BYTES:,} bytes")
             if reply.length:
                 raise ValueError("the reply was cut short")
     except TimeoutError:
@@ -63,14 +62,14 @@ def _post(address: str, service: str, payload: bytes, due_s: float) -> RunRespon
 class NodeLinks:
     def __init__(self, credentials: Credentials) -> None:
         self._credentials = credentials
-        self.uplinks = Uplinks()
-        self._agents: OrderedDict[str, _Agent] = OrderedDict()
-        self._http = ThreadPoolExecutor(_HTTP_CALLS, "offramp-http")
+        self.uplinks = UplinkEstimator()
+        self._agents: OrderedDict[str, _AgentConnection] = OrderedDict()
+        self._http = ThreadPoolExecutor(_MAX_HTTP_CALLS, "offramp-http")
 
     async def send(self, place: Place, request: RunRequest, due_s: float) -> RunResponse:
-        """However the node answers or fails to, this returns by `due_s`."""
+        """Returns by `due_s`, whether or not the node answers."""
         request.deadline_s = left_s = due_s - time.monotonic()
-        if left_s < wire.LEAST:
+        if left_s < wire.MIN_AMOUNT:
             return RunResponse(outcome=OUTCOME_MISSED)
         if not place.address:
             return RunResponse(outcome=OUTCOME_FAILED, error="the controller lists no address")
@@ -83,13 +82,13 @@ class NodeLinks:
         except TimeoutError:
             return RunResponse(outcome=OUTCOME_MISSED)
 
-    def _agent(self, address: str) -> _Agent:
+    def _agent(self, address: str) -> _AgentConnection:
         agent = self._agents.pop(address, None)
         if agent is None:
             channel = open_channel(address, self._credentials, to_agent=True)
-            agent = _Agent(channel, AgentServiceStub(channel))
+            agent = _AgentConnection(channel, AgentServiceStub(channel))
         self._agents[address] = agent
-        if len(self._agents) > _CHANNELS:
+        if len(self._agents) > _MAX_CHANNELS:
             self._agents.popitem(last=False)  # it closes once its calls have ended
         return agent
 
@@ -101,14 +100,14 @@ class NodeLinks:
             late = time.monotonic() >= began_s + request.deadline_s
             if late or error.code() == grpc.StatusCode.DEADLINE_EXCEEDED:
                 return RunResponse(outcome=OUTCOME_MISSED)
-            # A node that turns this terminal away is not broken, and must not be set aside.
+            # Access denied is a refusal: a failure would get a healthy node masked.
             refused = error.code() in (*DENIED, grpc.StatusCode.RESOURCE_EXHAUSTED)
             outcome = OUTCOME_REFUSED if refused else OUTCOME_FAILED
             return RunResponse(outcome=outcome, error=error.details() or error.code().name)
         if connected and place.node:  # a first call also sets up its connection
             now_s = time.monotonic()
             took_s = now_s - began_s - response.held_s
-            self.uplinks.measured(place.node, len(request.payload), took_s, now_s)
+            self.uplinks.record(place.node, len(request.payload), took_s, now_s)
         return response
 
     def close(self) -> None:

@@ -46,4 +46,4 @@ class Result:
     place: Place  # where it ran
     delay_s: float
     decision: Decision = field(repr=False)
-    given_up: tuple[Place, ...] = ()  # the nodes that refused it or broke first
+    given_up: tuple[Place, ...] = ()  # the nodes that refused it or failed before that

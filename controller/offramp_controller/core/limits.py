@@ -2,12 +2,12 @@
 
 from offramp import wire
 
-NAME_CHARACTERS = wire.NAME_CHARACTERS
+NAME_CHARACTERS = wire.MAX_NAME_CHARACTERS
 ADDRESS_CHARACTERS = 512
 NODES = 8192
 SERVICES = 1024
-CORES = wire.CORES
-TASKS_PER_NODE = wire.TASKS_PER_NODE  # a queue is run forward in time quadratic in its length
+CORES = wire.MAX_CORES
+TASKS_PER_NODE = wire.MAX_TASKS_PER_NODE  # a queue is run forward in time quadratic in its length
 ENTRIES_PER_NODE = 2 * TASKS_PER_NODE  # its bookings, and what it lists beside them
 TASKS_PER_BATCH = 8192
 EXPLAINED_TASKS = 64  # in a batch, and kept for retries; an explanation names every node
@@ -18,5 +18,5 @@ SENDERS = 65_536  # whose numbering is remembered; the longest unheard is forgot
 REPORT_SPREAD = REPORTS_PER_CALL  # how far a sender's reports may overtake one another
 DRAINED_NAMES = NODES
 ASKED_HEARTBEAT_INTERVAL_S = 60.0
-DEADLINE_S = wire.DEADLINE_S
+DEADLINE_S = wire.MAX_DEADLINE_S
 LEARNED_SPEEDS = 32_768  # one for each service on each node or terminal

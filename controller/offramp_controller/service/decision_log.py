@@ -58,7 +58,7 @@ class DecisionLog:
 
     def __init__(self, path: Path, origin_s: Callable[[], float]) -> None:
         try:
-            self._file = LogFile(path, mark=b'{"version":')
+            self._file = LogFile(path, prefix=b'{"version":')
         except OSError as error:
             raise OfframpError(f"cannot open the decision log {path}: {error.strerror}") from None
         self._origin_s = origin_s

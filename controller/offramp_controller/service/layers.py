@@ -1,4 +1,4 @@
-"""The daemon's settings from all their sources: flags over variables over file over scenario."""
+"""Merges the daemon's settings. Flags override variables, then the file, then the scenario."""
 
 import difflib
 import os
@@ -36,7 +36,7 @@ def _validated(values: Mapping[str, Any], source: str) -> Config:
 
 
 def set_variables() -> dict[str, str]:
-    """The variables that set a key, with their text. An empty one counts as unset."""
+    """The OFFRAMP_* variables that are set, with their values. An empty one counts as unset."""
     return {name: text for name in _KEYS if (text := os.environ.get(name))}
 
 

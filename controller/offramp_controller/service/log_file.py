@@ -1,4 +1,4 @@
-"""A file that whole lines are appended to, through rotations, crashes and full disks."""
+"""Appends whole lines to a file, and survives its rotation, a crash or a full disk."""
 
 import os
 import stat
@@ -9,43 +9,43 @@ _LONGEST_LINE_BYTES = 65_536
 
 
 class LogFile:
-    """Every line starts with `mark`, by which a torn line is told from somebody else's text."""
+    """Every line starts with `prefix`, which tells our partial line from another program's text."""
 
-    def __init__(self, path: Path, mark: bytes) -> None:
+    def __init__(self, path: Path, prefix: bytes) -> None:
         self.path = path
         self.error: OSError | None = None  # of the last append
-        self._mark = mark
+        self._prefix = prefix
         self._descriptor: int | None = None
         self._open()
 
     def _open(self) -> int:
         descriptor = os.open(self.path, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o640)
         try:
-            self._mend(descriptor)
+            self._repair_last_line(descriptor)
         except OSError:
             os.close(descriptor)
             raise
         self._descriptor = descriptor
         return descriptor
 
-    def _mend(self, descriptor: int) -> None:
-        """Cut off a torn last line. Any other text is kept, and its line is ended."""
+    def _repair_last_line(self, descriptor: int) -> None:
+        """Remove our own partial last line. Other text with no final newline gets one."""
         status = os.fstat(descriptor)
         if not stat.S_ISREG(status.st_mode) or not status.st_size:
             return
         with self.path.open("rb") as file:
             file.seek(max(status.st_size - _LONGEST_LINE_BYTES, 0))
-            torn = file.read().rpartition(b"\n")[2]
-        if not torn:
+            partial = file.read().rpartition(b"\n")[2]
+        if not partial:
             return
-        if self._mark.startswith(torn.rstrip(b"\0")[: len(self._mark)]):
+        if self._prefix.startswith(partial.rstrip(b"\0")[: len(self._prefix)]):
             with suppress(PermissionError):  # an append-only file
-                os.ftruncate(descriptor, status.st_size - len(torn))
+                os.ftruncate(descriptor, status.st_size - len(partial))
                 return
         os.write(descriptor, b"\n")
 
     def _current(self) -> int:
-        """The file that has the path now, which is a new one after a rotation."""
+        """The descriptor of the file now at `path`, which is reopened after a rotation."""
         with suppress(FileNotFoundError):
             if self._descriptor is not None and os.path.samestat(
                 os.fstat(self._descriptor), self.path.stat()
@@ -65,7 +65,7 @@ class LogFile:
             self.error = error
             if written:
                 with suppress(OSError):
-                    self._mend(descriptor)
+                    self._repair_last_line(descriptor)
             self.close()
         return lines.count(b"\n", written)
 

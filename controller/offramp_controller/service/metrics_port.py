@@ -20,7 +20,7 @@ log = logging.getLogger("offramp")
 
 
 class _Handler(WSGIRequestHandler):
-    timeout = 10.0  # a caller that says nothing gives its thread back
+    timeout = 10.0  # so that an idle connection does not hold its thread
 
     def log_message(self, format: str, *args: Any) -> None:
         """Scrapes are not logged."""
@@ -55,7 +55,7 @@ def serve_metrics(registry: CollectorRegistry, address: str, guard: Guard = NO_G
     app = make_wsgi_app(registry)
     server.set_app(_for_operators(app, guard.access) if guard.access else app)
     if guard.https:
-        # Each handshake is left to its caller's thread, where it can stall nobody else.
+        # The handshake runs in the connection's own thread, so a slow client blocks no other.
         server.socket = guard.https.wrap_socket(
             server.socket, server_side=True, do_handshake_on_connect=False
         )

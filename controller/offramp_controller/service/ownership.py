@@ -1,4 +1,4 @@
-"""Keeps each token to the terminals and nodes that it speaks for. No grant: tokens are off."""
+"""Checks that a call names only its token's terminals and nodes. None means tokens are off."""
 
 from offramp.access.grants import Grant
 from offramp.v1.terminal_pb2 import DecideRequest, Reports
@@ -6,7 +6,7 @@ from offramp.v1.terminal_pb2 import DecideRequest, Reports
 
 def check_reports(grant: Grant | None, reports: Reports) -> None:
     if grant and reports.reports:
-        # Using up another sender's numbers would silence its reports.
+        # A forged sender could use up the real one's sequence numbers, which drops its reports.
         grant.check_name("reports.sender", reports.sender)
         for terminal in {report.key.terminal for report in reports.reports}:
             grant.check_name("reports.key.terminal", terminal)

@@ -8,9 +8,9 @@ import heapq
 import json
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Self
 
 from offramp.errors import OfframpError
 from offramp.output import note
@@ -88,16 +88,13 @@ def _passing(jobs: Sequence[Job]) -> set[str]:
     return {job.digest for job in everything} - {job.digest for job in kept}
 
 
-class Workers:
+class Workers(AbstractContextManager["Workers"]):
     """All local cores, or the Dask cluster at the address `scheduler`. `cache` keeps results."""
 
     def __init__(self, cache: Path, scheduler: str | None = None) -> None:
         self._store = Store(cache)
         self._scheduler = scheduler
         self._pool: Pool | None = None
-
-    def __enter__(self) -> Self:
-        return self
 
     def __exit__(self, *_: object) -> None:
         self._stop()

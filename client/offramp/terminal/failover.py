@@ -2,11 +2,11 @@
 
 The rules that it keeps:
 
-- A call that fails or lingers makes it probe them all. The first in the list that answers
+- When a call fails or is slow, all controllers are probed. The first in the list that answers
   takes over, and the call is sent again there.
-- A controller that refuses a call has answered. Overload is no reason to split a site in two.
-- It returns to an earlier controller once that has answered twice, a second apart, by when
-  the nodes have registered there. So a site's terminals end up at the same one.
+- A refusal counts as an answer, so that overload does not split the terminals among controllers.
+- The terminal returns to an earlier controller after two answers a second apart, which gives the
+  nodes time to register there. So all of a site's terminals end up at the same one.
 """
 
 import asyncio
@@ -25,47 +25,47 @@ from offramp.v1.terminal_pb2_grpc import TerminalServiceStub
 
 log = logging.getLogger("offramp.terminal")
 
-_LINGERING_S = 0.25
+_SLOW_CALL_S = 0.25
 _PROBE_TIMEOUT_S = 0.5
-_RETURN_PROBE_S = 1.0
+_FAILBACK_PROBE_S = 1.0
 
 
-def _answered(calling: "asyncio.Task[Any]") -> bool:
-    if not calling.done():
+def _answered(rpc: "asyncio.Task[Any]") -> bool:
+    if not rpc.done():
         return False
-    error = calling.exception()
+    error = rpc.exception()
     return not (isinstance(error, grpc.RpcError) and error.code() in UNANSWERED)
 
 
-class Controllers:
+class FailoverClient:
     def __init__(self, targets: Sequence[str], credentials: Credentials) -> None:
         self._targets = targets
         self._channels = [open_channel(target, credentials) for target in targets]
         self._stubs = [TerminalServiceStub(channel) for channel in self._channels]
         self._current = 0
-        self._returning: asyncio.Task[None] | None = None
+        self._failback: asyncio.Task[None] | None = None
 
     async def call(
         self,
         method: "Callable[[TerminalServiceStub], grpc.UnaryUnaryMultiCallable[Request, Reply]]",
-        compose: Callable[[], Request],
+        make_request: Callable[[], Request],
         timeout_s: float,
     ) -> Reply:
-        """Raises grpc.RpcError. The request is composed anew for each try, since time passes."""
+        """Raises grpc.RpcError. Each try gets a new request, with the time then left."""
         if len(self._stubs) > 1:
             index = self._current
-            calling = asyncio.create_task(call(method(self._stubs[index]), compose(), timeout_s))
+            rpc = asyncio.create_task(call(method(self._stubs[index]), make_request(), timeout_s))
             try:
-                await asyncio.wait([calling], timeout=_LINGERING_S)
-                if not _answered(calling):
+                await asyncio.wait([rpc], timeout=_SLOW_CALL_S)
+                if not _answered(rpc):
                     first = await self._first_to_answer(len(self._stubs))
-                    if first is not None and not _answered(calling):
+                    if first is not None and not _answered(rpc):
                         self._use(first)
-                if self._current == index or _answered(calling):
-                    return await calling
+                if self._current == index or _answered(rpc):
+                    return await rpc
             finally:
-                calling.cancel()
-        return await call(method(self._stubs[self._current]), compose(), timeout_s)
+                rpc.cancel()
+        return await call(method(self._stubs[self._current]), make_request(), timeout_s)
 
     async def _probe(self, stub: TerminalServiceStub) -> bool:
         try:
@@ -89,22 +89,22 @@ class Controllers:
         if index != self._current:
             log.warning("now using the controller at %s", self._targets[index])
         self._current = index
-        if index and (self._returning is None or self._returning.done()):
-            self._returning = asyncio.create_task(self._return_to_the_first())
+        if index and (self._failback is None or self._failback.done()):
+            self._failback = asyncio.create_task(self._fail_back())
 
-    async def _return_to_the_first(self) -> None:
+    async def _fail_back(self) -> None:
         before = None
         while self._current:
-            await asyncio.sleep(_RETURN_PROBE_S)
+            await asyncio.sleep(_FAILBACK_PROBE_S)
             first = await self._first_to_answer(self._current)
             if first is not None and first == before:
                 self._use(first)
             before = first
 
     async def close(self) -> None:
-        if self._returning:
-            self._returning.cancel()
+        if self._failback:
+            self._failback.cancel()
             with contextlib.suppress(asyncio.CancelledError):
-                await self._returning
+                await self._failback
         for channel in self._channels:
             channel.close()

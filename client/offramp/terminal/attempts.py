@@ -1,4 +1,4 @@
-"""Takes one task from place to place until it ends, and keeps its report up to date."""
+"""Tries a task at its chosen place and then at each fallback, and fills in its report."""
 
 import asyncio
 import time
@@ -22,7 +22,7 @@ def write_place(report: Report, place: Place | None) -> None:
     report.node = (place.node if place else None) or ""
 
 
-class Journey:
+class TaskAttempts:
     def __init__(self, decision: Decision, request: RunRequest, due_s: float, report: Report):
         self._decision = decision
         self._request = request
@@ -30,7 +30,7 @@ class Journey:
         self._report = report
         self._given_up: dict[Place, str] = {}
         request.priority = decision.priority
-        request.cpu_share = max(decision.cpu_share, wire.LEAST)
+        request.cpu_share = max(decision.cpu_share, wire.MIN_AMOUNT)
 
     async def run(self, nodes: NodeLinks, queue: LocalQueue, local: LocalFunction | None) -> Result:
         decision, report = self._decision, self._report
@@ -61,7 +61,7 @@ class Journey:
         return DeadlineMissed(f"{self._decision.service!r} missed its {deadline_s:.3g} s {where}")
 
     async def _on_node(self, place: Place, nodes: NodeLinks) -> bytes | None:
-        """None: try the next place."""
+        """The task's output, or None if the node refused it or failed and the next should try."""
         response = await nodes.send(place, self._request, self._due_s)
         if response.outcome == task_pb2.OUTCOME_ON_TIME:
             return response.output
