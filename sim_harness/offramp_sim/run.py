@@ -1,4 +1,4 @@
-"""Everything that decides the result of a run, but for the policy."""
+"""Everything that decides the result of a run, except the policy."""
 
 import hashlib
 from collections.abc import Callable, Mapping, Sequence
@@ -16,7 +16,7 @@ from offramp_sim.scenario.variations import changed
 from offramp_sim.traces.fields import checked_map
 from offramp_sim.traces.tasks import traced_speeds_hz
 from offramp_sim.traces.trace import Trace, read_trace
-from offramp_sim.workload.uplinks import Uplinks
+from offramp_sim.workload.uplinks import MeasuredUplinks
 
 
 @dataclass(frozen=True)
@@ -25,12 +25,12 @@ class Run:
     seed: int = 0
     trace: Trace | None = None  # replaces the scenario's arrivals, and runs to its own end
     placement: PlacementName = "policy"
-    # Read from the scenario's files when the run is made, so that it can travel without them.
-    uplinks: Uplinks | None = field(default=None, compare=False, repr=False)
+    # Read from the scenario's files when the run is made, so that a remote worker needs none.
+    uplinks: MeasuredUplinks | None = field(default=None, compare=False, repr=False)
 
     def __post_init__(self) -> None:
-        if not (self.uplinks and self.uplinks.are_of(self.scenario)):
-            measured = Uplinks(self.scenario) if self.scenario.links.files else None
+        if not (self.uplinks and self.uplinks.match(self.scenario)):
+            measured = MeasuredUplinks(self.scenario) if self.scenario.links.files else None
             object.__setattr__(self, "uplinks", measured)
 
     @property
@@ -56,7 +56,7 @@ class Run:
         return replace(self, seed=seed)
 
     def shortened(self, tasks: int) -> "Run":
-        """The start of this run, with about so many tasks at most."""
+        """The start of this run, cut to about `tasks` tasks if it has more."""
         if self.expected_tasks <= tasks:
             return self
         if self.trace:

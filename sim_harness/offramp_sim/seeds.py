@@ -1,4 +1,4 @@
-"""Ranges of seeds that never overlap, so that no figure comes from a run that was learnt from."""
+"""Ranges of seeds that never overlap, so that no policy is evaluated on a run it trained on."""
 
 USER_SEEDS = range(0, 2**32)  # what --seed takes, and what every published figure uses
 TUNING_SEEDS = range(2**32, 2**32 + 1000)

@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from offramp.cli import main
-from offramp_sim.evaluation.report import Report
+from offramp_sim.evaluation.report import HtmlReport
 from processes import daemon_process, offramp
 
 KEYS = {
@@ -138,7 +138,7 @@ def test_heavy_libraries_load_only_when_needed(code, absent):
 
 
 def test_users_text_stays_text_in_a_report(tmp_path):
-    text, report = "<script>$\\x$</script>", Report("<b>")
+    text, report = "<script>$\\x$</script>", HtmlReport("<b>")
     report.table([text], [[text]])
     report.bars({text: {text: 1.0}}, accented=[])
     report.write(tmp_path / "report.html")

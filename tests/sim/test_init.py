@@ -21,7 +21,7 @@ def folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
-def test_the_starters_are_valid_and_run():
+def test_the_scaffolded_files_are_valid_and_run():
     assert (call("init")[0], call("init config")[0]) == (0, 0)
     files = result("check scenario.toml offramp.toml d3qn iot")["files"]
     assert [file["kind"] for file in files.values()] == ["scenario", "config", "bundle", "scenario"]

@@ -19,14 +19,14 @@ from offramp_sim.scenario.model import BUILT_IN, Scenario, load_scenario
 from offramp_sim.scenario.site import site_nodes
 
 
-class _Verdict(NamedTuple):
+class _CheckResult(NamedTuple):
     kind: str | None = None
     summary: str | None = None
     warnings: list[str] = []
     error: str | None = None
 
 
-def _scenario(name: str) -> _Verdict:
+def _check_scenario(name: str) -> _CheckResult:
     scenario = Run(load_scenario(name)).scenario  # a run reads the files of measured links
     offered = {service for node in site_nodes(scenario, seed=0) for service in node.services}
     warnings = [
@@ -34,11 +34,11 @@ def _scenario(name: str) -> _Verdict:
         for service in scenario.services
         if service.name not in offered
     ]
-    return _Verdict("scenario", scenario.summary, warnings)
+    return _CheckResult("scenario", scenario.summary, warnings)
 
 
-def _config(name: str) -> _Verdict:
-    """As `serve` would see it here, but without opening a port or the decision log."""
+def _check_config(name: str) -> _CheckResult:
+    """Load it as `serve` would on this host, without opening a port or the decision log."""
     config = layered(None, Path(name), {})
     warnings = [f"{variable} overrides the file" for variable in set_variables()]
     try:
@@ -50,32 +50,32 @@ def _config(name: str) -> _Verdict:
         raise OfframpError("; ".join([f"{name}: {error}", *warnings])) from None
     if config.decision_log and not config.decision_log.parent.is_dir():
         warnings.append(f"decision_log: there is no folder {config.decision_log.parent}")
-    if nameless := [repr(node.name) for node in config.nodes if not node.address]:
-        warnings.append(f"terminals are told no address for {', '.join(nameless[:8])}")
+    if no_address := [repr(node.name) for node in config.nodes if not node.address]:
+        warnings.append(f"terminals are told no address for {', '.join(no_address[:8])}")
     summary = f"policy {config.policy} on {config.listen}, with {len(config.nodes)} listed nodes"
-    return _Verdict("config", summary, warnings)
+    return _CheckResult("config", summary, warnings)
 
 
-def _bundle(name: str) -> _Verdict:
+def _check_bundle(name: str) -> _CheckResult:
     bundle = Bundle.read(bundle_path(name))
-    named_bundle(bundle, name)  # it tries the model
-    about = bundle.metadata
-    return _Verdict(
-        "bundle", f"{about.kind}, revision {bundle.revision}, trained on {about.scenario}"
+    named_bundle(bundle, name)  # fails if the model does not run
+    metadata = bundle.metadata
+    return _CheckResult(
+        "bundle", f"{metadata.kind}, revision {bundle.revision}, trained on {metadata.scenario}"
     )
 
 
-def _verdict(name: str) -> _Verdict:
+def _check_file(name: str) -> _CheckResult:
     try:
         if name in SHIPPED or name.endswith(".onnx"):
-            return _bundle(name)
+            return _check_bundle(name)
         if name in BUILT_IN:
-            return _scenario(name)
+            return _check_scenario(name)
         keys = set(toml_files.read(Path(name)))
         is_scenario = len(keys & set(Scenario.model_fields)) > len(keys & set(Config.model_fields))
-        return _scenario(name) if is_scenario else _config(name)
+        return _check_scenario(name) if is_scenario else _check_config(name)
     except OfframpError as error:
-        return _Verdict(error=str(error))
+        return _CheckResult(error=str(error))
 
 
 def check(
@@ -83,11 +83,11 @@ def check(
     json: JsonFlag = False,
 ) -> None:
     """Validate scenarios, daemon configurations and bundles. If any is wrong, exit with 1."""
-    verdicts = {name: _verdict(name) for name in files}
+    results = {name: _check_file(name) for name in files}
     if json:
-        print_json({"files": {name: verdict._asdict() for name, verdict in verdicts.items()}})
+        print_json({"files": {name: result._asdict() for name, result in results.items()}})
     else:
-        for name, (kind, summary, warnings, error) in verdicts.items():
+        for name, (kind, summary, warnings, error) in results.items():
             if error:
                 for line in f"offramp: {error}".split("\n"):
                     note(line)
@@ -95,5 +95,5 @@ def check(
             print(printable(f"{name} is a valid {kind}: {summary}."), flush=True)
             for warning in warnings:
                 note(f"  Warning: {warning}.")
-    if any(verdict.error for verdict in verdicts.values()):
+    if any(result.error for result in results.values()):
         raise typer.Exit(1)

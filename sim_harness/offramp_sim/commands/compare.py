@@ -42,31 +42,33 @@ def compare(
     loaded = {spec: load_policy(spec) for spec in specs if spec != RECORDED}
     names = {spec: tuned(named, run).name for spec, named in loaded.items()}
     runs = [run.with_seed(run.seed + offset) for offset in range(seeds)]
-    repeats = [recorded.simulate_recorded(each) for each in runs if RECORDED in specs]
+    recorded_runs = [recorded.simulate_recorded(each) for each in runs if RECORDED in specs]
     results = {
         # Loaded anew for each run, since a user's policy may keep state.
         spec: [simulate(each, load_policy(names[spec]).policy) for each in runs]
         if spec in names
-        else [figures for figures, _ in repeats]
+        else [figures for figures, _ in recorded_runs]
         for spec in specs
     }
     counts = {
-        key: fmean(each[key] for _, each in repeats) for _, first in repeats[:1] for key in first
+        key: fmean(each[key] for _, each in recorded_runs)
+        for _, first in recorded_runs[:1]
+        for key in first
     }
     comparison = Comparison(results, baseline=specs[0])
-    least = interval([hindsight_drop_rate(each) for each in runs]) if bound else None
+    bound_rate = interval([hindsight_drop_rate(each) for each in runs]) if bound else None
     tunings = {spec: name for spec, name in names.items() if name != loaded[spec].name}
     if json:
         about = {"scenario": run.scenario.name, "seeds": [each.seed for each in runs]}
-        found = {"tuned": tunings, "bound": least and {"drop_rate": least.as_dict()}}
+        found = {"tuned": tunings, "bound": bound_rate and {"drop_rate": bound_rate.as_dict()}}
         print_json(about | comparison.as_dict() | found | {RECORDED: counts or None})
         return
     print(printable(f"{run.scenario.name}: means of {seeds} seeds, ± their 95% intervals"))
     print_table(*comparison.table())
     for name in tunings.values():
         print(f"Tuned: {name}")
-    if least:
-        print(f"Hindsight bound on the drop rate: {least.text()}")
+    if bound_rate:
+        print(f"Hindsight bound on the drop rate: {bound_rate.text()}")
     if seeds > 1 and all(each == figures[0] for figures in results.values() for each in figures):
         print("The seeds drew nothing, so the intervals say nothing of how other days would go.")
     if counts:

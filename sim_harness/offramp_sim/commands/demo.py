@@ -24,18 +24,18 @@ from offramp_controller.policies import load_policy
 from offramp_sim.engine.figures import Figures
 from offramp_sim.engine.simulation import simulate
 from offramp_sim.evaluation.comparison import Comparison
-from offramp_sim.evaluation.report import Report
+from offramp_sim.evaluation.report import HtmlReport
 from offramp_sim.evaluation.tuning import tuned
 from offramp_sim.replay.harness import replay
 from offramp_sim.run import Run
 from offramp_sim.scenario.model import load_scenario
 
 # Each bundle, its scenario, the tasks to replay, and its baselines, the strongest last.
-_SHOWN = {
+_DEMOS = {
     "d3qn": ("reference", 12_500, ("random", "least-loaded", "greedy", "lookahead")),
     "bilevel": ("iot-busy", 2400, ("softmax", "random", "local", "threshold")),
 }
-_WINDOW_TASKS = {
+_WINDOW_TASKS = {  # each task's priority and size in bytes
     "alarm": (0.9, 100e3),
     "video": (0.5, 800e3),
     "photo": (0.5, 300e3),
@@ -45,7 +45,7 @@ _WINDOW_TASKS = {
 
 @contextmanager
 def _daemon() -> Iterator[Callable[[], str]]:
-    """Start a daemon in a process of its own. Yields a call that waits for its address."""
+    """Start a daemon in a process of its own. Yields a function that waits for its address."""
     command = [sys.executable, "-P", "-m", "offramp", "serve", "--clock", "replay"]
     command += ["--listen", "127.0.0.1:0", "--metrics", "off"]
     unconfigured = {
@@ -108,7 +108,9 @@ def _one_window(target: str) -> list[list[str]]:
     ]
 
 
-def _show(report: Report, title: str, text: str, header: list[str], rows: list[list[str]]) -> None:
+def _show(
+    report: HtmlReport, title: str, text: str, header: list[str], rows: list[list[str]]
+) -> None:
     print(f"\n{title}\n{text}\n")
     print_table(header, rows)
     report.heading(title)
@@ -120,10 +122,10 @@ def demo(
     out: Annotated[Path, typer.Option(help="The report.")] = Path("offramp-demo.html"),
 ) -> None:
     """Serve the shipped policies, replay terminals against them, and write a report."""
-    report = Report("Offramp demo")
+    report = HtmlReport("Offramp demo")
     note("Starting a daemon and simulating the baselines. The first run compiles for a minute.")
     with _daemon() as address:
-        for bundle, (scenario, tasks, baselines) in _SHOWN.items():
+        for bundle, (scenario, tasks, baselines) in _DEMOS.items():
             run = Run(load_scenario(scenario)).shortened(tasks)
             results: dict[str, list[Figures]] = {
                 name: [simulate(run, tuned(load_policy(name), run).policy)] for name in baselines

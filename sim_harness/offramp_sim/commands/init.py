@@ -12,9 +12,9 @@ from offramp.files import write_atomically
 from offramp.output import note, printable
 from offramp_controller import toml_files
 from offramp_sim.commands.options import Deadlines, DecimalMark, Map, TraceFile, parse_deadlines
-from offramp_sim.scaffold.derive import LIKELY_COLUMNS, Derived
-from offramp_sim.scaffold.survey import Survey
-from offramp_sim.scaffold.texts import EXAMPLE_SITE, config_text, scenario_text
+from offramp_sim.scaffold.derive import LIKELY_COLUMNS, DerivedScenario
+from offramp_sim.scaffold.log_profile import LogProfile
+from offramp_sim.scaffold.templates import EXAMPLE_SITE, config_text, scenario_text
 from offramp_sim.scenario.model import Scenario, TraceFormat, load_scenario
 from offramp_sim.traces.fields import parse_map
 from offramp_sim.traces.request_log import read_log
@@ -22,13 +22,15 @@ from offramp_sim.traces.request_log import read_log
 _FILES = {"scenario": Path("scenario.toml"), "config": Path("offramp.toml")}
 
 
-def _derive(path: Path, form: TraceFormat, given: dict[str, str], deadlines: list[str]) -> Derived:
-    log = read_log(path, form, given, LIKELY_COLUMNS)
+def _derive(
+    path: Path, trace_format: TraceFormat, given: dict[str, str], deadlines: list[str]
+) -> DerivedScenario:
+    log = read_log(path, trace_format, given, LIKELY_COLUMNS)
     log.check_duration()
     for line in log.notes:
         note(line)
-    survey = Survey(log)
-    return Derived(log, survey, given, parse_deadlines(deadlines, survey.services))
+    profile = LogProfile(log)
+    return DerivedScenario(log, profile, given, parse_deadlines(deadlines, profile.services))
 
 
 def init(
@@ -59,14 +61,14 @@ def init(
             raise OfframpError(f"{out} exists; give another --out, or --force to replace it")
     site, guesses, guessed = EXAMPLE_SITE, [], set()
     if trace:
-        form = TraceFormat(decimal_mark=decimal_mark)
-        derived = _derive(trace, form, parse_map(map_ or []), deadline or [])
+        trace_format = TraceFormat(decimal_mark=decimal_mark)
+        derived = _derive(trace, trace_format, parse_map(map_ or []), deadline or [])
         site, guesses, guessed = derived.site, derived.guesses, derived.guessed
     text = scenario_text(site, guessed)
-    made = toml_files.validate(Scenario, tomllib.loads(text), f"the site in {trace}")
-    made = load_scenario(scenario) if scenario else made
-    write_atomically(out, text if kind == "scenario" else config_text(made, guessed))
-    print(printable(f"Wrote {out}: {made.summary}."))
+    parsed = toml_files.validate(Scenario, tomllib.loads(text), f"the site in {trace}")
+    parsed = load_scenario(scenario) if scenario else parsed
+    write_atomically(out, text if kind == "scenario" else config_text(parsed, guessed))
+    print(printable(f"Wrote {out}: {parsed.summary}."))
     if guesses:
         print("Guessed, for you to check:", *(f"- {printable(g)}" for g in guesses), sep="\n")
     command = ["serve", "--config"] if kind == "config" else ["compare", "--scenario"]

@@ -23,7 +23,7 @@ from offramp_sim.replay.metrics import Seen
 from offramp_sim.run import Run
 
 
-def _remark_on(replayed: harness.Replayed) -> None:
+def _print_notes(replayed: harness.Replayed) -> None:
     if replayed.counts_agree:
         note("The daemon's counts of outcomes equal the harness's.")
     else:
@@ -82,7 +82,7 @@ def replay(
         replayed = harness.replay(
             run, target, None if lockstep else speed or 1.0, seen, credentials
         )
-    _remark_on(replayed)
+    _print_notes(replayed)
     values = result(run, replayed.policy, replayed.policy_revision, replayed.figures) | {
         "daemon_outcomes": replayed.daemon_outcomes,
         "timing": replayed.timing and asdict(replayed.timing),

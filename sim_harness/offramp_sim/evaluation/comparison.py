@@ -31,6 +31,10 @@ class Interval(NamedTuple):
         low, high = self.mean - self.half_width, self.mean + self.half_width
         return {"mean": self.mean, "low": low, "high": high}
 
+    def percent_of(self, whole: float) -> "Interval":
+        scale = 100 / (abs(whole) or 1.0)
+        return Interval(scale * self.mean, scale * (self.half_width or 0.0))
+
     def text(self, form: str = ".3f") -> str:
         spread = "" if self.half_width is None else f" ± {self.half_width:{form.lstrip('+')}}"
         return f"{self.mean:{form}}{spread}"

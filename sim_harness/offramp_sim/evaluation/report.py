@@ -1,4 +1,4 @@
-"""A report as one HTML file that needs nothing else. All text is escaped."""
+"""A report as one self-contained HTML file. All text is escaped."""
 
 import io
 from collections.abc import Iterable, Mapping, Sequence
@@ -27,13 +27,13 @@ _ACCENT, _PLAIN = "#1f6feb", "#9aa4b2"
 
 
 def plain_text() -> AbstractContextManager[None]:
-    """Within it, matplotlib reads no label as mathematics, and one figure gives one SVG."""
+    """Settings under which matplotlib parses no label as TeX, and writes reproducible SVG."""
     import matplotlib
 
     return matplotlib.rc_context({"text.parse_math": False, "svg.hashsalt": "offramp"})
 
 
-class Report:
+class HtmlReport:
     def __init__(self, title: str) -> None:
         self._title = escape(title)
         self._parts = [f"<h1>{self._title}</h1>"]

@@ -1,4 +1,4 @@
-"""Tunes a rule's parameters for the lowest cost in one scenario, on seeds of its own."""
+"""Tunes a rule's parameters for the lowest cost in one scenario, on seeds kept for tuning."""
 
 import json
 from collections.abc import Callable
@@ -18,13 +18,13 @@ from offramp_sim.run import Run
 from offramp_sim.seeds import TUNING_SEEDS
 
 _SEEDS = 3
-_TASKS = 5000  # for each seed, or more if that is under `_DEADLINES`
-_DEADLINES = 12
+_TASKS = 5000  # for each seed
+_MIN_DEADLINES = 12  # a run also lasts at least this many mean deadlines
 _TRIALS = 90
 
 
 def _search(cost: Callable[[Array], float], start: Array, steps: Array, bounds: Array) -> Array:
-    """Nelder and Mead's method, started again from its best point with half the steps."""
+    """Nelder-Mead, restarted once from its best point with half the steps."""
     from scipy.optimize import minimize
 
     best = start
@@ -38,9 +38,9 @@ def _search(cost: Callable[[Array], float], start: Array, steps: Array, bounds: 
 
 def _tune(rule: Rule, run: Run) -> dict[str, float]:
     scenario = run.scenario
-    tasks = scenario.arrivals.rate_per_s * scenario.tasks.deadline_s.expected * _DEADLINES
+    tasks = scenario.arrivals.rate_per_s * scenario.tasks.deadline_s.expected * _MIN_DEADLINES
     short = run.shortened(max(_TASKS, int(tasks)))
-    # A trace or a schedule of events is tuned on whole, since its start is not like its rest.
+    # The start of a trace or of a schedule of events is not typical of it, so use a longer run.
     if run.trace or scenario.events or any(node.joins_at_s for node in scenario.nodes):
         short = run.shortened(50_000)
     seeds = max(1, min(round(_SEEDS * _TASKS / short.expected_tasks), 10))
@@ -48,7 +48,7 @@ def _tune(rule: Rule, run: Run) -> dict[str, float]:
         seeds = max(seeds, _SEEDS)
     runs = [short.with_seed(seed) for seed in TUNING_SEEDS[:seeds]]
     if run.trace and seeds > 1 and simulate(runs[0], rule) == simulate(runs[1], rule):
-        runs = runs[:1]  # the trace leaves nothing to chance
+        runs = runs[:1]  # with this trace, the seed changes nothing
 
     def parameters(values: Array) -> dict[str, float]:
         return {key: round(float(v), 3) for key, v in zip(rule.tunable, values, strict=True)}

@@ -10,8 +10,8 @@ from offramp import units
 from offramp.errors import OfframpError
 from offramp_controller.arrays import Array
 from offramp_controller.core import limits
-from offramp_sim.scaffold.commented import with_unit
-from offramp_sim.scaffold.survey import Survey, means
+from offramp_sim.scaffold.commented_toml import with_unit
+from offramp_sim.scaffold.log_profile import LogProfile, group_means
 from offramp_sim.traces.request_log import RequestLog
 from offramp_sim.traces.tasks import LOCAL_WORD, OTHER_WORD, declared_cycles, work_field
 
@@ -36,27 +36,27 @@ _NODE_HZ, _TERMINAL_HZ, _UPLINK_BITS_PER_S = 3e9, 1e9, 100e6
 _SIZE_BYTES, _WORK_CYCLES = 100e3, 100e6
 _NODES, _TERMINALS = 3, 10
 _BUSY_SHARE = 0.8
-_MOST_SLOTS = 1e6
+_MAX_SLOTS = 1e6
 
 
 def _rounded(value: float, digits: int = 3) -> float:
     return float(f"{value:.{digits}g}")
 
 
-def _spread(values: Array, least: float) -> float | dict[str, float]:
-    """A number if the values are all alike, or else a log-normal with their mean."""
+def _distribution(values: Array, least: float) -> float | dict[str, float]:
+    """A number if the values hardly vary, or else a log-normal with their mean."""
     values = np.maximum(values, least)
     sigma = round(float(np.log(values).std()), 2)
     return {"mean": _rounded(values.mean()), "sigma": sigma} if sigma else _rounded(values[0], 6)
 
 
-class Derived:
-    """`site` holds the scenario's keys. `guesses` are for the user, and `guessed` their keys."""
+class DerivedScenario:
+    """`site` is the scenario's data. `guesses` explain each guess, and `guessed` has their keys."""
 
     def __init__(
         self,
         log: RequestLog,
-        survey: Survey,
+        profile: LogProfile,
         given: Mapping[str, str],
         deadlines_s: Mapping[str, float],
     ) -> None:
@@ -64,9 +64,9 @@ class Derived:
             raise OfframpError(f"{log.path} needs rows at different times, to give a rate")
         self.guesses: list[str] = []
         self.guessed: set[str] = set()
-        self._log, self._survey, self._given = log, survey, given
+        self._log, self._profile, self._given = log, profile, given
         self._work_field = work_field(log, given)
-        self.names_nodes = bool(survey.nodes)
+        self.names_nodes = bool(profile.nodes)
         self.site = self._site(deadlines_s)
 
     def _guess(self, text: str, *keys: str) -> None:
@@ -74,7 +74,7 @@ class Derived:
         self.guessed.update(keys)
 
     def _columns(self) -> dict[str, str]:
-        """The map that lets the scenario read this log."""
+        """The scenario's `trace.map`: the column of each field in this log."""
         log, columns = self._log, dict(self._given)
         for field, source in log.sources.items():
             if field not in columns and not log.has_own_name(field):
@@ -88,21 +88,21 @@ class Derived:
         return columns
 
     def _sizes(self) -> Array:
-        if "size" in self._survey.sample:
-            return self._survey.sample["size"]
+        if "size" in self._profile.sample:
+            return self._profile.sample["size"]
         self._guess(f"Tasks are {with_unit(_SIZE_BYTES, units.SIZE)}.", "tasks.size_bytes")
-        return np.full(len(self._survey.sample["time"]), _SIZE_BYTES)
+        return np.full(len(self._profile.sample["time"]), _SIZE_BYTES)
 
     def _work_and_speeds(self) -> tuple[Array, Array]:
         """The work of the sample's tasks, and the speed of each place."""
-        survey, field, usual = self._survey, self._work_field, with_unit(_NODE_HZ, units.SPEED)
-        sample = survey.sample
+        profile, field, usual = self._profile, self._work_field, with_unit(_NODE_HZ, units.SPEED)
+        sample = profile.sample
         if field == "run_time":
             self._guess(
                 f"The middle node runs at {usual}, and run times give the rest. "
                 "Any other figure would change only the unit of work."
             )
-            speeds_hz = np.array([_rounded(_NODE_HZ * s) for s in survey.relative_speeds()])
+            speeds_hz = np.array([_rounded(_NODE_HZ * s) for s in profile.relative_speeds()])
             return np.maximum(sample[field] * speeds_hz[sample["node"]], 1.0), speeds_hz
         if field:
             work = declared_cycles(sample, field)
@@ -110,26 +110,26 @@ class Derived:
             work = np.full(len(sample["time"]), _WORK_CYCLES)
             self._guess(f"Tasks take {with_unit(_WORK_CYCLES, units.WORK)}.", "tasks.work_cycles")
         if "run_time" in sample:
-            return work, np.array([_rounded(hz) for hz in survey.measured_speeds_hz(work)])
+            return work, np.array([_rounded(hz) for hz in profile.measured_speeds_hz(work)])
         needed_hz = 3 * np.median(work / sample["deadline"]) if "deadline" in sample else 0.0
-        speeds_hz = np.full(len(survey.places), _rounded(max(_NODE_HZ, needed_hz), 2))
+        speeds_hz = np.full(len(profile.places), _rounded(max(_NODE_HZ, needed_hz), 2))
         text = f"Nodes run at {with_unit(speeds_hz[0], units.SPEED)}; the log has no run times."
         self._guess(text, "nodes.speed_hz")
         return work, speeds_hz
 
     def _services(self, times_s: Array, deadlines_s: Mapping[str, float]) -> list[dict[str, Any]]:
         """`times_s` are what the sample's tasks would take on an idle node."""
-        survey, services, guessed = self._survey, [], []
-        for index, name in enumerate(survey.services):
-            own = survey.sample["service"] == index
+        profile, services, guessed = self._profile, [], []
+        for index, name in enumerate(profile.services):
+            own = profile.sample["service"] == index
             deadline_s: Any = deadlines_s.get(name)
-            if deadline_s is None and "deadline" in survey.sample:
-                deadline_s = _spread(survey.sample["deadline"][own], 1e-9)
+            if deadline_s is None and "deadline" in profile.sample:
+                deadline_s = _distribution(profile.sample["deadline"][own], 1e-9)
             elif deadline_s is None:
                 deadline_s = _rounded(2 * np.quantile(times_s[own], 0.95), 2)
                 guessed.append(f"{name} {with_unit(deadline_s, units.TIME)}")
                 self.guessed.add(f"services[{index}].deadline_s")
-            share = _rounded(survey.counts[index].sum() / len(self._log))
+            share = _rounded(profile.counts[index].sum() / len(self._log))
             services.append({"name": name, "popularity": share, "deadline_s": deadline_s})
         if guessed:
             self._guess(
@@ -140,8 +140,10 @@ class Derived:
         return services
 
     def _nodes(self, work: Array, speeds_hz: Array) -> list[dict[str, Any]]:
-        survey = self._survey
-        cycles = survey.counts.sum(axis=0) * means(survey.sample["node"], work, len(survey.places))
+        profile = self._profile
+        cycles = profile.counts.sum(axis=0) * group_means(
+            profile.sample["node"], work, len(profile.places)
+        )
 
         def node(speed_hz: float, cycles: float) -> dict[str, Any]:
             cores = math.ceil(cycles / speed_hz / self._log.duration_s / _BUSY_SHARE)
@@ -151,33 +153,33 @@ class Derived:
             f"Each node has the fewest cores that keep it under {_BUSY_SHARE:.0%} busy.",
             "nodes.cores",
         )
-        habits = {"discipline": "fifo", "cancels_running": False}
+        defaults = {"discipline": "fifo", "cancels_running": False}
         self._guess(
             "Nodes serve in order of arrival, finish what they start, and have no queue limit.",
-            *(f"nodes.{key}" for key in habits),
+            *(f"nodes.{key}" for key in defaults),
         )
-        if not survey.nodes:
+        if not profile.nodes:
             self._guess(f"There are {_NODES} like nodes; the log names none.", "nodes.count")
             alike = node(speeds_hz.max(), cycles.sum() / _NODES)
-            return [{"name": "node", "count": _NODES} | alike | habits]
+            return [{"name": "node", "count": _NODES} | alike | defaults]
         self._guess("Each node offers only the services that it ran.", "nodes.services")
-        names = np.array(survey.services, object)
+        names = np.array(profile.services, object)
         return [
-            {"name": survey.places[place]}
+            {"name": profile.places[place]}
             | node(speeds_hz[place], cycles[place])
-            | {"services": names[survey.counts[:, place] > 0].tolist()}
-            | habits
-            for place in survey.nodes
+            | {"services": names[profile.counts[:, place] > 0].tolist()}
+            | defaults
+            for place in profile.nodes
         ]
 
     def _terminals(self, speeds_hz: Array) -> dict[str, Any]:
-        survey, names = self._survey, self._log.names.get("terminal")
+        profile, names = self._profile, self._log.names.get("terminal")
         if not names:
             self._guess(f"There are {_TERMINALS} terminals; the log names none.", "terminals.count")
         group = {"count": min(len(names.first_rows), 100_000) if names else _TERMINALS}
-        if survey.local is not None and "run_time" in survey.sample:
-            return group | {"speed_hz": speeds_hz[survey.local], "cpu": "shares"}
-        if survey.local is None and survey.nodes:
+        if profile.local is not None and "run_time" in profile.sample:
+            return group | {"speed_hz": speeds_hz[profile.local], "cpu": "shares"}
+        if profile.local is None and profile.nodes:
             self._guess("Terminals cannot run tasks, since none did.", "terminals.cpu")
             return group | {"speed_hz": _TERMINAL_HZ, "cpu": "none"}
         text = f"Terminals can run tasks, at {with_unit(_TERMINAL_HZ, units.SPEED)}."
@@ -185,38 +187,38 @@ class Derived:
         return group | {"speed_hz": _TERMINAL_HZ, "cpu": "shares"}
 
     def _uplink_bits_per_s(self) -> float:
-        if (rates := self._survey.sample.get("uplink")) is not None and rates.any():
+        if (rates := self._profile.sample.get("uplink")) is not None and rates.any():
             return _rounded(rates.mean())
         usual = with_unit(_UPLINK_BITS_PER_S, units.BIT_RATE)
         self._guess(f"Uplinks carry {usual}.", "links.uplink_bits_per_s")
         return _UPLINK_BITS_PER_S
 
     def _site(self, deadlines_s: Mapping[str, float]) -> dict[str, Any]:
-        log, survey = self._log, self._survey
-        reading: dict[str, Any] = {"map": self._columns(), "decimal_mark": log.form.decimal_mark}
+        log, profile = self._log, self._profile
+        trace_keys: dict[str, Any] = {"map": self._columns(), "decimal_mark": log.form.decimal_mark}
         sizes, (work, speeds_hz) = self._sizes(), self._work_and_speeds()
-        uplink, usual_hz = self._uplink_bits_per_s(), np.median(speeds_hz[survey.nodes or [0]])
-        services = self._services(8 * sizes / uplink + work / usual_hz, deadlines_s)
+        uplink, median_hz = self._uplink_bits_per_s(), np.median(speeds_hz[profile.nodes or [0]])
+        services = self._services(8 * sizes / uplink + work / median_hz, deadlines_s)
         if deadlines_s and "deadline" in log.fields:
             if len(deadlines_s) < len(services):
                 raise OfframpError(
                     f"{log.path} has deadlines; give --deadline for every service, or for none"
                 )
-            reading["map"]["deadline"] = ""
+            trace_keys["map"]["deadline"] = ""
         if self._work_field == "run_time":
-            reading["speeds_hz"] = {survey.places[i]: speeds_hz[i] for i in survey.nodes}
-            reading["speeds_hz"][OTHER_WORD] = _rounded(usual_hz)
-            if survey.local is not None:
-                reading["speeds_hz"][LOCAL_WORD] = speeds_hz[survey.local]
+            trace_keys["speeds_hz"] = {profile.places[i]: speeds_hz[i] for i in profile.nodes}
+            trace_keys["speeds_hz"][OTHER_WORD] = _rounded(median_hz)
+            if profile.local is not None:
+                trace_keys["speeds_hz"][LOCAL_WORD] = speeds_hz[profile.local]
         each_s = [(s["popularity"], s["deadline_s"]) for s in services]
         mean_s = sum(share * (d["mean"] if isinstance(d, dict) else d) for share, d in each_s)
         site = {
             "duration_s": _rounded(min(log.duration_s, 600.0)),
-            "slot_s": _rounded(max(0.1, log.duration_s / _MOST_SLOTS), 1),
+            "slot_s": _rounded(max(0.1, log.duration_s / _MAX_SLOTS), 1),
             "arrivals": {"rate_per_s": _rounded((len(log) - 1) / log.duration_s)},
             "tasks": {
-                "size_bytes": _spread(sizes, 1.0),
-                "work_cycles": _spread(work, 1e-9),
+                "size_bytes": _distribution(sizes, 1.0),
+                "work_cycles": _distribution(work, 1e-9),
                 "deadline_s": _rounded(mean_s),
             },
             "services": services,
@@ -224,5 +226,5 @@ class Derived:
             "terminals": [self._terminals(speeds_hz)],
             "nodes": self._nodes(work, speeds_hz),
         }
-        reading = {key: value for key, value in reading.items() if value}
-        return site | ({"trace": reading} if reading else {})
+        trace_keys = {key: value for key, value in trace_keys.items() if value}
+        return site | ({"trace": trace_keys} if trace_keys else {})

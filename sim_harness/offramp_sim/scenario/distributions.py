@@ -65,10 +65,6 @@ class Distribution(Model):
             return low + self.step * random.integers(self.steps, size=count)
         return low + (high - low) * random.random(count)
 
-    def scaled(self, factor: float) -> "Distribution":
-        values = {k: v * factor for k, v in self if v is not None and k != "sigma"}
-        return self.model_copy(update=values)
-
 
 def unit_lognormal(random: np.random.Generator, sigma: float, count: int) -> Array:
     """exp(σZ − σ²/2), whose mean is 1."""

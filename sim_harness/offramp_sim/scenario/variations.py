@@ -25,7 +25,7 @@ def changed(scenario: Scenario, **changes: Any) -> Scenario:
 
 
 def with_nodes(scenario: Scenario, count: int) -> Scenario:
-    """Repeat the scenario's nodes in turn, and draw their services anew."""
+    """Cycle through the scenario's nodes to make `count`, and draw their services again."""
     pattern = scenario.each_node
     nodes = [
         pattern[i % len(pattern)].model_copy(update={"name": None} if i >= len(pattern) else {})
@@ -52,7 +52,7 @@ def with_copies(scenario: Scenario, names: Sequence[str]) -> Scenario:
 
 
 def with_deadlines(scenario: Scenario, deadlines_s: Mapping[str, float]) -> Scenario:
-    """With these deadlines, by service. The mean in `tasks` follows."""
+    """With these deadlines, by service. `tasks.deadline_s` becomes their weighted mean."""
     services = [
         service.model_dump() | {"deadline_s": deadlines_s.get(service.name, service.deadline_s)}
         for service in scenario.services
@@ -94,7 +94,7 @@ def _slow(value: Any, key: str, factor: float) -> Any:
 
 
 def slowed(scenario: Scenario, factor: float) -> Scenario:
-    """The same world with every time `factor` times as long, and the same energies."""
+    """The same scenario with every time `factor` times as long, and the same energies."""
     data = _slow(scenario.model_dump(), "", factor)
     data["priority"]["levels"] = scenario.priority.levels  # its keys are names, not units
     data["trace"] = scenario.trace

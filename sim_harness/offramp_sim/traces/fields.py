@@ -12,7 +12,7 @@ from offramp_sim.traces.tables.dates import DAY_ORDERS
 from offramp_sim.traces.tables.table import column_key
 
 
-class Numeric(NamedTuple):
+class NumericField(NamedTuple):
     dimension: units.Dimension | None
     low: float
     high: float
@@ -23,26 +23,28 @@ _PER_BIT = units.WORK_PER_SIZE._replace(
     units={name: Fraction(size) / 8 for name, size in units.WORK_PER_SIZE.units.items()}
 )
 NUMERIC = {
-    "time": Numeric(units.TIME, -1e24, 1e24, "a finite time"),  # in microseconds
-    "size": Numeric(units.SIZE, 0.0, 1e15, "a size from 0 to 1e15 bytes"),
-    "work": Numeric(units.WORK, 1e-9, 1e18, "work above 0 and at most 1e18 cycles"),
-    "run_time": Numeric(units.TIME, 0.0, 1e6, "a time from 0 to 1e6 s"),
-    "cycles_per_byte": Numeric(units.WORK_PER_SIZE, 1e-9, 1e9, "cycles above 0 and at most 1e9"),
-    "cycles_per_bit": Numeric(_PER_BIT, 1e-9, 1e9, "cycles above 0 and at most 1e9"),
-    "deadline": Numeric(units.TIME, 1e-9, 1e9, "a deadline above 0 and at most 1e9 s"),
-    "priority": Numeric(None, 0.0, 1.0, "a priority from 0 to 1"),
-    "uplink": Numeric(units.BIT_RATE, 0.0, 1e15, "a rate from 0 to 1e15 bit/s"),
+    "time": NumericField(units.TIME, -1e24, 1e24, "a finite time"),  # in microseconds
+    "size": NumericField(units.SIZE, 0.0, 1e15, "a size from 0 to 1e15 bytes"),
+    "work": NumericField(units.WORK, 1e-9, 1e18, "work above 0 and at most 1e18 cycles"),
+    "run_time": NumericField(units.TIME, 0.0, 1e6, "a time from 0 to 1e6 s"),
+    "cycles_per_byte": NumericField(
+        units.WORK_PER_SIZE, 1e-9, 1e9, "cycles above 0 and at most 1e9"
+    ),
+    "cycles_per_bit": NumericField(_PER_BIT, 1e-9, 1e9, "cycles above 0 and at most 1e9"),
+    "deadline": NumericField(units.TIME, 1e-9, 1e9, "a deadline above 0 and at most 1e9 s"),
+    "priority": NumericField(None, 0.0, 1.0, "a priority from 0 to 1"),
+    "uplink": NumericField(units.BIT_RATE, 0.0, 1e15, "a rate from 0 to 1e15 bit/s"),
 }
 NAMED = ("service", "terminal", "node")
-FIELDS = (*NUMERIC, *NAMED, "date")  # the last goes with times of day
+FIELDS = (*NUMERIC, *NAMED, "date")  # `date` completes a time that has no day
 
 _BRACKETED = re.compile(r"(.+?)\s*[(\[]\s*(?:in )?(.*?)\s*[)\]]")
 
 
-class Source(NamedTuple):
+class ColumnSource(NamedTuple):
     """A field's column."""
 
-    place: int
+    position: int
     scale: Fraction | None = None  # None: nothing names a unit
     unit: str = ""  # as it was written
 
@@ -101,7 +103,7 @@ def _split_header(field: str, name: str) -> tuple[str, str]:
     return name, ""
 
 
-def _places(field: str, column: str, header: Sequence[str]) -> list[int]:
+def _positions(field: str, column: str, header: Sequence[str]) -> list[int]:
     """The columns of that name in any letter case, or else those of that name and a unit."""
     for names in (header, [_split_header(field, name)[0] for name in header]):
         if found := [i for i, name in enumerate(names) if column_key(name) == column_key(column)]:
@@ -116,41 +118,43 @@ def _split_spec(spec: str, header: Sequence[str]) -> tuple[str, str]:
 
 def names_column(field: str, spec: str, name: str) -> bool:
     """Whether `spec`, a `COLUMN[:UNIT]`, means a column of this name."""
-    return bool(spec and _places(field, _split_spec(spec, [name])[0], [name]))
+    return bool(spec and _positions(field, _split_spec(spec, [name])[0], [name]))
 
 
-def _source(field: str, spec: str, header: Sequence[str], chosen: bool) -> Source | None:
-    """Among like names, a user has `chosen` the exact one. ValueError says what is wrong."""
+def _source(field: str, spec: str, header: Sequence[str], chosen: bool) -> ColumnSource | None:
+    """Find the column, or raise ValueError. If the user has `chosen` it, an exact name wins."""
     column, given = _split_spec(spec, header)
-    places = _places(field, column, header)
-    if not places:
+    positions = _positions(field, column, header)
+    if not positions:
         return None
     if chosen:
-        places = [place for place in places if header[place] == column] or places
-    if len(places) > 1:
-        names = " and ".join(repr(header[place]) for place in places)
+        positions = [position for position in positions if header[position] == column] or positions
+    if len(positions) > 1:
+        names = " and ".join(repr(header[position]) for position in positions)
         raise ValueError(f"several columns could hold the {field}: {names}")
-    name = header[places[0]]
+    name = header[positions[0]]
     unit = given or (_split_header(field, name)[1] if field in NUMERIC else "")
     try:
-        return Source(places[0], _scale(field, unit, any_case=not given) if unit else None, unit)
+        return ColumnSource(
+            positions[0], _scale(field, unit, any_case=not given) if unit else None, unit
+        )
     except ValueError as error:
         if field == "time" and not given:  # as in `Time (UTC)`
-            return Source(places[0])
-        way_out = "" if given else f"; give one, as in --map '{field}={name}:1'"
-        raise ValueError(f"column {name!r} has the unit {unit!r}; {error}{way_out}") from None
+            return ColumnSource(positions[0])
+        hint = "" if given else f"; give one, as in --map '{field}={name}:1'"
+        raise ValueError(f"column {name!r} has the unit {unit!r}; {error}{hint}") from None
 
 
 def find_sources(
-    header: Sequence[str], given: Mapping[str, str], usual: Mapping[str, Collection[str]]
-) -> dict[str, Source]:
-    """`given` columns must be there. Any other field takes the first that is there of its `usual`
-    ones and its own name, unless another field has it. ValueError names the cause."""
-    sources: dict[str, Source] = {}
+    header: Sequence[str], given: Mapping[str, str], candidates: Mapping[str, Collection[str]]
+) -> dict[str, ColumnSource]:
+    """Each field's column, or ValueError. The `given` columns must exist. Any other field takes
+    the first unused column that matches one of its `candidates`, or else its own name."""
+    sources: dict[str, ColumnSource] = {}
     for field in sorted(FIELDS, key=lambda field: field not in given):
-        taken = set() if field in given else {source.place for source in sources.values()}
-        free = ["" if place in taken else name for place, name in enumerate(header)]
-        specs = [given[field]] if field in given else [*usual.get(field, ()), field]
+        taken = set() if field in given else {source.position for source in sources.values()}
+        free = ["" if position in taken else name for position, name in enumerate(header)]
+        specs = [given[field]] if field in given else [*candidates.get(field, ()), field]
         for spec in specs:
             if not spec:
                 break

@@ -1,4 +1,4 @@
-"""A request log as its file has it: checked, in plain units, and sorted in bounded memory."""
+"""Reads a request log: checks its rows, converts units, and sorts by time in bounded memory."""
 
 from collections.abc import Collection, Iterator, Mapping
 from fractions import Fraction
@@ -21,11 +21,11 @@ from offramp_sim.traces.tables.table import Block, CellError, Table, as_text, co
 from offramp_sim.traces.tables.times import TimeColumn
 
 _MARKS = {name: mark for mark, name in MARK_NAMES.items()}
-_MIXER = np.uint64(0x9E3779B97F4A7C15)
+_HASH_MULTIPLIER = np.uint64(0x9E3779B97F4A7C15)
 
 
 class RequestLog:
-    """One reading of a table. `learnt` is what earlier readings found out: each field's decimal
+    """One pass over a table. `detected` is what earlier passes found out: each field's decimal
     mark, and under `date` the order of day and month."""
 
     def __init__(
@@ -33,34 +33,36 @@ class RequestLog:
         table: Table,
         form: TraceFormat,
         given: Mapping[str, str],
-        usual: Mapping[str, Collection[str]],
-        learnt: Mapping[str, str],
+        candidates: Mapping[str, Collection[str]],
+        detected: Mapping[str, str],
     ) -> None:
         self.path, self.header, self.form = table.path, table.header, form
         self.is_decision_log = isinstance(table, DecisionTable)
         self._table, self._given = table, given
         self._keep_ties = self.is_decision_log or form.ties == "file"
         try:
-            self.sources = find_sources(table.header, given, {} if self.is_decision_log else usual)
+            self.sources = find_sources(
+                table.header, given, {} if self.is_decision_log else candidates
+            )
         except ValueError as error:
             raise OfframpError(f"{self.path}: {error}") from None
         self.fields = [field for field in self.sources if field != "date"]
         time, mark = self.sources["time"], _MARKS.get(form.decimal_mark or "")
-        order = time.unit if time.unit in DAY_ORDERS else learnt.get("date")
-        self.times = TimeColumn(time.scale, order, learnt.get("time", mark))
+        order = time.unit if time.unit in DAY_ORDERS else detected.get("date")
+        self.times = TimeColumn(time.scale, order, detected.get("time", mark))
         self._numbers = {"time": self.times.numbers} | {
             field: NumberColumn(
-                NUMERIC[field].dimension, source.scale or Fraction(1), learnt.get(field, mark)
+                NUMERIC[field].dimension, source.scale or Fraction(1), detected.get(field, mark)
             )
             for field, source in self.sources.items()
             if field in NUMERIC and field != "time"
         }
         self.names = {f: NameColumn(may_be_blank=f == "node") for f in NAMED if f in self.sources}
-        # Complex keys sort by their real part, which is the time, and then by the other.
+        # Complex keys sort by their real part, which is the time, and then by the imaginary part.
         fields = [(field, float) for field in self.fields[1:]]
         self._dtype = np.dtype([("key", complex), *fields])
         self._sorter = Sorter(self._dtype)
-        for block in table.blocks([source.place for source in self.sources.values()]):
+        for block in table.blocks([source.position for source in self.sources.values()]):
             self._add(block)
         if not len(self):
             raise OfframpError(f"{self.path} has a header and no rows")
@@ -73,7 +75,7 @@ class RequestLog:
         return (self.times.latest[0] - self.times.earliest[0]) / 1e6
 
     def check_duration(self) -> None:
-        """Over a year is one wrong time, or a wrong unit."""
+        """A log that spans over a year has a wrong time in it, or a wrong unit."""
         if (days := self.duration_s / 86_400) > 366:
             raise self.error(
                 "time",
@@ -83,7 +85,7 @@ class RequestLog:
             )
 
     def column(self, field: str) -> str:
-        return self.header[self.sources[field].place]
+        return self.header[self.sources[field].position]
 
     def has_own_name(self, field: str) -> bool:
         return names_column(field, field, self.column(field))
@@ -118,13 +120,13 @@ class RequestLog:
             values = rows[field] = self._read(field, cells[field], block)
             names = self.names.get(field)
             bits = names.hashes(values) if names else values.astype(np.float32).view(np.uint32)
-            content = (content ^ (content >> np.uint64(29)) ^ bits) * _MIXER
+            content = (content ^ (content >> np.uint64(29)) ^ bits) * _HASH_MULTIPLIER
         # A hash orders tied rows whatever the file's order, and favours no kind of task.
         rows["key"].imag = block.rows if self._keep_ties else content >> np.uint64(11)
         self._sorter.add(rows)
 
     def misread_marks(self) -> dict[str, str]:
-        """The true decimal mark of each field in which one for thousands was taken for it."""
+        """The true decimal mark of each field whose thousands separator was read as decimal."""
         certain = {column.mark for column in self._numbers.values() if column.mark}
         if not certain and self._table.delimiter != ";":
             certain = {"."} if all("," not in c.guesses for c in self._numbers.values()) else set()
@@ -147,8 +149,10 @@ class RequestLog:
         in_units = [f"{self.column(f)!r} in {s.unit}" for f, s in self.sources.items() if s.scale]
         if in_units:
             notes.append(f"Read {', '.join(in_units)}.")
-        read = {source.place for source in self.sources.values()}
-        if unread := [repr(n) for place, n in enumerate(self.header) if n and place not in read]:
+        read = {source.position for source in self.sources.values()}
+        if unread := [
+            repr(n) for position, n in enumerate(self.header) if n and position not in read
+        ]:
             notes.append(
                 f"Columns not read: {', '.join(unread[:20])}{', ...' * (len(unread) > 20)}."
             )
@@ -167,28 +171,28 @@ def read_log(
     given: Mapping[str, str],
     guesses: Mapping[str, Collection[str]] | None = None,
 ) -> RequestLog:
-    """`given` names columns that must be there; `form` and `guesses` name those that may be."""
-    usual = dict(guesses or {}) | {field: [spec] for field, spec in form.map.items()}
-    specs = [(f, spec) for f in FIELDS for spec in (given.get(f, f), *usual.get(f, ()))]
+    """`given` names required columns; `form` and `guesses` name optional ones."""
+    candidates = dict(guesses or {}) | {field: [spec] for field, spec in form.map.items()}
+    specs = [(f, spec) for f in FIELDS for spec in (given.get(f, f), *candidates.get(f, ()))]
     starts = tuple(column_key(spec.partition(":")[0]) for _, spec in specs if spec)
 
     def wanted(name: str) -> bool:
         return column_key(name).startswith(starts) and any(names_column(*s, name) for s in specs)
 
-    learnt: dict[str, str] = {}
+    detected: dict[str, str] = {}
     while True:
         try:
             with open_table(path, wanted) as table:
-                log = RequestLog(table, form, given, usual, learnt)
-            news = log.misread_marks()
+                log = RequestLog(table, form, given, candidates, detected)
+            corrections = log.misread_marks()
         except MonthFirst:
-            news = {"date": "mdy"}
-        if not news:
+            corrections = {"date": "mdy"}
+        if not corrections:
             break
         if not path.is_file():
-            flag = "--map time=COLUMN:mdy" if "date" in news else "--decimal-mark"
+            flag = "--map time=COLUMN:mdy" if "date" in corrections else "--decimal-mark"
             raise OfframpError(f"{path} cannot be read twice, so it needs {flag}")
-        learnt |= news
-    if doubt := log.times.doubt(f"--map time={log.column('time')!r}"):
-        raise log.error("time", *doubt)
+        detected |= corrections
+    if ambiguity := log.times.ambiguity(f"--map time={log.column('time')!r}"):
+        raise log.error("time", *ambiguity)
     return log

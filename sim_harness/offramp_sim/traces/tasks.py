@@ -12,13 +12,13 @@ from offramp_sim.traces.request_log import RequestLog
 
 LOCAL_WORD, REJECT_WORD = "local", "reject"  # in the field `node`
 OTHER_WORD = "other"  # in `speeds_hz`, for every place that it does not name
-WORK_FIELDS = ("work", "cycles_per_byte", "cycles_per_bit", "run_time")  # the first there counts
+WORK_FIELDS = ("work", "cycles_per_byte", "cycles_per_bit", "run_time")  # in order of preference
 
 _DRAWN = ("size", "work", "deadline", "service", "priority", "terminal")
 
 
 def find_name(name: str, known: Sequence[str]) -> int | None:
-    """Its index, in another letter case if not exactly."""
+    """The index of `name` in `known`. Without an exact match, letter case is ignored."""
     if name in known:
         return known.index(name)
     folded = [each.casefold() for each in known]
@@ -26,19 +26,19 @@ def find_name(name: str, known: Sequence[str]) -> int | None:
 
 
 def traced_speeds_hz(scenario: Scenario) -> dict[str, float]:
-    """By place, the speeds at which a log's run times are taken to have been measured."""
+    """The speed of each place when the log's run times were measured."""
     nodes = {str(node.name): node.speed_hz / node.work_factor for node in scenario.each_node}
     terminals = scenario.terminals
     local_hz = fmean(
         [group.speed_hz.expected / group.work_factor for group in terminals],
         [group.count for group in terminals],
     )
-    usual = {LOCAL_WORD: local_hz, OTHER_WORD: fmean(nodes.values())}
-    return usual | nodes | scenario.trace.speeds_hz
+    defaults = {LOCAL_WORD: local_hz, OTHER_WORD: fmean(nodes.values())}
+    return defaults | nodes | scenario.trace.speeds_hz
 
 
 def work_field(log: RequestLog, given: Mapping[str, str]) -> str | None:
-    """The field that gives the work: one that was asked for, if any."""
+    """The field that gives the work, preferring one that the user mapped."""
     present = [field for field in WORK_FIELDS if field in log.fields]
     asked = [field for field in present if field in given]
     if len(set(asked) - {"run_time"}) > 1:
@@ -57,7 +57,7 @@ def declared_cycles(block: Mapping[str, Array], field: str) -> Array:
     return np.asarray(bits * block[field] * np.maximum(block["size"], 1e-9))
 
 
-class TraceTasks:
+class TaskConverter:
     """`deadlines_s`, by service, replace the log's own."""
 
     def __init__(
@@ -88,8 +88,8 @@ class TraceTasks:
             )
         if sum(field in log.fields for field in WORK_FIELDS) > 1 and self._work:
             self.notes.append(f"The work comes from the column {log.column(self._work)!r}.")
-        had = {*self._kept, "work"} if self._work else self._kept
-        if drawn := [field for field in _DRAWN if field not in had]:
+        provided = {*self._kept, "work"} if self._work else self._kept
+        if drawn := [field for field in _DRAWN if field not in provided]:
             self.notes.append(f"Drawn from the scenario: {', '.join(drawn)}.")
 
     def _services(self, first_rows: Mapping[str, int]) -> Array:
@@ -107,7 +107,7 @@ class TraceTasks:
         return np.array(indices)
 
     def _terminals(self, first_rows: Mapping[str, int]) -> Array:
-        """By name, so that the order of the rows does not matter."""
+        """Terminal indices, assigned in name order so that the order of rows does not matter."""
         names, count = list(first_rows), self._scenario.terminal_count
         if len(names) > count:
             self.notes.append(
@@ -117,7 +117,7 @@ class TraceTasks:
         return np.argsort(sorted(range(len(names)), key=names.__getitem__)) % count
 
     def _speeds(self) -> Array:
-        """For each name in the field `node`, or just one if there is no such field."""
+        """The speed for each name in the field `node`, or one speed if there is no such field."""
         by_place = traced_speeds_hz(self._scenario)
         places, speeds_hz = list(by_place), list(by_place.values())
         found = [find_name(name, places) for name in self.node_names or [""]]

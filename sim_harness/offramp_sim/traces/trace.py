@@ -13,7 +13,7 @@ from offramp_controller.arrays import Array, record
 from offramp_sim.scenario.model import Scenario
 from offramp_sim.traces.request_log import read_log
 from offramp_sim.traces.tables.spool import Spool
-from offramp_sim.traces.tasks import TraceTasks
+from offramp_sim.traces.tasks import TaskConverter
 
 Columns = Mapping[str, Array]
 
@@ -56,7 +56,7 @@ class Trace:
 
     @cached_property
     def columns(self) -> Columns:
-        """All of it, in memory. `chunks` goes through a long one."""
+        """The whole trace, in memory. For a long one, use `chunks`."""
         return next(self.chunks(len(self)))
 
     @cached_property
@@ -86,9 +86,9 @@ def _fitted(trace: Trace, scenario: Scenario, path: Path) -> Trace:
     if trace.duration_s <= 0:
         raise OfframpError(f"--fit needs rows at different times, and {path} has only one time")
     rate = scenario.arrivals.rate_per_s
-    was_rate, was_work = (len(trace) - 1) / trace.duration_s, scenario.tasks.mean_work_cycles
-    factors = {"time": was_rate / rate}
-    parts = [f"{was_rate:.4g} tasks/s became {rate:.4g}"]
+    old_rate, old_work = (len(trace) - 1) / trace.duration_s, scenario.tasks.mean_work_cycles
+    factors = {"time": old_rate / rate}
+    parts = [f"{old_rate:.4g} tasks/s became {rate:.4g}"]
     for field, unit, target in (
         ("size", "bytes", scenario.tasks.size_bytes.expected),
         ("work", "cycles", scenario.tasks.mean_work_cycles),
@@ -99,8 +99,8 @@ def _fitted(trace: Trace, scenario: Scenario, path: Path) -> Trace:
                 raise OfframpError(f"--fit cannot scale the {field} of {path}, which is always 0")
             factors[field] = target / mean
             parts.append(f"a mean {field} of {mean:.4g} became {target:.4g} {unit}")
-            was_work = mean if field == "work" else was_work
-    before = was_rate * was_work / scenario.capacity_hz
+            old_work = mean if field == "work" else old_work
+    before = old_rate * old_work / scenario.capacity_hz
     note = (
         f"--fit: {', '.join(parts)}; the offered load went from "
         f"{before:.3g} to {scenario.offered_load:.3g} times the nodes' capacity."
@@ -123,7 +123,7 @@ def read_trace(
     log = read_log(path, scenario.trace, mapping or {})
     if not fit:
         log.check_duration()
-    tasks = TraceTasks(log, scenario, mapping or {}, deadlines_s or {})
+    tasks = TaskConverter(log, scenario, mapping or {}, deadlines_s or {})
     notes = [f"Trace: {len(log):,} tasks over {log.duration_s:.6g} s.", *log.notes, *tasks.notes]
     trace = Trace(tasks.blocks(), notes, tasks.node_names)
     return _fitted(trace, scenario, path) if fit else trace

@@ -18,11 +18,11 @@ from offramp_sim.scenario.site import generator
 from offramp_sim.traces.tables.text import open_text
 
 _PACKET_BITS = 8 * 1500
-_MOST_SLOTS = 10**8
+_MAX_SLOTS = 10**8
 
 
 @functools.lru_cache(maxsize=16)
-def _read_ticks(path: Path, _stamp: object) -> Array:
+def _read_ticks(path: Path, _file_version: object) -> Array:
     ticks = array("q")
     with open_text(path) as lines:
         for row, line in enumerate(lines, start=1):
@@ -39,28 +39,28 @@ def _read_ticks(path: Path, _stamp: object) -> Array:
 
 
 def _rates(path: Path, scenario: Scenario) -> Array:
-    """Bits a second, in each slot of one loop."""
+    """The rate in bit/s in each slot of one pass through the file."""
     stat = path.stat() if path.exists() else None
     ticks, links = _read_ticks(path, stat and (stat.st_mtime_ns, stat.st_size)), scenario.links
     period = int(ticks.max())
     slots = max(round(period * links.tick_s / scenario.slot_s), 1)
-    if slots > _MOST_SLOTS:
+    if slots > _MAX_SLOTS:
         raise OfframpError(f"{path} ends at {period:,}; expected milliseconds from its start")
     # A packet at time t is sent in the millisecond that ends then.
-    places = ((ticks - 1) % period * (slots / period) + 1e-9).astype(np.int64)
-    packets = np.bincount(places, minlength=slots)
+    packet_slots = ((ticks - 1) % period * (slots / period) + 1e-9).astype(np.int64)
+    packets = np.bincount(packet_slots, minlength=slots)
     rates: Array = packets * (_PACKET_BITS * slots / (period * links.tick_s))
     return rates * (links.mean_bits_per_s / rates.mean()) if links.mean_bits_per_s else rates
 
 
-class Uplinks:
-    """A scenario's measured links, read into memory so that a run needs their files no more."""
+class MeasuredUplinks:
+    """A scenario's measured links, read into memory so that a run no longer needs their files."""
 
     def __init__(self, scenario: Scenario) -> None:
         self._slot_s, self._links = scenario.slot_s, scenario.links
         self.rates = [_rates(file, scenario) for file in self._links.files]
 
-    def are_of(self, scenario: Scenario) -> bool:
+    def match(self, scenario: Scenario) -> bool:
         return (self._slot_s, self._links) == (scenario.slot_s, scenario.links)
 
     @property
@@ -76,7 +76,7 @@ class Uplinks:
         ]
 
     def fill(self, chunks: Iterable[Array], terminals: int, seed: int) -> Iterator[Array]:
-        """Give each task its rate. Terminals take the files in turn, each at its own offset."""
+        """Give each task its rate. Terminals get the files round-robin, at random offsets."""
         lengths = np.array([len(rates) for rates in self.rates])
         files = np.arange(terminals) % len(lengths)
         starts, lengths = (np.cumsum(lengths) - lengths)[files], lengths[files]

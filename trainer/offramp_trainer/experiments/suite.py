@@ -10,7 +10,7 @@ from offramp_controller.policies.bundle import SHIPPED
 from offramp_controller.policies.rules import RULES
 from offramp_sim.engine.simulation import simulate
 from offramp_sim.evaluation.comparison import COMPARED, Comparison, Interval
-from offramp_sim.evaluation.report import Report
+from offramp_sim.evaluation.report import HtmlReport
 from offramp_trainer.experiments.cases import suite_cases
 from offramp_trainer.experiments.policies import Entrant, Result, read_result, simulated
 from offramp_trainer.experiments.tables import csv_text
@@ -64,7 +64,7 @@ def _cost_change(comparison: Comparison, policy: str) -> Interval:
     return Interval(scale * mean, scale * (half_width or 0.0))
 
 
-def _headline(report: Report, comparisons: Mapping[str, Comparison], policy: str) -> None:
+def _headline(report: HtmlReport, comparisons: Mapping[str, Comparison], policy: str) -> None:
     changes = {case: _cost_change(comparison, policy) for case, comparison in comparisons.items()}
     worst = max(changes, key=lambda case: changes[case].mean)
     wins = [case for case, change in changes.items() if change.mean < 0]
@@ -121,7 +121,7 @@ def suite(
         case: Comparison({spec: result.figures for spec, result in by_policy.items()}, BASELINE)
         for case, by_policy in results.items()
     }
-    report = Report("Offramp suite")
+    report = HtmlReport("Offramp suite")
     tuning = "are tuned for each case, on other seeds" if budget.tune else "are not tuned"
     method = f"Means of {len(budget.seeds)} seeds, ± paired 95% intervals. The rules {tuning}."
     print(method)

@@ -1,1 +1,1 @@
-"""Reads tables as people and programs save them, a block at a time."""
+"""Reads CSV, TSV and JSON Lines tables, a block of rows at a time."""

@@ -40,24 +40,24 @@ def is_time_of_day(cell: object) -> bool:
 
 
 class DateColumn:
-    """Without an `order`, 01/02/2026 is taken as day first, and `doubt` says if that matters."""
+    """Without an `order`, 01/02/2026 is taken as day first, and `ambiguity` says if that matters."""
 
     def __init__(self, order: str | None) -> None:
         self._order = order
         self._zoned: bool | None = None
         self._days: dict[str, int] = {}  # since the epoch, by text
-        self._either_way: dict[date, tuple[int, str]] = {}
-        self._day_first = False  # a date has shown it
+        self._ambiguous: dict[date, tuple[int, str]] = {}
+        self._day_first = False  # a day above 12 has come first
 
     @property
     def has_days(self) -> bool:
         return "" not in self._days
 
     @property
-    def doubt(self) -> tuple[int, str] | None:
-        """A row and date that read both ways, if the time between rows depends on which."""
-        several = len(self._either_way) > 1 and not self._day_first
-        return list(self._either_way.values())[1] if several else None
+    def ambiguity(self) -> tuple[int, str] | None:
+        """A row and a date that could be day or month first, if that changes the time span."""
+        several = len(self._ambiguous) > 1 and not self._day_first
+        return list(self._ambiguous.values())[1] if several else None
 
     def _date(self, text: str, row: int) -> date:
         if parts := _YEAR_FIRST.fullmatch(text):
@@ -71,7 +71,7 @@ class DateColumn:
             found = date(year, first, second) if order == "mdy" else date(year, second, first)
             self._day_first |= first > 12
             if order is None:
-                self._either_way.setdefault(found, (row, text))
+                self._ambiguous.setdefault(found, (row, text))
             return found
         for form in _WITH_NAMES:
             with suppress(ValueError):
@@ -97,7 +97,7 @@ class DateColumn:
         epoch = _EPOCHS[zoned]
         return [(moment - epoch) // step for moment in moments]
 
-    def _one(self, text: str, row: int) -> int:
+    def _read_cell(self, text: str, row: int) -> int:
         if not text:
             raise ValueError("expected a value")
         with suppress(ValueError):
@@ -125,7 +125,7 @@ class DateColumn:
         values = np.empty(len(cells))
         for index, (cell, row) in enumerate(zip(cells, rows, strict=True)):
             try:
-                values[index] = self._one(as_text(cell).upper(), row)
+                values[index] = self._read_cell(as_text(cell).upper(), row)
             except ValueError as error:
                 raise CellError(index, error) from None
         return values

@@ -1,4 +1,4 @@
-"""CSV and its kin, with the delimiter and the header found by the columns that are wanted."""
+"""CSV and TSV. The header row and delimiter are those that give the most wanted columns."""
 
 import csv
 import re
@@ -19,14 +19,14 @@ class DelimitedTable(Table):
     def __init__(self, path: Path, start: list[str], rest: Iterator[str], wanted: Wanted) -> None:
         super().__init__(path)
 
-        def likeness(split: tuple[int, str]) -> tuple[int, int]:
+        def header_score(split: tuple[int, str]) -> tuple[int, int]:
             cells = next(csv.reader([start[split[0]]], delimiter=split[1], skipinitialspace=True))
             named = [cell for cell in map(str.strip, cells) if cell]
             return sum(map(wanted, named)), len(named)
 
         splits = [(i, mark) for i, line in enumerate(start) if line.strip() for mark in _DELIMITERS]
         try:
-            self._above, self.delimiter = max(splits, key=likeness)
+            self._above, self.delimiter = max(splits, key=header_score)
             lines = chain(start[self._above :], rest)
             self._reader = csv.reader(lines, delimiter=self.delimiter, skipinitialspace=True)
             self.header = [" ".join(name.split()) for name in next(self._reader)]
@@ -46,8 +46,8 @@ class DelimitedTable(Table):
             spanned += len(later)
         return spanned
 
-    def _tidied(self, records: list[list[str]], row: int) -> tuple[list[int], list[list[str]]]:
-        """The rows that hold data, each as wide as the header, after their numbers."""
+    def _clean_rows(self, records: list[list[str]], row: int) -> tuple[list[int], list[list[str]]]:
+        """The line numbers and cells of the rows that hold data, padded to the header's width."""
         width, numbers, kept = len(self.header), [], []
         for cells in records:
             joined = "".join(cells)
@@ -66,7 +66,7 @@ class DelimitedTable(Table):
             row += spanned
         return numbers, kept
 
-    def blocks(self, places: Sequence[int]) -> Iterator[Block]:
+    def blocks(self, positions: Sequence[int]) -> Iterator[Block]:
         reader, width = self._reader, len(self.header)
         while True:
             first = self._above + reader.line_num + 1
@@ -81,11 +81,11 @@ class DelimitedTable(Table):
             rows: Sequence[int] = range(first, self._above + reader.line_num + 1)
             plain = len(rows) == len(records) and set(map(len, records)) == {width}
             if plain:
-                columns = [[cells[place] for cells in records] for place in places]
-                name = self.header[places[0]]
+                columns = [[cells[position] for cells in records] for position in positions]
+                name = self.header[positions[0]]
                 plain = {"", name, f"\ufeff{name}"}.isdisjoint(map(str.strip, columns[0]))
             if not plain:
-                rows, records = self._tidied(records, first)
-                columns = [[cells[place] for cells in records] for place in places]
+                rows, records = self._clean_rows(records, first)
+                columns = [[cells[position] for cells in records] for position in positions]
             if rows:
                 yield Block(rows, list(columns))

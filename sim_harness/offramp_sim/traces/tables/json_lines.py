@@ -43,8 +43,8 @@ class JsonTable(Table):
             row = next(row for row, values in zip(rows, objects, strict=True) if key in values)
             raise self.error(row, f"it has {key!r}, which the first rows lack")
 
-    def blocks(self, places: Sequence[int]) -> Iterator[Block]:
-        keys = [self.header[place] for place in places]
+    def blocks(self, positions: Sequence[int]) -> Iterator[Block]:
+        keys = [self.header[position] for position in positions]
         while lines := list(islice(self._lines, BLOCK_ROWS // 4)):
             rows, objects = [], []
             for row, line in lines:
@@ -57,7 +57,7 @@ class JsonTable(Table):
 
 
 class DecisionTable(JsonTable):
-    """Its `node` is the placement where no node was chosen. Torn lines are skipped, and noted."""
+    """Its `node` is the placement where no node was chosen. Partial lines are skipped and noted."""
 
     def __init__(self, path: Path, start: list[str], rest: Iterator[str]) -> None:
         super().__init__(path, start, rest, wanted=lambda _: False)
@@ -71,7 +71,7 @@ class DecisionTable(JsonTable):
         values = json_object(line)
         if values is None:
             self.skip(row, "what a crash tore")
-            # The next start may have appended a whole line to the torn one.
+            # The next start may have appended a whole line to the partial one.
             values = json_object(_DECISION_START + line.rpartition(_DECISION_START)[2])
             if values is None:
                 return None

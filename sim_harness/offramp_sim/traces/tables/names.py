@@ -1,4 +1,4 @@
-"""Reads a column of names, as indices in the order of first sight."""
+"""Reads a column of names, as indices in order of first appearance."""
 
 import zlib
 from collections.abc import Sequence
@@ -9,7 +9,7 @@ import numpy as np
 from offramp_controller.arrays import Array
 from offramp_sim.traces.tables.table import CellError, as_text
 
-MOST_NAMES = 200_000
+MAX_NAMES = 200_000
 
 
 class NameColumn:
@@ -17,15 +17,15 @@ class NameColumn:
         self.first_rows: dict[str, int] = {}  # by name, in the order of the indices
         self._may_be_blank = may_be_blank
         self._indices: dict[str, int] = {}  # by name, and by each spelling with stray spaces
-        self._hashes = np.zeros(MOST_NAMES, np.uint32)
+        self._hashes = np.zeros(MAX_NAMES, np.uint32)
 
     def _add(self, cell: str, index: int, row: int) -> None:
         name, count = cell.strip(), len(self.first_rows)
         if not name and not self._may_be_blank:
             raise CellError(index, "expected a value")
         if name not in self.first_rows:
-            if count == MOST_NAMES:
-                raise CellError(index, f"this column has over {MOST_NAMES:,} different names")
+            if count == MAX_NAMES:
+                raise CellError(index, f"this column has over {MAX_NAMES:,} different names")
             self.first_rows[name], self._indices[name] = row, count
             self._hashes[count] = zlib.crc32(name.casefold().encode(errors="replace"))
         self._indices[cell] = self._indices[name]

@@ -55,7 +55,7 @@ class NumberColumn:
             self.mark = mark
         return value
 
-    def _one(self, text: str, row: int) -> float:
+    def _read_cell(self, text: str, row: int) -> float:
         parts = _PARTS.fullmatch(text)
         if not parts:
             raise ValueError("expected a number" if text else "expected a value")
@@ -69,8 +69,8 @@ class NumberColumn:
             raise ValueError("expected a number")
         return self._plain(digits, row) * scale.numerator / scale.denominator
 
-    def _at_once(self, cells: Sequence[Any]) -> Array | None:
-        """The values, if none of them needs a second look."""
+    def _read_fast(self, cells: Sequence[Any]) -> Array | None:
+        """The values, if all are plain numbers with no unit and no ambiguous mark."""
         with suppress(ValueError, TypeError, OverflowError):
             if not isinstance(cells[0], str):
                 return np.array(cells, float) if {int, float} >= set(map(type, cells)) else None
@@ -82,12 +82,12 @@ class NumberColumn:
         return None
 
     def read(self, cells: Sequence[Any], rows: Sequence[int]) -> Array:
-        if (values := self._at_once(cells)) is not None:
+        if (values := self._read_fast(cells)) is not None:
             return values * float(self.scale.numerator) / float(self.scale.denominator)
         values = np.empty(len(cells))
         for index, (cell, row) in enumerate(zip(cells, rows, strict=True)):
             try:
-                values[index] = self._one(as_text(cell), row)
+                values[index] = self._read_cell(as_text(cell), row)
             except ValueError as error:
                 raise CellError(index, error) from None
         return values

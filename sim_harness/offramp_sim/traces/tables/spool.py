@@ -97,7 +97,7 @@ class Sorter:
         sources = [self._spool.blocks(size, *run) for run in self._runs]
         heads = [(next(source), source) for source in sources]
         while heads:
-            # No row that is still to be read comes before the least of the last keys.
+            # No unread row sorts before the smallest last key among the blocks in memory.
             limit = np.sort([head["key"][-1] for head, _ in heads])[0]
             taken, later = [], []
             for head, source in heads:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from offramp.errors import OfframpError
 
 BLOCK_ROWS = 4096
-HEADER_WITHIN = 50  # lines, to allow for a title above it
+HEADER_SEARCH_LINES = 50  # lines, to allow for a title above it
 
 Wanted = Callable[[str], bool]  # whether a column of this name would be read
 
@@ -45,8 +45,8 @@ class Table(ABC):
         self._skipped: dict[str, tuple[int, list[int]]] = {}
 
     @abstractmethod
-    def blocks(self, places: Sequence[int]) -> Iterator[Block]:
-        """The columns at these places in the header. No block is empty."""
+    def blocks(self, positions: Sequence[int]) -> Iterator[Block]:
+        """The columns at these positions in the header. No block is empty."""
 
     def error(self, row: int, cause: str) -> OfframpError:
         return OfframpError(f"{self.path}, row {row}: {cause}")
@@ -57,7 +57,7 @@ class Table(ABC):
 
     @property
     def notes(self) -> list[str]:
-        """Every line that held something and was not read as a row."""
+        """Messages about the lines that were skipped and were not blank."""
         return [
             f"Skipped {what}: row{'s' * (count > 1)} {', '.join(map(str, rows))}"
             + (f" and {count - len(rows):,} more." if count > len(rows) else ".")

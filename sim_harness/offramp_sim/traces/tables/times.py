@@ -54,16 +54,16 @@ class TimeColumn:
         self.latest = max(self.latest, (float(values[high]), rows[high]))
         return values
 
-    def doubt(self, way_out: str) -> tuple[int, str] | None:
-        """Once all is read: a row and a cause, if the times could mean two things.
+    def ambiguity(self, hint: str) -> tuple[int, str] | None:
+        """After the last block: a row and an error message, if the times could mean two things.
 
-        `way_out` is the flag to which a unit can be added.
+        `hint` is the flag to which a unit can be added.
         """
         (first_us, row), (last_us, _) = self.earliest, self.latest
-        if found := self.dates.doubt:
+        if found := self.dates.ambiguity:
             return found[0], (
                 f"{found[1]!r} could have the day or the month first; "
-                f"say which, with {way_out}:dmy or :mdy"
+                f"say which, with {hint}:dmy or :mdy"
             )
         if not self.dates.has_days and last_us - first_us > DAY_US / 2:
             return row, "these times have no dates, and may pass midnight; add a column `date`"
@@ -71,6 +71,6 @@ class TimeColumn:
         if serial and self._scale is None and self._fractional and last_us - first_us < 400e6:
             return row, (
                 f"{first_us / 1e6:.11g} could be a spreadsheet's date, in days, or be seconds; "
-                f"say which, with {way_out}:d or :s"
+                f"say which, with {hint}:d or :s"
             )
         return None

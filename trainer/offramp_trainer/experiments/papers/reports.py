@@ -9,7 +9,7 @@ from matplotlib.figure import Figure
 
 from offramp.files import write_atomically
 from offramp.output import note, print_table
-from offramp_sim.evaluation.report import Report, plain_text
+from offramp_sim.evaluation.report import HtmlReport, plain_text
 from offramp_trainer.experiments.papers import claims, plots
 from offramp_trainer.experiments.papers.axes import ELIGIBILITY, FIXED, RATE, TERMINALS
 from offramp_trainer.experiments.papers.budgets import Budget
@@ -156,7 +156,7 @@ def _per_episode(parts: Parts) -> Iterator[Row]:
 
 
 def write(name: str, parts: Parts, budget: Budget, out: Path) -> None:
-    report, (header, rows) = Report(_TITLES[name]), _claims(name, parts)
+    report, (header, rows) = HtmlReport(_TITLES[name]), _claims(name, parts)
     write_atomically(out / "per-seed.csv", csv_text(list(_per_seed(name, parts))))
     write_atomically(out / "training.csv", csv_text(list(_per_episode(parts))))
     write_atomically(out / "claims.csv", csv_text(list(_claim_rows(name, parts))))

@@ -1,4 +1,4 @@
-"""What a request log shows of its site, found in one pass and in bounded memory."""
+"""Counts and samples a request log's rows, in one pass and in bounded memory."""
 
 from collections.abc import Mapping
 
@@ -13,32 +13,36 @@ _SAMPLE_ROWS = 100_000
 _FITTING_ROUNDS = 200
 
 
-def _merged(log: RequestLog, field: str, most: int, absent: str) -> tuple[list[str], Array]:
-    """A field's names, sorted, and for each index in the log its place among them.
+def _distinct_names(
+    log: RequestLog, field: str, limit: int, absent: str
+) -> tuple[list[str], Array]:
+    """A field's names, sorted, and an array that maps the log's name indices to that list.
 
-    Names that differ only in letter case are one.
+    Names that differ only in letter case are merged.
     """
     names = list(log.names[field].first_rows) if field in log.names else [absent]
-    if len(names) > most:
-        row = log.names[field].first_rows[names[most]]
-        raise log.error(field, row, f"over {most:,} names; --map {field}= ignores the column")
+    if len(names) > limit:
+        row = log.names[field].first_rows[names[limit]]
+        raise log.error(field, row, f"over {limit:,} names; --map {field}= ignores the column")
     spelling = {name.casefold(): name for name in sorted(names)}
-    place = {folded: index for index, folded in enumerate(sorted(spelling))}
-    return [spelling[folded] for folded in place], np.array([place[n.casefold()] for n in names])
+    index = {folded: i for i, folded in enumerate(sorted(spelling))}
+    return [spelling[folded] for folded in index], np.array([index[n.casefold()] for n in names])
 
 
-def means(groups: Array, values: Array, count: int) -> Array:
+def group_means(groups: Array, values: Array, count: int) -> Array:
     sizes = np.maximum(np.bincount(groups, minlength=count), 1)
     return np.asarray(np.bincount(groups, values, count) / sizes)
 
 
-class Survey:
-    """`counts` holds all the tasks, by service and place. `sample` has evenly spaced rows, and
-    the first of each service at each place."""
+class LogProfile:
+    """`counts` counts the tasks by service and place, which is a value of the field `node`.
+    `sample` has evenly spaced rows, and the first row of each service at each place."""
 
     def __init__(self, log: RequestLog) -> None:
-        self.services, of_service = _merged(log, "service", limits.SERVICES, absent="default")
-        self.places, of_place = _merged(log, "node", limits.NODES, absent="")
+        self.services, of_service = _distinct_names(
+            log, "service", limits.SERVICES, absent="default"
+        )
+        self.places, of_place = _distinct_names(log, "node", limits.NODES, absent="")
         words = [place.casefold() for place in self.places]
         self.nodes = [
             i for i, word in enumerate(words) if word not in ("", LOCAL_WORD, REJECT_WORD)
@@ -62,26 +66,26 @@ class Survey:
         }
 
     def measured_speeds_hz(self, work_cycles: Array) -> Array:
-        """By place, from the sample's work and run times."""
+        """Each place's speed, from the sample's work and run times."""
         places, count = self.sample["node"], len(self.places)
-        run_s = np.maximum(means(places, self.sample["run_time"], count), 1e-6)
-        return np.asarray(means(places, work_cycles, count) / run_s)
+        run_s = np.maximum(group_means(places, self.sample["run_time"], count), 1e-6)
+        return np.asarray(group_means(places, work_cycles, count) / run_s)
 
     def relative_speeds(self) -> Array:
-        """By place, from run times alone, with the median node at 1.
+        """Each place's speed relative to the median node's, from run times alone.
 
-        The log of a run time is fitted, in turns, as a line in the log of the size for each
-        service plus a term for each place. So a node that gets the heavy tasks does not look slow.
+        Alternating least squares fits log(run time) as a line in log(size) for each service, plus
+        an offset for each place. So a node that gets the heavy tasks does not look slow.
         """
         services, places, count = self.sample["service"], self.sample["node"], len(self.services)
         times = np.log(np.maximum(self.sample["run_time"], 1e-6))
         sizes = np.log1p(self.sample.get("size", np.zeros(len(times))))
-        sizes -= means(services, sizes, count)[services]
-        spread = np.maximum(means(services, sizes**2, count), 1e-9)
+        sizes -= group_means(services, sizes, count)[services]
+        spread = np.maximum(group_means(services, sizes**2, count), 1e-9)
         slowness = np.zeros(len(self.places))
         for _ in range(_FITTING_ROUNDS):
             rest = times - slowness[places]
-            slopes = means(services, sizes * rest, count) / spread
-            fitted = means(services, rest, count)[services] + slopes[services] * sizes
-            slowness = means(places, times - fitted, len(self.places))
+            slopes = group_means(services, sizes * rest, count) / spread
+            fitted = group_means(services, rest, count)[services] + slopes[services] * sizes
+            slowness = group_means(places, times - fitted, len(self.places))
         return np.asarray(np.exp(np.median(slowness[self.nodes or slice(None)]) - slowness))

@@ -20,7 +20,7 @@ _SHOWN_UNITS = {
 _COMMENT_COLUMN = 36
 
 
-class Unset(str):
+class CommentedOut(str):
     """An example of a value, written as a comment."""
 
 
@@ -61,8 +61,8 @@ def _is_list_of_tables(value: Any) -> bool:
 
 
 class CommentedToml:
-    """`comments` and `guessed` go by `key`, `table` or `table.key`. The latter may also name one
-    table of a list, as in `services[2].deadline_s`."""
+    """`comments` and `guessed` name keys as `key`, `table` or `table.key`. `guessed` may also
+    name a key in one table of a list, as in `services[2].deadline_s`."""
 
     def __init__(self, comments: Mapping[str, str], guessed: Collection[str] = ()) -> None:
         self._comments, self._guessed = comments, guessed
@@ -71,7 +71,7 @@ class CommentedToml:
         for key, value in table.items():
             path = f"{name}.{key}".lstrip(".")
             line = f"{_key(key)} = {_value(value, units.dimension_of(key))}"
-            line = f"# {line}" if isinstance(value, Unset) else line
+            line = f"# {line}" if isinstance(value, CommentedOut) else line
             guessed = path in self._guessed or f"{name}[{index}].{key}" in self._guessed
             remarks = [GUESSED * guessed, "" if index else self._comments.get(path, "")]
             remark = ": ".join(filter(None, remarks))

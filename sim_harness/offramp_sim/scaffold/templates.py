@@ -5,7 +5,7 @@ from typing import Any
 
 from offramp_controller.service import config
 from offramp_controller.settings import Weights
-from offramp_sim.scaffold.commented import GUESSED, CommentedToml, Unset
+from offramp_sim.scaffold.commented_toml import GUESSED, CommentedOut, CommentedToml
 from offramp_sim.scenario.model import FORMAT_VERSION, Scenario
 from offramp_sim.scenario.site import scenario_config
 
@@ -33,13 +33,13 @@ EXAMPLE_SITE: Mapping[str, Any] = {
     ],
 }
 
-_OF_NODES = {
+_NODE_COMMENTS = {
     "nodes.speed_hz": "of one core",
     "nodes.cores": "tasks that run at once",
     "nodes.discipline": "fifo, priority, deadline, preemptive or shares",
     "nodes.cancels_running": "whether it stops a task at its deadline",
 }
-_OF_SCENARIOS = _OF_NODES | {
+_SCENARIO_COMMENTS = _NODE_COMMENTS | {
     "duration_s": "of the arrivals; a trace runs to its own end",
     "slot_s": "between the nodes' reports, and samples of load",
     "arrivals": "A trace replaces the arrivals, and whatever it says of the tasks.",
@@ -53,9 +53,9 @@ _OF_SCENARIOS = _OF_NODES | {
     "terminals.cpu": "shares (a queue), parallel, or none (all is offloaded)",
     "nodes": "The servers. `count = 3` makes three alike.",
     "trace": "How --trace reads this site's logs. --map overrides it.",
-    "trace.speeds_hz": "as the log was made; keep them when the nodes change",
+    "trace.speeds_hz": "as the log was daemon; keep them when the nodes change",
 }
-_OF_CONFIGS = _OF_NODES | {
+_CONFIG_COMMENTS = _NODE_COMMENTS | {
     "policy": "a rule, a shipped bundle or a bundle's path",
     "listen": "for gRPC; beyond loopback it needs the three below",
     "metrics": 'for Prometheus, or "off"',
@@ -77,39 +77,44 @@ def _title(what: str, guessed: Collection[str]) -> list[str]:
 
 def scenario_text(site: Mapping[str, Any], guessed: Collection[str] = ()) -> str:
     title = _title("An Offramp scenario, for simulate, compare, replay and train.", guessed)
-    return CommentedToml(_OF_SCENARIOS, guessed).text(title, {"version": FORMAT_VERSION, **site})
+    return CommentedToml(_SCENARIO_COMMENTS, guessed).text(
+        title, {"version": FORMAT_VERSION, **site}
+    )
 
 
 def _node(node: config.ConfiguredNode) -> dict[str, Any]:
     stated = node.model_dump(include={"services", "speed_hz", "cores", "discipline"})
-    examples = {"address": Unset("HOST:8000"), "probe": Unset("http://HOST:8000/health")}
+    examples = {
+        "address": CommentedOut("HOST:8000"),
+        "probe": CommentedOut("http://HOST:8000/health"),
+    }
     return {"name": node.name} | examples | stated | node.model_dump(exclude_defaults=True)
 
 
 def config_text(scenario: Scenario, guessed: Collection[str] = ()) -> str:
-    """`guessed` are keys of the scenario."""
-    made = scenario_config(scenario)
+    """`guessed` lists the scenario's keys whose values were guessed."""
+    daemon = scenario_config(scenario)
     data: dict[str, Any] = {
         "version": config.FORMAT_VERSION,
-        "policy": made.policy,
-        "metrics": made.metrics,
-        "listen": made.listen,
-        "tls_cert": Unset("server.crt"),
-        "tls_key": Unset("server.key"),
-        "access_file": Unset("access.toml"),
-        "decision_log": Unset("decisions.jsonl"),
+        "policy": daemon.policy,
+        "metrics": daemon.metrics,
+        "listen": daemon.listen,
+        "tls_cert": CommentedOut("server.crt"),
+        "tls_key": CommentedOut("server.key"),
+        "access_file": CommentedOut("access.toml"),
+        "decision_log": CommentedOut("decisions.jsonl"),
     }
     if scenario.links.model == "fixed":
         data["default_uplink_bits_per_s"] = scenario.links.uplink_bits_per_s.expected
-    data |= made.model_dump(include={"window_s", "temperature_bytes"}, exclude_defaults=True)
+    data |= daemon.model_dump(include={"window_s", "temperature_bytes"}, exclude_defaults=True)
     if scenario.weights != Weights():
         data["weights"] = scenario.weights.model_dump()
-    data["priority"] = made.priority.model_dump()
-    for key in ("size_range_bytes", "deadline_range_s"):  # a log-normal's starts just above 0
+    data["priority"] = daemon.priority.model_dump()
+    for key in ("size_range_bytes", "deadline_range_s"):  # a log-normal's range starts just above 0
         low, high = data["priority"][key]
         data["priority"][key] = (low if low > 1e-9 * high else 0.0, high)
-    data["nodes"] = [_node(node) for node in made.nodes]
+    data["nodes"] = [_node(node) for node in daemon.nodes]
     if "links.uplink_bits_per_s" in guessed:
         guessed = [*guessed, "default_uplink_bits_per_s"]
     what = "An Offramp daemon's configuration. Flags and OFFRAMP_KEY variables override it."
-    return CommentedToml(_OF_CONFIGS, guessed).text(_title(what, guessed), data)
+    return CommentedToml(_CONFIG_COMMENTS, guessed).text(_title(what, guessed), data)
