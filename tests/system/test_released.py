@@ -267,7 +267,12 @@ def test_a_stored_bundle_decides_as_it_did(kind, about, run, local_share, cost):
 def test_a_stored_checkpoint_restores_its_learner(kind, site, updates, cost):
     read = checkpoint.Checkpoint.load(RELEASED / f"checkpoint-1-{kind}.pt")
     plan = read.plan
-    assert (plan.kind, plan.home.name, plan.seed, plan.settings.width) == (kind, site, 3, 8)
+    assert (plan.kind, plan.evaluation_scenario.name, plan.seed, plan.settings.width) == (
+        kind,
+        site,
+        3,
+        8,
+    )
     assert (read.update, read.best_update, round(read.best_cost, 4)) == (updates, updates, cost)
     learner = plan.learner(update=read.update)
     assert set(learner.parts) == set(read.parts)

@@ -23,7 +23,7 @@ from offramp_sim.scenario.model import load_scenario
 from offramp_trainer.experiments.papers.axes import FIXED
 from offramp_trainer.experiments.papers.budgets import BUDGETS
 from offramp_trainer.experiments.papers.rosco_jobs import learner_jobs
-from offramp_trainer.experiments.policies import Entrant, read_result, simulated
+from offramp_trainer.experiments.policies import PolicySpec, evaluation_job, read_evaluation
 from offramp_trainer.jobs import cluster
 from offramp_trainer.jobs.runner import Job, Workers
 from offramp_trainer.learners.rosco.settings import LEARNERS
@@ -63,21 +63,21 @@ def address():
 
 
 @pytest.fixture
-def entrants(tmp_path, monkeypatch):
+def policies(tmp_path, monkeypatch):
     """A rule, a bundle and a module, whose files are gone by the time that they run."""
     folder = tmp_path / "own"
     folder.mkdir()
     (folder / "rotation.py").write_text(ROTATION)
     shutil.copy(bundle_path("d3qn"), folder / "mine.onnx")
     monkeypatch.syspath_prepend(folder)
-    found = [Entrant.of(spec) for spec in ("greedy", f"{folder}/mine.onnx", "rotation:policy")]
+    found = [PolicySpec.of(spec) for spec in ("greedy", f"{folder}/mine.onnx", "rotation:policy")]
     shutil.rmtree(folder)
     del sys.modules["rotation"]
     return found
 
 
-def test_a_cluster_that_loses_a_worker_gives_the_local_results(tmp_path, address, entrants):
-    jobs = [simulated(RUN, entrant, [1, 2], tune=False) for entrant in entrants]
+def test_a_cluster_that_loses_a_worker_gives_the_local_results(tmp_path, address, policies):
+    jobs = [evaluation_job(RUN, policy, [1, 2], tune=False) for policy in policies]
     with Workers(tmp_path / "local") as workers:
         local = workers.run(jobs)
     jobs[1] = replace(jobs[1], function=partial(held, tmp_path, jobs[1].function))
@@ -87,7 +87,7 @@ def test_a_cluster_that_loses_a_worker_gives_the_local_results(tmp_path, address
         killed.result()
         assert workers.missing(jobs) == jobs[2:]
     expected = [simulate(RUN.with_seed(seed), load_policy("d3qn").policy) for seed in (1, 2)]
-    assert read_result(local[1]).figures == expected
+    assert read_evaluation(local[1]).figures == expected
 
 
 def test_a_learner_trains_to_the_same_figures_on_a_cluster(tmp_path, address):
@@ -96,13 +96,13 @@ def test_a_learner_trains_to_the_same_figures_on_a_cluster(tmp_path, address):
         assert workers.run([test]) == [test.function(test.needs[0].function())]
 
 
-def test_an_entrant_is_new_each_time_and_its_key_follows_its_content(entrants):
-    rule, bundle, module = pickle.loads(pickle.dumps(entrants))
+def test_a_policy_spec_loads_a_new_policy_and_its_key_follows_its_content(policies):
+    rule, bundle, module = pickle.loads(pickle.dumps(policies))
     assert simulate(RUN, module.load().policy) == simulate(RUN, module.load().policy)
     assert [each.cached for each in (rule, bundle, module)] == [True, True, False]
     assert replace(bundle, bundle=bundle_path("bilevel").read_bytes()).key != bundle.key
     with pytest.raises(UsageError, match="did you mean 'greedy'"):
-        Entrant.of("gredy")
+        PolicySpec.of("gredy")
 
 
 def test_errors_and_large_results_come_back_from_a_cluster(tmp_path, address, recwarn):

@@ -19,7 +19,7 @@ from offramp_trainer.experiments.papers.plans import PLANS
 from offramp_trainer.experiments.papers.plots import running_mean
 from offramp_trainer.experiments.papers.rosco_jobs import learner_jobs
 from offramp_trainer.experiments.papers.run import estimate
-from offramp_trainer.experiments.papers.series import Line
+from offramp_trainer.experiments.papers.series import Series
 from offramp_trainer.jobs.runner import Workers
 from offramp_trainer.learners.rosco.settings import LEARNERS
 from processes import offramp
@@ -57,8 +57,8 @@ def test_the_smoke_run_writes_every_experiment_with_a_users_policy_in_it(tmp_pat
     assert found == pytest.approx(100 * (mean("rosco") / mean("ca-rl") - 1))
     # One experiment alone finds all that it needs in the cache.
     with Workers(tmp_path / "cache") as workers:
-        lines = PLANS["ablation"](BUDGETS["smoke"], [])["fixed"]
-        assert not workers.missing([job for jobs in lines.values() for job in jobs])
+        part = PLANS["ablation"](BUDGETS["smoke"], [])["fixed"]
+        assert not workers.missing([job for jobs in part.values() for job in jobs])
 
 
 def test_a_training_in_stages_carries_on_with_its_memory_and_its_optimiser():
@@ -80,38 +80,40 @@ def test_the_papers_budget_is_table_1s_and_says_how_long_it_takes(tmp_path):
     assert "hours of one core" in said or "days of one core" in said
 
 
-def line(level, cost=(0.5, 0.5), updates=80_000, doubt=0):
+def series(level, cost=(0.5, 0.5), updates=80_000, doubt=0):
     """Five seeds at one point. `cost` is that of its third and last quarters of training."""
     own = [{"seed": seed, "drop_rate": value} for seed, value in enumerate(level)]
     validation = [[cost[0], cost[1] + doubt * noise] for noise in NOISE]
-    return Line(own, validation=validation, updates=updates)
+    return Series(own, validation=validation, updates=updates)
 
 
 @pytest.mark.parametrize(
     ("name", "subject", "verdict"),
     [
-        ("rosco", line(0.19 + NOISE), "holds"),
-        ("rosco", line(0.21 + NOISE), "does not hold"),
-        ("rosco", line(0.1995 + NOISE), "does not hold"),  # no gain, and surely not the claimed
-        ("rosco", line(0.1995 + 10 * NOISE), "within noise"),
-        ("rosco", line(0.19 + NOISE, doubt=10), "holds"),
-        ("rosco", line(0.21 + NOISE, doubt=10), "not converged"),
-        ("rosco", line(0.21 + NOISE, (0.5, 0.48)), "not converged"),
-        ("rosco", line(0.19 + NOISE, (0.5, 0.52)), "not converged"),
-        ("rosco (per slot)", line(0.21 + NOISE), "not converged"),
-        ("rosco (per slot)", line(0.21 + NOISE, updates=50_000_000), "does not hold"),
+        ("rosco", series(0.19 + NOISE), "holds"),
+        ("rosco", series(0.21 + NOISE), "does not hold"),
+        ("rosco", series(0.1995 + NOISE), "does not hold"),  # no gain, and surely not the claimed
+        ("rosco", series(0.1995 + 10 * NOISE), "within noise"),
+        ("rosco", series(0.19 + NOISE, doubt=10), "holds"),
+        ("rosco", series(0.21 + NOISE, doubt=10), "not converged"),
+        ("rosco", series(0.21 + NOISE, (0.5, 0.48)), "not converged"),
+        ("rosco", series(0.19 + NOISE, (0.5, 0.52)), "not converged"),
+        ("rosco (per slot)", series(0.21 + NOISE), "not converged"),
+        ("rosco (per slot)", series(0.21 + NOISE, updates=50_000_000), "does not hold"),
     ],
 )
 def test_a_verdict_needs_a_clear_difference_between_settled_learners(name, subject, verdict):
-    baseline = line(np.full(5, 0.2))
+    baseline = series(np.full(5, 0.2))
     found = verdicts.change(subject.values("drop_rate")[0], baseline.values("drop_rate")[0])
     assert verdicts.verdict(found, -4.67, {name: subject, "ca-rl": baseline}) == verdict
 
 
 def test_the_best_baseline_is_the_lowest_of_them():
     levels = {"rosco": 0.2, "dqn": 0.4, "ddqn": 0.25, "ca-rl": 0.3, "ps-rl": 0.5}
-    lines = {name: line(level + NOISE) for name, level in (levels | {"greedy (fifo)": 0.6}).items()}
-    _, (name, values) = claims.CLAIMS["terminals"][0].sides(lines, "drop_rate")
+    part = {
+        name: series(level + NOISE) for name, level in (levels | {"greedy (fifo)": 0.6}).items()
+    }
+    _, (name, values) = claims.CLAIMS["terminals"][0].sides(part, "drop_rate")
     assert (name, values) == ("ddqn", pytest.approx(0.25 + NOISE))
 
 

@@ -132,7 +132,7 @@ def test_only_a_learner_with_priority_service_has_it_and_sees_its_backlog():
     for name, discipline, sees in (("ca-rl", "fifo", False), ("ps-rl", "preemptive", True)):
         plan = Plan(LEARNERS[name])
         network = plan.learner().model
-        assert {node.discipline for node in plan.home.nodes} == {discipline}
+        assert {node.discipline for node in plan.evaluation_scenario.nodes} == {discipline}
         assert torch.equal(network(state)[1], network(other)[1]) != sees
 
 
@@ -154,7 +154,7 @@ def test_a_bundle_plays_as_its_learner_in_any_order_of_nodes_and_fits_no_other_n
     tmp_path, capsys
 ):
     plan, learner = trained(replace(LEARNERS["ddqn"], updates=300))
-    bundle, run = bundle_of(plan, learner, tmp_path), Run(plan.home).shortened(1000)
+    bundle, run = bundle_of(plan, learner, tmp_path), Run(plan.evaluation_scenario).shortened(1000)
     served = play(run, bundle)[0]
     assert served == learner.play([run])[0]
     assert served.fallbacks > 0 == served.violations
@@ -196,6 +196,6 @@ def test_the_agents_of_the_bilevel_paper_find_the_cheaper_side(tmp_path):
             tasks={"size_bytes": 2, "work_cycles": 1, "deadline_s": 4, "priority": 0},
         )
         plan, learner = trained(replace(settings, discount=0.5, critic_rate=1e-2), site)
-        assert learner.play([Run(plan.home)])[0].local_share == (not offloads)
-    served, _ = play(Run(plan.home), bundle_of(plan, learner, tmp_path))
+        assert learner.play([Run(plan.evaluation_scenario)])[0].local_share == (not offloads)
+    served, _ = play(Run(plan.evaluation_scenario), bundle_of(plan, learner, tmp_path))
     assert (served.local_share, served.fallbacks) == (0, 0)

@@ -149,7 +149,7 @@ def test_a_damaged_checkpoint_is_named(d3qn_run, tmp_path):
 @pytest.mark.parametrize("settings", [D3qnSettings(), BilevelSettings()])
 def test_a_run_starts_from_a_bundles_weights_and_plays_as_the_bundle_does(settings):
     plan = Plan(settings)
-    learner, run = plan.learner(), Run(plan.home).shortened(1000)
+    learner, run = plan.learner(), Run(plan.evaluation_scenario).shortened(1000)
     export.load_weights(learner, plan.kind)
     served = play(run, load_policy(plan.kind).policy)[0]
     assert learner.play([run])[0].cost == pytest.approx(served.cost, rel=0.01)

@@ -20,8 +20,8 @@ FILE_NAME = "checkpoint.pt"
 class Checkpoint:
     plan: Plan
     update: int
-    parts: dict[str, Any]  # the learner's, to go on from
-    best_model: dict[str, Any]  # on the validation runs, which is what is exported
+    parts: dict[str, Any]  # the state of each of `Learner.parts`, for resuming
+    best_model: dict[str, Any]  # the best in validation; this is what is exported
     best_cost: float
     best_update: int
 

@@ -34,7 +34,7 @@ def needs_train_extra() -> Iterator[None]:
         ) from None
 
 
-def _judge(tuned: bytes, start: str, scenario: Scenario) -> None:
+def _compare_with_start(tuned: bytes, start: str, scenario: Scenario) -> None:
     """Say whether a fine-tuned bundle beats the one that it started from, on unseen seeds."""
     policies = {start: load_policy(start), "tuned": named_bundle(Bundle(tuned, "tuned"), "tuned")}
     runs = [Run(scenario, seed).shortened(_VERDICT_TASKS) for seed in _VERDICT_SEEDS]
@@ -53,7 +53,7 @@ def train(
     policy: Annotated[Kind | None, typer.Option(help="[that of --from, or d3qn]")] = None,
     out: Annotated[Path | None, typer.Option(help="The run's folder. [runs/POLICY]")] = None,
     scenario: Annotated[
-        str | None, typer.Option(metavar="NAME|FILE", help="[a mixture of sites, or the paper's]")
+        str | None, typer.Option(metavar="NAME|FILE", help="[randomized sites, or the paper's]")
     ] = None,
     start: Annotated[
         str | None, typer.Option("--from", metavar="BUNDLE", help="Go on from this bundle.")
@@ -94,7 +94,7 @@ def train(
     plan = Plan(settings, seed, site, start)
     checkpoint = training.train(plan, folder, device, resume)
     if start:
-        _judge(make_bundle(checkpoint)[0], start, plan.home)
+        _compare_with_start(make_bundle(checkpoint)[0], start, plan.evaluation_scenario)
     print(printable(f"Trained. Make its bundle with: offramp export {shlex.quote(str(folder))}"))
 
 

@@ -83,6 +83,7 @@ def _with_metadata(model: onnx.ModelProto, metadata: Metadata) -> bytes:
 def make_bundle(checkpoint: Checkpoint) -> tuple[bytes, Metadata, int]:
     """The bundle, its metadata, and the number of states on which it agreed with torch."""
     plan, learner = checkpoint.plan, checkpoint.plan.learner()
+    scenario = plan.evaluation_scenario
     torch.set_num_threads(1)
     learner.model.load_state_dict(checkpoint.best_model)
     batches = learner.recorded_inputs(plan.validation())
@@ -91,25 +92,22 @@ def make_bundle(checkpoint: Checkpoint) -> tuple[bytes, Metadata, int]:
     metadata = Metadata(
         kind=plan.kind,
         features=FEATURES[plan.kind],
-        weights=plan.home.weights,
-        scenario="mixture" if plan.on_mixture else plan.home.name,
+        weights=scenario.weights,
+        scenario="mixture" if plan.is_randomized else scenario.name,
         seed=plan.seed,
         updates=checkpoint.best_update,
         terminals=learner.terminals,
         nodes=learner.nodes,
     )
-    policy = named_bundle(
-        Bundle(_with_metadata(model, metadata), "the export"), "the export"
-    ).policy
-    runs = [Run(plan.home, seed).shortened(_EVALUATION_TASKS) for seed in _EVALUATION_SEEDS]
+    bundle = Bundle(_with_metadata(model, metadata), "the export")
+    policy = named_bundle(bundle, "the export").policy
+    runs = [Run(scenario, seed).shortened(_EVALUATION_TASKS) for seed in _EVALUATION_SEEDS]
     results = [simulate(run, policy) for run in runs]
     evaluation = {
         key: fmean(getattr(figures, key) for figures in results)
         for key in ("drop_rate", "cost", "load_cv", "local_share")
     }
-    metadata = metadata.model_copy(
-        update={"evaluated_on": plan.home.name, "evaluation": evaluation}
-    )
+    metadata = metadata.model_copy(update={"evaluated_on": scenario.name, "evaluation": evaluation})
     return _with_metadata(model, metadata), metadata, checked
 
 

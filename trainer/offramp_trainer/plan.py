@@ -27,18 +27,18 @@ _DEFAULTS: dict[str, Settings] = {
     "bilevel-paper": PaperSettings(),
     **LEARNERS,
 }
-_HOME_SCENARIOS = {"bilevel": "iot-busy", "bilevel-paper": "iot"}
-_MIXTURES = {"d3qn": randomization.d3qn_site, "bilevel": randomization.bilevel_site}
+_EVALUATION_SCENARIOS = {"bilevel": "iot-busy", "bilevel-paper": "iot"}
+_RANDOM_SITES = {"d3qn": randomization.d3qn_site, "bilevel": randomization.bilevel_site}
 _VALIDATION_RUNS = 12
-_VALIDATION_EPISODES = 2  # how many episodes long each of those is
-_FINE_TUNING = 0.2  # of the updates and of the learning rates
+_VALIDATION_EPISODES = 2  # the length of each validation run
+_FINE_TUNING_SCALE = 0.2  # multiplies the updates and the learning rate
 
 
 @dataclass(frozen=True)
 class Plan:
     settings: Settings
     seed: int = 0
-    scenario: Scenario | None = None  # None: the mixture of sites, or a paper's own site
+    scenario: Scenario | None = None  # None: randomized sites, or a paper's own site
     start: str | None = None  # the bundle that it starts from
 
     @property
@@ -53,13 +53,13 @@ class Plan:
         return "d3qn"
 
     @property
-    def on_mixture(self) -> bool:
-        return self.scenario is None and self.kind in _MIXTURES
+    def is_randomized(self) -> bool:
+        return self.scenario is None and self.kind in _RANDOM_SITES
 
     @property
-    def home(self) -> Scenario:
+    def evaluation_scenario(self) -> Scenario:
         """Where the result is evaluated, and whose cost weights the bundle carries."""
-        scenario = self.scenario or load_scenario(_HOME_SCENARIOS.get(self.kind, "reference"))
+        scenario = self.scenario or load_scenario(_EVALUATION_SCENARIOS.get(self.kind, "reference"))
         if isinstance(self.settings, RoscoSettings):
             return self.settings.site(scenario)
         if isinstance(self.settings, PaperSettings):
@@ -67,10 +67,14 @@ class Plan:
         return scenario
 
     def sites(self, tasks: int) -> Sites:
-        if self.on_mixture:
-            return partial(_MIXTURES[self.kind], tasks=tasks)
-        draw = randomization.own_site if self.kind in _MIXTURES else randomization.same_site
-        return partial(draw, scenario=self.home, tasks=tasks)
+        if self.is_randomized:
+            return partial(_RANDOM_SITES[self.kind], tasks=tasks)
+        draw = (
+            randomization.site_at_random_load
+            if self.kind in _RANDOM_SITES
+            else randomization.same_site
+        )
+        return partial(draw, scenario=self.evaluation_scenario, tasks=tasks)
 
     def validation(self) -> list[Run]:
         sites = self.sites(_VALIDATION_EPISODES * self.settings.episode_tasks)
@@ -112,7 +116,7 @@ def default_settings(kind: Kind, fine_tuning: bool) -> Settings:
         return settings
     return replace(
         settings,
-        updates=int(_FINE_TUNING * settings.updates),
-        learning_rate=_FINE_TUNING * settings.learning_rate,
+        updates=int(_FINE_TUNING_SCALE * settings.updates),
+        learning_rate=_FINE_TUNING_SCALE * settings.learning_rate,
         first_epsilon=settings.last_epsilon,
     )

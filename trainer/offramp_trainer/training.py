@@ -21,15 +21,15 @@ from offramp_trainer.export import load_weights
 from offramp_trainer.learners.base import Learner
 from offramp_trainer.plan import Plan
 
-_VALIDATIONS = 4  # in a whole run, but no closer together than `_LEAST_BETWEEN`
-_LEAST_BETWEEN = 1000  # updates, which is also the time between checkpoints
+_VALIDATIONS = 4  # in a whole run, but no closer together than `_CHECKPOINT_EVERY`
+_CHECKPOINT_EVERY = 1000  # updates
 _CURVE_EVERY = 100
-_VALIDATION_NOISE = 0.01  # within this much of the best cost, the later model is the safer one
+_VALIDATION_NOISE = 0.01  # a later model is preferred if within this fraction of the best cost
 
 
 @contextmanager
 def denormals_flushed() -> Iterator[None]:
-    """They are slow, and far too small to matter."""
+    """Treat denormal floats as zero: they are slow, and far too small to matter."""
     torch.set_flush_denormal(True)
     try:
         yield
@@ -37,7 +37,7 @@ def denormals_flushed() -> Iterator[None]:
         torch.set_flush_denormal(False)
 
 
-def _resumed(plan: Plan, folder: Path, resume: bool) -> Checkpoint | None:
+def _checkpoint_to_resume(plan: Plan, folder: Path, resume: bool) -> Checkpoint | None:
     if not (folder / FILE_NAME).exists():
         return None
     if not resume:
@@ -52,7 +52,7 @@ def _resumed(plan: Plan, folder: Path, resume: bool) -> Checkpoint | None:
     return checkpoint
 
 
-class _Training:
+class _TrainingLoop:
     def __init__(self, plan: Plan, folder: Path, device: str, resumed: Checkpoint | None) -> None:
         self._folder, self._runs = folder, plan.validation()
         self.checkpoint = resumed or Checkpoint(plan, 0, {}, {}, math.inf, 0)
@@ -104,13 +104,13 @@ class _Training:
         def due(every: int) -> bool:
             return checkpoint.update % every == 0 or checkpoint.update == total
 
-        if due(max(total // _VALIDATIONS, _LEAST_BETWEEN)):
+        if due(max(total // _VALIDATIONS, _CHECKPOINT_EVERY)):
             self._validate()
         if due(_CURVE_EVERY):
             for name, values in self._scalars.items():
                 self._curves.add_scalar(name, fmean(values), checkpoint.update)
             self._scalars.clear()
-        if due(_LEAST_BETWEEN):
+        if due(_CHECKPOINT_EVERY):
             self._save()
 
     def close(self) -> None:
@@ -120,16 +120,16 @@ class _Training:
 def train(plan: Plan, folder: Path, device: str = "cpu", resume: bool = False) -> Checkpoint:
     """Train into `folder`. A resumed run refills any replay memory that was too large to save."""
     torch.set_num_threads(1)  # networks this small gain nothing from more
-    checkpoint, total = _resumed(plan, folder, resume), plan.settings.updates
+    checkpoint, total = _checkpoint_to_resume(plan, folder, resume), plan.settings.updates
     if checkpoint and checkpoint.update >= total:
         note(f"The run in {folder} is finished already; delete it to train again.")
         return checkpoint
-    training = _Training(plan, folder, device, checkpoint)
+    training = _TrainingLoop(plan, folder, device, checkpoint)
     columns = (*Progress.get_default_columns(), MofNCompleteColumn())
     bar = Progress(*columns, console=Console(stderr=True), disable=not sys.stderr.isatty())
     with closing(training), denormals_flushed(), bar:
-        line = bar.add_task(plan.kind, total=total, completed=training.checkpoint.update)
+        task = bar.add_task(plan.kind, total=total, completed=training.checkpoint.update)
         while training.checkpoint.update < total:
             training.step()
-            bar.advance(line)
+            bar.advance(task)
     return training.checkpoint

@@ -53,7 +53,7 @@ _SCENARIO_COMMENTS = _NODE_COMMENTS | {
     "terminals.cpu": "shares (a queue), parallel, or none (all is offloaded)",
     "nodes": "The servers. `count = 3` makes three alike.",
     "trace": "How --trace reads this site's logs. --map overrides it.",
-    "trace.speeds_hz": "as the log was daemon; keep them when the nodes change",
+    "trace.speeds_hz": "as the log was made; keep them when the nodes change",
 }
 _CONFIG_COMMENTS = _NODE_COMMENTS | {
     "policy": "a rule, a shipped bundle or a bundle's path",

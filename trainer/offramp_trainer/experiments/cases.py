@@ -8,7 +8,7 @@ from offramp_sim.scenario.model import Scenario, load_scenario
 from offramp_sim.scenario.variations import changed, with_nodes
 from offramp_sim.traces.trace import read_trace
 
-# Public traces, by their place in the data folder, with the column of each field.
+# Public traces, by their path in the data folder, with the column of each field.
 TRACES = {
     "azure-llm": (
         "azure-llm-2023/AzureLLMInferenceTrace_conv.csv",

@@ -12,7 +12,7 @@ from offramp_trainer.experiments import suite
 from offramp_trainer.experiments.papers.budgets import BUDGETS
 from offramp_trainer.jobs.runner import Workers
 
-Name = Literal[
+ExperimentName = Literal[
     "arrival-rate",
     "terminals",
     "convergence",
@@ -26,13 +26,13 @@ _RESULTS = Path("results")
 
 
 def experiment(
-    name: Annotated[Name, typer.Argument(help="`papers` runs the six before it.")],
+    name: Annotated[ExperimentName, typer.Argument(help="`papers` runs the six before it.")],
     budget: Annotated[
         Literal["smoke", "standard", "paper"],
         typer.Option(help="`smoke` only shows that it runs, and `paper` takes days."),
     ] = "standard",
     out: Annotated[Path | None, typer.Option(help="The folder. [results/NAME]")] = None,
-    policy: Annotated[list[str] | None, typer.Option(help="Another policy to enter.")] = None,
+    policy: Annotated[list[str] | None, typer.Option(help="Another policy to compare.")] = None,
     data: Annotated[
         Path, typer.Option(envvar="OFFRAMP_DATA_DIR", help="The suite's folder of public traces.")
     ] = Path("../shared/data"),

@@ -1,4 +1,4 @@
-"""A policy as the user named it, in a form that travels to a worker, and the job that runs it."""
+"""A policy as the user named it, in a form that can be sent to a worker, and its job."""
 
 import json
 from collections.abc import Sequence
@@ -23,13 +23,13 @@ from offramp_trainer.jobs.runner import Job
 
 
 @dataclass(frozen=True)
-class Entrant:
+class PolicySpec:
     name: str
     bundle: bytes | None = field(default=None, repr=False)
     module: ModuleSource | None = field(default=None, repr=False)
 
     @classmethod
-    def of(cls, spec: str) -> "Entrant":
+    def of(cls, spec: str) -> "PolicySpec":
         """From anything that `--policy` takes. What cannot be loaded fails here."""
         loaded = load_policy(spec)
         if names_object(spec):
@@ -48,19 +48,19 @@ class Entrant:
         """False for a user's code, which may read files and modules that change."""
         return self.bundle is not None or not names_object(self.name)
 
-    def tuned(self, run: Run) -> "Entrant":
+    def tuned(self, run: Run) -> "PolicySpec":
         """With the parameters that suit `run`, if it is a rule that was given none."""
         if self.bundle is not None or not self.cached:
             return self
-        return Entrant(tuned(self.load(), run, quiet=True).name)
+        return PolicySpec(tuned(self.load(), run, quiet=True).name)
 
-    def played(self, run: Run) -> tuple[Figures, Array]:
+    def simulate(self, run: Run) -> tuple[Figures, Array]:
         """The figures of a run, and the record of each task."""
         chunks: list[Array] = []
         return simulate(run, self.load().policy, chunks.append), np.concatenate(chunks)
 
     def load(self) -> NamedPolicy:
-        """A policy that remembers nothing of an earlier run."""
+        """A new instance of the policy, with no state from an earlier run."""
         if self.bundle is not None:
             return named_bundle(Bundle(self.bundle, self.name), self.name)
         if self.module is None:
@@ -69,29 +69,31 @@ class Entrant:
             return load_policy(self.name)
 
 
-class Result(NamedTuple):
+class Evaluation(NamedTuple):
     policy: str  # with its tuned parameters
     figures: list[Figures]  # by seed
 
 
-def _evaluate(run: Run, entrant: Entrant, seeds: Sequence[int], tune: bool) -> bytes:
-    entrant = entrant.tuned(run) if tune else entrant
-    figures = [simulate(run.with_seed(seed), entrant.load().policy) for seed in seeds]
-    return json.dumps([entrant.name, [asdict(each) for each in figures]]).encode()
+def _evaluate(run: Run, policy: PolicySpec, seeds: Sequence[int], tune: bool) -> bytes:
+    policy = policy.tuned(run) if tune else policy
+    figures = [simulate(run.with_seed(seed), policy.load().policy) for seed in seeds]
+    return json.dumps([policy.name, [asdict(each) for each in figures]]).encode()
 
 
-def simulated(run: Run, entrant: Entrant, seeds: Sequence[int], tune: bool, case: str = "") -> Job:
-    """The job whose result `read_result` reads. `case` names the run in progress lines."""
+def evaluation_job(
+    run: Run, policy: PolicySpec, seeds: Sequence[int], tune: bool, case: str = ""
+) -> Job:
+    """The job whose result `read_evaluation` reads. `case` names the run in progress lines."""
     return Job(
-        title=f"{entrant.name} on {case or run.scenario.name}",
-        key=json.dumps(["simulated", run.digest, entrant.key, list(seeds), tune]),
-        function=partial(_evaluate, run, entrant, list(seeds), tune),
-        cached=entrant.cached,
+        title=f"{policy.name} on {case or run.scenario.name}",
+        key=json.dumps(["simulated", run.digest, policy.key, list(seeds), tune]),
+        function=partial(_evaluate, run, policy, list(seeds), tune),
+        cached=policy.cached,
     )
 
 
-def read_result(result: bytes) -> Result:
+def read_evaluation(result: bytes) -> Evaluation:
     name, rows = json.loads(result)
-    return Result(
+    return Evaluation(
         name, [Figures(**row | {"printed": PrintedFigures(**row["printed"])}) for row in rows]
     )

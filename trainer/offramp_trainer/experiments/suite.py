@@ -12,14 +12,19 @@ from offramp_sim.engine.simulation import simulate
 from offramp_sim.evaluation.comparison import COMPARED, Comparison, Interval
 from offramp_sim.evaluation.report import HtmlReport
 from offramp_trainer.experiments.cases import suite_cases
-from offramp_trainer.experiments.policies import Entrant, Result, read_result, simulated
+from offramp_trainer.experiments.policies import (
+    Evaluation,
+    PolicySpec,
+    evaluation_job,
+    read_evaluation,
+)
 from offramp_trainer.experiments.tables import csv_text
 from offramp_trainer.jobs.runner import Workers
 
 BASELINE = "lookahead"
 
 
-class Budget(NamedTuple):
+class SuiteBudget(NamedTuple):
     duration_s: float  # of the `reference` case
     seeds: range  # used for nothing else
     policies: tuple[str, ...]
@@ -27,12 +32,12 @@ class Budget(NamedTuple):
 
 
 BUDGETS = {
-    "smoke": Budget(0.1, range(1000, 1002), (BASELINE, "greedy", "d3qn"), tune=False),
-    "standard": Budget(5.0, range(1000, 1005), (*RULES, *SHIPPED), tune=True),
+    "smoke": SuiteBudget(0.1, range(1000, 1002), (BASELINE, "greedy", "d3qn"), tune=False),
+    "standard": SuiteBudget(5.0, range(1000, 1005), (*RULES, *SHIPPED), tune=True),
 }
 
 
-def _per_seed(results: Mapping[str, Mapping[str, Result]], seeds: range) -> str:
+def _per_seed(results: Mapping[str, Mapping[str, Evaluation]], seeds: range) -> str:
     return csv_text(
         [
             {"case": case, "policy": result.policy, "seed": seed}
@@ -59,9 +64,8 @@ def _summary(comparisons: Mapping[str, Comparison]) -> str:
 
 def _cost_change(comparison: Comparison, policy: str) -> Interval:
     """The paired difference in cost, as a percentage of the baseline's."""
-    mean, half_width = comparison.difference(policy, "cost")
-    scale = 100 / comparison.interval(BASELINE, "cost").mean
-    return Interval(scale * mean, scale * (half_width or 0.0))
+    baseline_cost = comparison.interval(BASELINE, "cost").mean
+    return comparison.difference(policy, "cost").percent_of(baseline_cost)
 
 
 def _headline(report: HtmlReport, comparisons: Mapping[str, Comparison], policy: str) -> None:
@@ -96,25 +100,25 @@ def _headline(report: HtmlReport, comparisons: Mapping[str, Comparison], policy:
 
 
 def _results(
-    budget: Budget, data: Path, extra_policies: Sequence[str], workers: Workers
-) -> dict[str, dict[str, Result]]:
+    budget: SuiteBudget, data: Path, extra_policies: Sequence[str], workers: Workers
+) -> dict[str, dict[str, Evaluation]]:
     """By case and policy."""
-    entrants = [Entrant.of(spec) for spec in dict.fromkeys([*budget.policies, *extra_policies])]
+    policies = [PolicySpec.of(spec) for spec in dict.fromkeys([*budget.policies, *extra_policies])]
     cases = suite_cases(budget.duration_s, data)
     jobs = [
-        simulated(run, entrant, budget.seeds, budget.tune, case)
+        evaluation_job(run, policy, budget.seeds, budget.tune, case)
         for case, run in cases.items()
-        for entrant in entrants
+        for policy in policies
     ]
     if workers.missing(jobs):  # so that the kernels compile once, and not in each worker
-        for entrant in entrants:
-            simulate(cases["reference"].shortened(100), entrant.load().policy)
-    results = map(read_result, workers.run(jobs))
-    return {case: {entrant.name: next(results) for entrant in entrants} for case in cases}
+        for policy in policies:
+            simulate(cases["reference"].shortened(100), policy.load().policy)
+    results = map(read_evaluation, workers.run(jobs))
+    return {case: {policy.name: next(results) for policy in policies} for case in cases}
 
 
 def suite(
-    budget: Budget, out: Path, data: Path, extra_policies: Sequence[str], workers: Workers
+    budget: SuiteBudget, out: Path, data: Path, extra_policies: Sequence[str], workers: Workers
 ) -> None:
     results = _results(budget, data, extra_policies, workers)
     comparisons = {

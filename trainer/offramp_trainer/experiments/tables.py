@@ -2,7 +2,7 @@
 
 import csv
 import io
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping
 
 
 def _cell(value: object) -> object:
@@ -11,8 +11,9 @@ def _cell(value: object) -> object:
     return f"'{value}" if is_formula else value
 
 
-def csv_text(rows: Sequence[Mapping[str, object]]) -> str:
+def csv_text(rows: Iterable[Mapping[str, object]]) -> str:
     """The columns are the rows' keys, as they first appear. What a row lacks is left empty."""
+    rows = list(rows)
     columns = list(dict.fromkeys(key for row in rows for key in row))
     text = io.StringIO()
     writer = csv.writer(text, lineterminator="\n")

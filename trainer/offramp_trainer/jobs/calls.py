@@ -9,7 +9,7 @@ from typing import NamedTuple, Protocol
 
 from offramp.errors import OfframpError
 
-# A sum that is split among threads depends on their number.
+# One thread keeps results reproducible: a parallel sum's rounding depends on the thread count.
 ONE_THREAD = dict.fromkeys(
     ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "VECLIB_MAXIMUM_THREADS"), "1"
 )
@@ -20,24 +20,24 @@ class Failure(NamedTuple):
     message: str
 
 
-class Pool(Protocol):
+class JobPool(Protocol):
     def has_room(self) -> bool: ...
 
     def start(self, number: int, call: bytes) -> None: ...
 
     def next_ended(self) -> tuple[int, bytes | Failure] | None:
-        """Wait for a call to end, and give its number and result. None: look for room again."""
+        """Wait for a call to end, and give its number and result. None: none has ended yet."""
 
     def close(self) -> None:
         """Stop at once, and abandon the calls that are running."""
 
 
-def packed(function: Callable[..., bytes], arguments: Sequence[bytes]) -> bytes:
+def pack_call(function: Callable[..., bytes], arguments: Sequence[bytes]) -> bytes:
     return pickle.dumps((function, arguments))
 
 
-def answer(call: bytes) -> bytes | Failure:
-    """Make a packed call, in a worker."""
+def execute(call: bytes) -> bytes | Failure:
+    """Run a call from `pack_call`, in a worker."""
     os.environ.update(ONE_THREAD)
     try:
         function, arguments = pickle.loads(call)

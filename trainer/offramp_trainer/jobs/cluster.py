@@ -10,17 +10,17 @@ from typing import Any
 from offramp.errors import OfframpError, UsageError
 from offramp.fingerprint import code_digest
 from offramp.output import note
-from offramp_trainer.jobs.calls import Failure, answer
+from offramp_trainer.jobs.calls import Failure, execute
 
 _CONNECT_S = 10
-_LOOK_FOR_WORKERS_S = 2
+_POLL_S = 2
 
 # Jobs seed torch and set the floating-point mode for their whole process.
 _ONE_JOB_AT_A_TIME = threading.Lock()
 
 
-def answer_alike(callers_code: str, call: bytes) -> bytes | Failure:
-    """Checked at each call, since a worker may join at any time."""
+def execute_if_same_code(callers_code: str, call: bytes) -> bytes | Failure:
+    """The code is compared at each call, since a worker may join at any time."""
     from distributed import get_worker
 
     if code_digest() != callers_code:
@@ -30,7 +30,7 @@ def answer_alike(callers_code: str, call: bytes) -> bytes | Failure:
             f"this command ({callers_code}); install the same there, and start the worker again",
         )
     with _ONE_JOB_AT_A_TIME:
-        return answer(call)
+        return execute(call)
 
 
 class ClusterPool:
@@ -47,7 +47,7 @@ class ClusterPool:
         self._address = address
         self._running: dict[Any, int] = {}
         self._ended: queue.SimpleQueue[Any] = queue.SimpleQueue()
-        self._said_empty = False
+        self._warned_of_no_workers = False
         dask: Any = distributed
         try:
             if not address.strip():  # Dask would start a cluster of its own
@@ -74,9 +74,9 @@ class ClusterPool:
     def has_room(self) -> bool:
         with self._connected():
             workers = len(self._client.nthreads())
-        if not workers and not self._said_empty:
+        if not workers and not self._warned_of_no_workers:
             note(f"Waiting for a worker to join {self._address}")
-        self._said_empty = not workers
+        self._warned_of_no_workers = not workers
         return len(self._running) < workers
 
     def start(self, number: int, call: bytes) -> None:
@@ -86,10 +86,10 @@ class ClusterPool:
 
         def job() -> object:  # sent by value, so that the scheduler needs no Offramp
             try:
-                from offramp_trainer.jobs.cluster import answer_alike
+                from offramp_trainer.jobs.cluster import execute_if_same_code
             except ImportError as error:
                 return repr(error)
-            return answer_alike(code, call)
+            return execute_if_same_code(code, call)
 
         # Data that is scattered instead would be lost with its worker.
         unlimited = {"distributed.admin.large-graph-warning-threshold": "1TB"}
@@ -102,7 +102,7 @@ class ClusterPool:
         from distributed import KilledWorker
 
         try:
-            future = self._ended.get(timeout=_LOOK_FOR_WORKERS_S)
+            future = self._ended.get(timeout=_POLL_S)
         except queue.Empty:
             return None
         number = self._running.pop(future)

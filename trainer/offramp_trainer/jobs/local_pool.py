@@ -14,29 +14,24 @@ from multiprocessing.connection import Connection, wait
 from multiprocessing.process import BaseProcess
 
 from offramp.errors import OfframpError
-from offramp_trainer.jobs.calls import ONE_THREAD, Failure, answer
+from offramp.node.worker import exit_with_parent
+from offramp_trainer.jobs.calls import ONE_THREAD, Failure, execute
 
 
 def core_count() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-def _end_with_parent() -> None:
-    if parent := multiprocessing.parent_process():
-        parent.join()
-        os._exit(1)
-
-
 def _work(connection: Connection) -> None:
-    threading.Thread(target=_end_with_parent, daemon=True).start()
+    threading.Thread(target=exit_with_parent, daemon=True).start()
     with suppress(EOFError, OSError):
         while True:
-            connection.send(answer(connection.recv_bytes()))
+            connection.send(execute(connection.recv_bytes()))
 
 
 @contextmanager
-def _for_a_worker() -> Iterator[None]:
-    """A process started within has one thread for arithmetic, and leaves Ctrl-C to its parent."""
+def _worker_environment() -> Iterator[None]:
+    """A process started inside this block uses one BLAS thread, and does not receive Ctrl-C."""
     resource_tracker.ensure_running()  # starting it would unblock the signal
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
     before = {name: os.environ[name] for name in ONE_THREAD if name in os.environ}
@@ -63,18 +58,18 @@ class LocalPool:
 
     def _new_worker(self) -> Connection:
         context = multiprocessing.get_context("spawn")
-        ours, theirs = context.Pipe()
-        with theirs, _for_a_worker():
-            process = context.Process(target=_work, args=(theirs,), daemon=True)
+        parent_end, child_end = context.Pipe()
+        with child_end, _worker_environment():
+            process = context.Process(target=_work, args=(child_end,), daemon=True)
             process.start()
-            self._processes[ours] = process
-        return ours
+            self._processes[parent_end] = process
+        return parent_end
 
     def start(self, number: int, call: bytes) -> None:
         idle = (connection for connection in self._processes if connection not in self._running)
         connection = next(idle, None) or self._new_worker()
         self._running[connection] = number
-        with suppress(OSError):  # a dead worker is reported when its answer is read
+        with suppress(OSError):  # a dead worker is reported when its result is read
             connection.send_bytes(call)
 
     def next_ended(self) -> tuple[int, bytes | Failure]:

@@ -6,15 +6,16 @@ Only the calling process touches the cache. A worker is sent all that its job re
 import hashlib
 import heapq
 import json
-from collections import defaultdict
+from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
+from graphlib import TopologicalSorter
 from pathlib import Path
 
 from offramp.errors import OfframpError
 from offramp.output import note
-from offramp_trainer.jobs.calls import Failure, Pool, packed
+from offramp_trainer.jobs.calls import Failure, JobPool, pack_call
 from offramp_trainer.jobs.cluster import ClusterPool
 from offramp_trainer.jobs.local_pool import LocalPool
 from offramp_trainer.jobs.store import Store
@@ -23,10 +24,10 @@ from offramp_trainer.jobs.store import Store
 @dataclass(frozen=True, eq=False)
 class Job:
     title: str  # for progress lines and errors
-    key: str  # all that decides the result, but for `needs`
+    key: str  # everything that determines the result, apart from `needs`
     function: Callable[..., bytes] = field(repr=False)  # picklable; takes the results of `needs`
     needs: tuple["Job", ...] = field(default=(), repr=False)
-    cached: bool = True  # False if the key cannot vouch for the result; inherited from `needs`
+    cached: bool = True  # False if the key does not determine the result; inherited from `needs`
     keep: bool = True  # False: its file is deleted once the jobs that need it are stored
     digest: str = field(init=False)  # jobs with equal digests are one job
 
@@ -36,8 +37,8 @@ class Job:
         object.__setattr__(self, "cached", self.cached and all(n.cached for n in self.needs))
 
 
-def _in_order(jobs: Sequence[Job], is_done: Callable[[Job], bool]) -> list[Job]:
-    """The jobs that are not done, each once, and after those of its needs that are not."""
+def _topological_order(jobs: Sequence[Job], is_done: Callable[[Job], bool]) -> list[Job]:
+    """The jobs that are not done, each once and after the jobs that it needs."""
     seen: set[str] = set()
     order: list[Job] = []
     stack = [(job, False) for job in reversed(jobs)]
@@ -52,37 +53,35 @@ def _in_order(jobs: Sequence[Job], is_done: Callable[[Job], bool]) -> list[Job]:
     return order
 
 
-class _Agenda:
+class _JobQueue:
     """Which of `jobs` may start, earliest first, and which results are still to be read."""
 
     def __init__(self, jobs: list[Job]) -> None:
         self._jobs = jobs
-        self._readers: dict[str, set[int]] = defaultdict(set)
-        unfinished = {job.digest for job in jobs}
-        self._awaited = [{need.digest for need in job.needs} & unfinished for job in jobs]
-        self._ready = [place for place, awaited in enumerate(self._awaited) if not awaited]
-        for place, job in enumerate(jobs):
-            for need in job.needs:
-                self._readers[need.digest].add(place)
+        self._readers = Counter(need.digest for job in jobs for need in job.needs)
+        indices = {job.digest: index for index, job in enumerate(jobs)}
+        self._graph = TopologicalSorter[int]()
+        for index, job in enumerate(jobs):
+            self._graph.add(index, *(indices[n.digest] for n in job.needs if n.digest in indices))
+        self._graph.prepare()
+        self._ready: list[int] = []
 
     def take(self) -> int | None:
+        for index in self._graph.get_ready():
+            heapq.heappush(self._ready, index)
         return heapq.heappop(self._ready) if self._ready else None
 
-    def finish(self, place: int) -> set[str]:
+    def finish(self, index: int) -> set[str]:
         """The digests of the results that this job was the last to need."""
-        job = self._jobs[place]
-        for reader in self._readers[job.digest]:
-            self._awaited[reader].remove(job.digest)
-            if not self._awaited[reader]:
-                heapq.heappush(self._ready, reader)
-        for need in job.needs:
-            self._readers[need.digest].discard(place)
-        return {need.digest for need in job.needs if not self._readers[need.digest]}
+        self._graph.done(index)
+        needs = [need.digest for need in self._jobs[index].needs]
+        self._readers.subtract(needs)
+        return {digest for digest in needs if not self._readers[digest]}
 
 
-def _passing(jobs: Sequence[Job]) -> set[str]:
-    """The digests of the stages whose files may go once they have been used."""
-    everything = _in_order(jobs, lambda _: False)
+def _disposable(jobs: Sequence[Job]) -> set[str]:
+    """The digests of the intermediate results that can be deleted once they have been used."""
+    everything = _topological_order(jobs, lambda _: False)
     kept = [*jobs, *(need for job in everything if not job.cached for need in job.needs)]
     kept += [need for job in everything for need in job.needs if need.keep]
     return {job.digest for job in everything} - {job.digest for job in kept}
@@ -94,57 +93,59 @@ class Workers(AbstractContextManager["Workers"]):
     def __init__(self, cache: Path, scheduler: str | None = None) -> None:
         self._store = Store(cache)
         self._scheduler = scheduler
-        self._pool: Pool | None = None
+        self._pool: JobPool | None = None
 
     def __exit__(self, *_: object) -> None:
         self._stop()
 
     def missing(self, jobs: Sequence[Job]) -> list[Job]:
-        """What `run` would compute, needs included, in the order that it would prefer."""
-        return _in_order(jobs, lambda job: job.cached and self._store.read(job.digest) is not None)
+        """What `run` would compute, dependencies included, in its preferred order."""
+        return _topological_order(
+            jobs, lambda job: job.cached and self._store.read(job.digest) is not None
+        )
 
     def run(self, jobs: Sequence[Job]) -> list[bytes]:
         """The result of each job. The first failure stops the others."""
-        passing = _passing(jobs)
+        disposable = _disposable(jobs)
         uncached: dict[str, bytes] = {}
         try:
-            self._compute(self.missing(jobs), {job.digest for job in jobs}, passing, uncached)
+            self._compute(self.missing(jobs), {job.digest for job in jobs}, disposable, uncached)
         except BaseException as error:
             self._stop()
             if isinstance(error, KeyboardInterrupt):
                 note(f"Stopped. The same command resumes from the results in {self._store.folder}")
             raise
-        self._store.tidy(passing)  # what a killed run left behind
+        self._store.clean_up(disposable)  # what a killed run left behind
         return [self._result(job, uncached) for job in jobs]
 
     def _compute(
-        self, todo: list[Job], wanted: set[str], passing: set[str], uncached: dict[str, bytes]
+        self, todo: list[Job], wanted: set[str], disposable: set[str], uncached: dict[str, bytes]
     ) -> None:
         if not todo:
             return
         self._store.prepare()
         if self._pool is None:
             self._pool = LocalPool() if self._scheduler is None else ClusterPool(self._scheduler)
-        pool, agenda, finished = self._pool, _Agenda(todo), 0
+        pool, queue, finished = self._pool, _JobQueue(todo), 0
         while finished < len(todo):
-            while pool.has_room() and (place := agenda.take()) is not None:
-                job = todo[place]
+            while pool.has_room() and (index := queue.take()) is not None:
+                job = todo[index]
                 pool.start(
-                    place, packed(job.function, [self._result(n, uncached) for n in job.needs])
+                    index, pack_call(job.function, [self._result(n, uncached) for n in job.needs])
                 )
             if (ended := pool.next_ended()) is None:
                 continue
-            place, result = ended
-            job = todo[place]
+            index, result = ended
+            job = todo[index]
             if isinstance(result, Failure):
                 raise result.kind(f"{job.title}: {result.message}")
             if job.cached:
                 self._store.write(job.digest, result)
             else:
                 uncached[job.digest] = result
-            for digest in agenda.finish(place) - wanted:
+            for digest in queue.finish(index) - wanted:
                 uncached.pop(digest, None)
-                if digest in passing:
+                if digest in disposable:
                     self._store.delete(digest)
             finished += 1
             note(f"{finished} of {len(todo)}: {job.title}")

@@ -1,4 +1,4 @@
-"""The cache of jobs' results: a file for each, which is believed only if its checksum holds."""
+"""The cache of jobs' results: a file for each, which is used only if its checksum matches."""
 
 import hashlib
 import time
@@ -9,7 +9,7 @@ from pathlib import Path
 from offramp.files import write_atomically
 
 _FORMAT = "offramp-result 1"
-_ABANDONED_AFTER_S = 3600  # a younger draft may be another run's
+_ABANDONED_AFTER_S = 3600  # a newer temporary file may be in use by another run
 
 
 def _header(digest: str, result: bytes) -> bytes:
@@ -43,11 +43,11 @@ class Store:
         with suppress(OSError):
             self._path(digest).unlink()
 
-    def tidy(self, digests: Iterable[str]) -> None:
-        """Delete these results, and the drafts of writers that were killed."""
+    def clean_up(self, digests: Iterable[str]) -> None:
+        """Delete these results, and the temporary files of writers that were killed."""
         for digest in digests:
             self.delete(digest)
-        for draft in self.folder.glob(".*.result.*"):
+        for temporary in self.folder.glob(".*.result.*"):
             with suppress(OSError):
-                if time.time() - draft.stat().st_mtime > _ABANDONED_AFTER_S:
-                    draft.unlink()
+                if time.time() - temporary.stat().st_mtime > _ABANDONED_AFTER_S:
+                    temporary.unlink()

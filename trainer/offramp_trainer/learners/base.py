@@ -2,7 +2,6 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
-from itertools import count
 from typing import Any, ClassVar
 
 import numpy as np
@@ -19,13 +18,13 @@ Inputs = dict[str, Array]
 
 
 def seeded(seed: int, update: int = 0) -> np.random.Generator:
-    """Seed torch, and give the generator for the rest. A run that resumes meets new worlds."""
+    """Seed torch, and return numpy's generator. With `update`, a resumed run draws new sites."""
     torch.manual_seed(seed)
     return np.random.default_rng([seed, update])
 
 
 def training_runs(sites: Sites, random: np.random.Generator) -> Iterator[Run]:
-    for _ in count():
+    while True:
         yield Run(sites(random), int(random.integers(TRAINING_SEEDS.start, TRAINING_SEEDS.stop)))
 
 
@@ -35,14 +34,14 @@ def validation_runs(sites: Sites, runs: int) -> list[Run]:
 
 
 class Learner(ABC):
-    """`model` is what is exported. `parts` is what a checkpoint holds, the model among them."""
+    """`model` is what is exported. `parts` is all that a checkpoint saves, including the model."""
 
     kind: str
     outputs: ClassVar[tuple[str, ...]]
     model: torch.nn.Module
     parts: dict[str, Any]
     terminals: tuple[str, ...] = ()  # those with an agent of their own
-    nodes: int | None = None  # the number that it fits, if only one
+    nodes: int | None = None  # set if the model works only with this number of nodes
 
     @abstractmethod
     def copy_to_targets(self) -> None:
@@ -66,4 +65,4 @@ class Learner(ABC):
 
     @abstractmethod
     def disagreements(self, inputs: Inputs, outputs: Sequence[Array]) -> int:
-        """In how many rows another runtime's `outputs` act differently, near ties aside."""
+        """The number of rows in which `outputs` give another action, not counting near ties."""

@@ -1,4 +1,4 @@
-"""Random sites to train on. Their units are arbitrary, since no feature has one."""
+"""Domain randomization: random sites to train on. Units are arbitrary, as features have none."""
 
 import math
 from typing import Any
@@ -20,7 +20,7 @@ def _log_uniform(random: Random, low: float, high: float) -> float:
     return math.exp(random.uniform(math.log(low), math.log(high)))
 
 
-def _spread(random: Random, mean: float, heavy_chance: float) -> dict[str, float]:
+def _distribution(random: Random, mean: float, heavy_chance: float) -> dict[str, float]:
     if random.random() < heavy_chance:
         return {"mean": mean, "sigma": random.uniform(0.4, 1.3)}
     half = random.uniform(0.1, 0.95)
@@ -66,8 +66,8 @@ def _terminals(random: Random, rate_per_s: float, local_s: float) -> list[dict[s
     ]
 
 
-def _troubles(random: Random, scenario: Scenario) -> Scenario:
-    """Add, each by chance, what a controller cannot know and what goes wrong."""
+def _with_disturbances(random: Random, scenario: Scenario) -> Scenario:
+    """Randomly add errors in the declared work, lags, uneven arrivals and node failures."""
     unit_s, changes = scenario.tasks.deadline_s.expected, dict[str, Any]()
     control: dict[str, Any] = {}
     if random.random() < 0.3:
@@ -104,7 +104,7 @@ def _troubles(random: Random, scenario: Scenario) -> Scenario:
     return changed(scenario, control=control, **changes)
 
 
-def _any_site(random: Random) -> Scenario:
+def _random_site(random: Random) -> Scenario:
     count = int(random.choice(_NODE_COUNTS, p=_NODE_CHANCES))
     run_s = _log_uniform(random, 0.05, 0.4)
     nodes = _nodes(random, count, run_s)
@@ -131,8 +131,8 @@ def _any_site(random: Random) -> Scenario:
             "eligibility": random.uniform(0.2, 1.0),
             "arrivals": {"rate_per_s": rate_per_s},
             "tasks": {
-                "size_bytes": _spread(random, 1.0, 0.3),
-                "work_cycles": _spread(random, 1.0, 0.35),
+                "size_bytes": _distribution(random, 1.0, 0.3),
+                "work_cycles": _distribution(random, 1.0, 0.35),
                 "deadline_s": {"low": 1 - half, "high": 1 + half},
                 "priority": {"low": 0, "high": 1} if random.random() < 0.25 else None,
             },
@@ -151,7 +151,7 @@ def _any_site(random: Random) -> Scenario:
     )
 
 
-def _like_reference(random: Random) -> Scenario:
+def _reference_variation(random: Random) -> Scenario:
     scenario, count = load_scenario("reference"), 8
     if random.random() < 0.4:
         count = int(random.choice(_NODE_COUNTS, p=_NODE_CHANCES))
@@ -159,8 +159,8 @@ def _like_reference(random: Random) -> Scenario:
     return changed(scenario, arrivals={"rate_per_s": count * random.uniform(80, 560)})
 
 
-def lasting(scenario: Scenario, tasks: int, deadlines: float = 0.0) -> Scenario:
-    """The scenario, run for so many tasks or so many mean deadlines, whichever is longer."""
+def _with_duration(scenario: Scenario, tasks: int, deadlines: float = 0.0) -> Scenario:
+    """The scenario, lasting `tasks` arrivals, or `deadlines` mean deadlines if that is longer."""
     duration_s = tasks / scenario.arrivals.rate_per_s
     return changed(
         scenario, duration_s=max(duration_s, deadlines * scenario.tasks.deadline_s.expected)
@@ -169,14 +169,14 @@ def lasting(scenario: Scenario, tasks: int, deadlines: float = 0.0) -> Scenario:
 
 def d3qn_site(random: Random, tasks: int) -> Scenario:
     """A site from anywhere in the range that the shipped `d3qn` is meant for."""
-    make = _like_reference if random.random() < _REFERENCE_SHARE else _any_site
-    return _troubles(random, lasting(make(random), tasks, deadlines=8))
+    make = _reference_variation if random.random() < _REFERENCE_SHARE else _random_site
+    return _with_disturbances(random, _with_duration(make(random), tasks, deadlines=8))
 
 
 def bilevel_site(random: Random, tasks: int) -> Scenario:
     """Mostly `iot` at other loads and sizes; now and then terminals with no queue."""
     if random.random() < 0.1:
-        return lasting(_like_reference(random), tasks)
+        return _with_duration(_reference_variation(random), tasks)
     scenario, scale = load_scenario("iot"), 1.0
     if random.random() < 0.4:
         scale = _log_uniform(random, 0.5, 2.0)
@@ -191,17 +191,17 @@ def bilevel_site(random: Random, tasks: int) -> Scenario:
             },
         )
     rate_per_s = scale * random.triangular(3, 16, 24)
-    return lasting(changed(scenario, arrivals={"rate_per_s": rate_per_s}), tasks)
+    return _with_duration(changed(scenario, arrivals={"rate_per_s": rate_per_s}), tasks)
 
 
 def same_site(random: Random, scenario: Scenario, tasks: int) -> Scenario:
-    """A site as it is. One whose nodes come and go is run whole."""
+    """The scenario at the episode's length. One with node events keeps its own duration."""
     if scenario.events or any(node.joins_at_s for node in scenario.nodes):
         return scenario
-    return lasting(scenario, tasks, deadlines=8)
+    return _with_duration(scenario, tasks, deadlines=8)
 
 
-def own_site(random: Random, scenario: Scenario, tasks: int) -> Scenario:
+def site_at_random_load(random: Random, scenario: Scenario, tasks: int) -> Scenario:
     """A user's site, at loads around its own."""
     rate_per_s = scenario.arrivals.rate_per_s * _log_uniform(random, 0.8, 1.25)
     return same_site(random, changed(scenario, arrivals={"rate_per_s": rate_per_s}), tasks)

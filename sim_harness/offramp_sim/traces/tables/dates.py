@@ -40,7 +40,7 @@ def is_time_of_day(cell: object) -> bool:
 
 
 class DateColumn:
-    """Without an `order`, 01/02/2026 is taken as day first, and `ambiguity` says if that matters."""
+    """Without an `order`, 01/02/2026 is read day first, and `ambiguity` says if that matters."""
 
     def __init__(self, order: str | None) -> None:
         self._order = order

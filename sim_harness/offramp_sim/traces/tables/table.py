@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from offramp.errors import OfframpError
 
 BLOCK_ROWS = 4096
-HEADER_SEARCH_LINES = 50  # lines, to allow for a title above it
+HEADER_SEARCH_LINES = 50  # to allow for a title above the header
 
 Wanted = Callable[[str], bool]  # whether a column of this name would be read
 

@@ -28,7 +28,7 @@ class Axis:
     vary: Callable[[Scenario, float], Scenario]
 
     def sites(self, budget: Budget) -> dict[float, Scenario]:
-        points = self.all_points if budget.whole else (self.all_points[0], self.all_points[-1])
+        points = self.all_points if budget.full else (self.all_points[0], self.all_points[-1])
         return {point: self.vary(load_scenario("reference"), point) for point in points}
 
 

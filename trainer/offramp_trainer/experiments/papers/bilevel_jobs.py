@@ -9,7 +9,7 @@ from offramp_sim.run import Run
 from offramp_sim.scenario.model import load_scenario
 from offramp_trainer.experiments.papers.budgets import TEST_SEEDS, Budget
 from offramp_trainer.experiments.papers.measures import Row, bilevel_row, trainer_code
-from offramp_trainer.experiments.policies import Entrant
+from offramp_trainer.experiments.policies import PolicySpec
 from offramp_trainer.jobs.runner import Job
 from offramp_trainer.learners import randomization
 from offramp_trainer.learners.base import seeded
@@ -64,7 +64,7 @@ def _key(budget: Budget, *more: object) -> str:
 
 
 def learner_jobs(name: str, budget: Budget) -> list[Job]:
-    """A job for each seed. Its result holds its `episodes`, and the one of its test's `rows`."""
+    """A job for each seed. Its result holds the training `episodes`, and one test in `rows`."""
     length = (budget.bilevel_episodes, budget.bilevel_worlds)
     return [
         Job(
@@ -76,22 +76,22 @@ def learner_jobs(name: str, budget: Budget) -> list[Job]:
     ]
 
 
-def _test_entrant(entrant: Entrant, budget: Budget) -> bytes:
-    entrant = entrant.tuned(_test_runs(budget, 0)[0]) if budget.whole else entrant
+def _test_policy(policy: PolicySpec, budget: Budget) -> bytes:
+    policy = policy.tuned(_test_runs(budget, 0)[0]) if budget.full else policy
 
     def row(run: Run) -> Row:
-        figures, tasks = entrant.played(run)
+        figures, tasks = policy.simulate(run)
         return bilevel_row(figures, printed_reward(figures, tasks), run.duration_s)
 
     rows = [
-        {"seed": seed, "policy": entrant.name} | _mean(list(map(row, _test_runs(budget, seed))))
+        {"seed": seed, "policy": policy.name} | _mean(list(map(row, _test_runs(budget, seed))))
         for seed in range(budget.seeds)
     ]
     return json.dumps({"rows": rows}).encode()
 
 
-def entrant_job(entrant: Entrant, budget: Budget) -> Job:
+def policy_job(policy: PolicySpec, budget: Budget) -> Job:
     """Its result holds `rows`, by seed."""
-    key = _key(budget, entrant.key, budget.seeds, budget.whole)
-    test = partial(_test_entrant, entrant, budget)
-    return Job(f"{entrant.name} on iot", key, test, cached=entrant.cached)
+    key = _key(budget, policy.key, budget.seeds, budget.full)
+    test = partial(_test_policy, policy, budget)
+    return Job(f"{policy.name} on iot", key, test, cached=policy.cached)

@@ -17,7 +17,7 @@ class Budget:
     bilevel_episodes: int  # of 40 epochs
     bilevel_worlds: int  # decisions for each update
     bilevel_test_episodes: int
-    whole: bool = True  # False: only the ends of each axis, and rules that are not tuned
+    full: bool = True  # False: only the ends of each axis, and rules that are not tuned
 
     @property
     def episode_tasks(self) -> int:
@@ -48,7 +48,7 @@ _SMOKE = replace(
     test_slots=1,
     bilevel_episodes=4,
     bilevel_test_episodes=1,
-    whole=False,
+    full=False,
 )
 _PAPER = replace(
     _STANDARD,

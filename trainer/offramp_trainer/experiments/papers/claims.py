@@ -6,20 +6,20 @@ from typing import NamedTuple
 import numpy as np
 
 from offramp_controller.arrays import Array
+from offramp_trainer.experiments.papers.labels import LABELS
 from offramp_trainer.experiments.papers.plans import FIFO_GREEDY, PER_SLOT
-from offramp_trainer.experiments.papers.series import Line
+from offramp_trainer.experiments.papers.series import Part
 from offramp_trainer.experiments.papers.verdicts import Finding, change, verdict
-from offramp_trainer.experiments.papers.words import NAMES
 
-Parts = Mapping[str, Mapping[str, Line]]  # an experiment's lines, by part and name
-Side = tuple[str, Array]  # a line's name, and a figure for each seed
-# From a part's lines and a figure's key, to the subject and its baseline. None: not in this budget.
-Sides = Callable[[Mapping[str, Line], str], tuple[Side, Side] | None]
+Parts = Mapping[str, Part]  # an experiment's parts, by name
+Side = tuple[str, Array]  # one side of a comparison: a series' name, and a figure for each seed
+# Picks a claim's subject and baseline, given a figure's key. None: the budget lacks that point.
+Sides = Callable[[Part, str], tuple[Side, Side] | None]
 
 _LOWER, _HIGHER = float("-inf"), float("inf")  # for a claim that gives no size
 _BASELINES = (FIFO_GREEDY, "dqn", "ddqn", "ca-rl", "ps-rl")
-_FOUR = ("drop_rate", "mean_delay_s", "energy_j_per_task", "load_cv")
-_RISING = ("drop_rate", "mean_delay_s", "load_cv")
+_MAIN_FIGURES = ("drop_rate", "mean_delay_s", "energy_j_per_task", "load_cv")
+_LOAD_FIGURES = ("drop_rate", "mean_delay_s", "load_cv")
 _HIGH = "high_priority_delay_s"
 
 
@@ -27,11 +27,11 @@ class Claim(NamedTuple):
     part: str
     comparison: str
     sides: Sides
-    changes: Mapping[str, float]  # by the figure's key
-    rivals: Sequence[str] = ()  # if the baseline is the best of several, all must have settled
+    changes: Mapping[str, float]  # the claimed change in each figure, by its key
+    rivals: Sequence[str] = ()  # if the baseline is the best of several, all must have converged
 
 
-class Result(NamedTuple):
+class ClaimResult(NamedTuple):
     comparison: str
     figure: str
     claimed: float
@@ -42,13 +42,13 @@ class Result(NamedTuple):
 def _against(subject: str, *baselines: str, at: float | None = None) -> Sides:
     """The mean over the axis, or one point of it, against the lowest of the `baselines`."""
 
-    def sides(lines: Mapping[str, Line], key: str) -> tuple[Side, Side] | None:
-        points = lines[subject].points
+    def sides(part: Part, key: str) -> tuple[Side, Side] | None:
+        points = part[subject].points
         if at is not None and at not in points:
             return None
 
         def side(name: str) -> Side:
-            values = lines[name].values(key)
+            values = part[name].values(key)
             return name, values.mean(axis=0) if at is None else values[points.index(at)]
 
         return side(subject), min(map(side, baselines), key=lambda each: each[1].mean())
@@ -56,17 +56,17 @@ def _against(subject: str, *baselines: str, at: float | None = None) -> Sides:
     return sides
 
 
-def _ends(lines: Mapping[str, Line], key: str) -> tuple[Side, Side]:
-    values = lines["rosco"].values(key)
+def _last_point_against_first(part: Part, key: str) -> tuple[Side, Side]:
+    values = part["rosco"].values(key)
     return ("rosco", values[-1]), ("rosco", values[0])
 
 
 def _last_returns(subject: str, baseline: str) -> Sides:
     """The last twentieth of training, as the paper's last 50 episodes are."""
 
-    def sides(lines: Mapping[str, Line], key: str) -> tuple[Side, Side]:
+    def sides(part: Part, key: str) -> tuple[Side, Side]:
         def side(name: str) -> Side:
-            curve = np.array(lines[name].returns)
+            curve = np.array(part[name].returns)
             return name, curve[:, -max(curve.shape[1] // 20, 1) :].mean(axis=1)
 
         return side(subject), side(baseline)
@@ -74,9 +74,9 @@ def _last_returns(subject: str, baseline: str) -> Sides:
     return sides
 
 
-def _last_against_first(lines: Mapping[str, Line], key: str) -> tuple[Side, Side]:
+def _last_against_first(part: Part, key: str) -> tuple[Side, Side]:
     name = "bilevel-paper"
-    curve = lines[name].curve(key)
+    curve = part[name].curve(key)
     tenth = max(curve.shape[1] // 10, 1)
     return (name, curve[:, -tenth:].mean(axis=1)), (name, curve[:, :tenth].mean(axis=1))
 
@@ -90,7 +90,7 @@ def _versus(
     )
 
 
-def _sized(keys: Sequence[str], *changes: float) -> dict[str, float]:
+def _percents(keys: Sequence[str], *changes: float) -> dict[str, float]:
     return dict(zip(keys, changes, strict=True))
 
 
@@ -103,22 +103,36 @@ def _returns(subject: str, baseline: str, claimed: float, suffix: str = "") -> C
 
 CLAIMS: dict[str, list[Claim]] = {
     "arrival-rate": [
-        _versus("axis", "rosco", "ca-rl", _sized(_FOUR, -4.67, -3.22, -1.12, -8.95)),
-        _versus("axis", "rosco", "ca-rl", _sized(_FOUR, -0.86, -1.04, -0.75, -7.14), at=420),
-        _versus("axis", "rosco", FIFO_GREEDY, dict.fromkeys(_RISING, _LOWER)),
-        _versus("axis", "rosco", "greedy", dict.fromkeys(_RISING, _LOWER)),
-        Claim("axis", "rosco at 420 against 80", _ends, dict.fromkeys(_RISING, _HIGHER)),
+        _versus("axis", "rosco", "ca-rl", _percents(_MAIN_FIGURES, -4.67, -3.22, -1.12, -8.95)),
+        _versus(
+            "axis", "rosco", "ca-rl", _percents(_MAIN_FIGURES, -0.86, -1.04, -0.75, -7.14), at=420
+        ),
+        _versus("axis", "rosco", FIFO_GREEDY, dict.fromkeys(_LOAD_FIGURES, _LOWER)),
+        _versus("axis", "rosco", "greedy", dict.fromkeys(_LOAD_FIGURES, _LOWER)),
+        Claim(
+            "axis",
+            "rosco at 420 against 80",
+            _last_point_against_first,
+            dict.fromkeys(_LOAD_FIGURES, _HIGHER),
+        ),
     ],
     "terminals": [
         Claim(
             "axis",
             "rosco against the best baseline",
             _against("rosco", *_BASELINES),
-            _sized(_FOUR, -5.00, -3.69, -1.16, -9.62),
+            _percents(_MAIN_FIGURES, -5.00, -3.69, -1.16, -9.62),
             rivals=_BASELINES,
         ),
-        _versus("axis", "rosco", "ps-rl", _sized(_FOUR, -2.60, -4.72, -1.04, -7.22), at=80),
-        Claim("axis", "rosco at 100 against 20", _ends, dict.fromkeys(_RISING, _HIGHER)),
+        _versus(
+            "axis", "rosco", "ps-rl", _percents(_MAIN_FIGURES, -2.60, -4.72, -1.04, -7.22), at=80
+        ),
+        Claim(
+            "axis",
+            "rosco at 100 against 20",
+            _last_point_against_first,
+            dict.fromkeys(_LOAD_FIGURES, _HIGHER),
+        ),
     ],
     "convergence": [
         _returns(subject, baseline, claimed, suffix)
@@ -134,14 +148,18 @@ CLAIMS: dict[str, list[Claim]] = {
         _versus("fixed", "rosco", "ps-rl", {_HIGH: -3.20}),
     ],
     "ablation": [
-        _versus("fixed", "rosco, no mask", "rosco", _sized(_RISING, 14.87, 12.95, 26.27)),
+        _versus("fixed", "rosco, no mask", "rosco", _percents(_LOAD_FIGURES, 14.87, 12.95, 26.27)),
         _versus(
             "fixed",
             "rosco, no priority",
             "rosco",
-            _sized((*_FOUR[:3], _HIGH), 13.29, 8.51, 5.20, 7.98),  # the first is from Table 2-a
+            _percents(
+                (*_MAIN_FIGURES[:3], _HIGH), 13.29, 8.51, 5.20, 7.98
+            ),  # the first is from Table 2-a
         ),
-        _versus("fixed", "rosco, no load term", "rosco", _sized(_RISING, 9.69, 6.10, 20.72)),
+        _versus(
+            "fixed", "rosco, no load term", "rosco", _percents(_LOAD_FIGURES, 9.69, 6.10, 20.72)
+        ),
     ],
     "bilevel": [
         Claim(
@@ -155,20 +173,20 @@ CLAIMS: dict[str, list[Claim]] = {
 }
 
 
-def _finding(claim: Claim, lines: Mapping[str, Line], key: str, claimed: float) -> Finding | None:
-    is_measured = key == "printed_training_return" or key in next(iter(lines.values())).rows[0]
-    if not is_measured or not (sides := claim.sides(lines, key)):
+def _finding(claim: Claim, part: Part, key: str, claimed: float) -> Finding | None:
+    is_measured = key == "printed_training_return" or key in next(iter(part.values())).rows[0]
+    if not is_measured or not (sides := claim.sides(part, key)):
         return None
     (subject, values), (baseline, base_values) = sides
     found = change(values, base_values)
-    compared = {name: lines[name] for name in (subject, baseline, *claim.rivals)}
+    compared = {name: part[name] for name in (subject, baseline, *claim.rivals)}
     return Finding(found, verdict(found, claimed, compared), baseline if claim.rivals else "")
 
 
-def results(experiment: str, parts: Parts) -> Iterator[Result]:
+def results(experiment: str, parts: Parts) -> Iterator[ClaimResult]:
     for claim in CLAIMS[experiment]:
         for key, claimed in claim.changes.items():
             forms = (f"printed_{key}", key)
             printed, realised = (_finding(claim, parts[claim.part], f, claimed) for f in forms)
             if printed or realised:
-                yield Result(claim.comparison, NAMES[key].words, claimed, printed, realised)
+                yield ClaimResult(claim.comparison, LABELS[key].text, claimed, printed, realised)

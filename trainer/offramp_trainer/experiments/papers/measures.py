@@ -1,4 +1,4 @@
-"""What is kept of a run, as one flat row, and what names the code that made it."""
+"""The figures that an experiment keeps of each run, as one flat row."""
 
 from typing import Any
 
@@ -16,7 +16,7 @@ Row = dict[str, Any]
 
 
 def trainer_code() -> str:
-    """Part of each job's key."""
+    """The versions of the code and of torch, for each job's cache key."""
     return f"{code_digest()} {torch.__version__}"
 
 
@@ -32,7 +32,8 @@ def rosco_row(run: Run, figures: Figures, tasks: Array) -> Row:
         "printed_energy_j_per_task": printed.energy_j_per_task,
         "printed_cost": printed.cost,
         "return": run.scenario.weights.drop - figures.cost,
-        "printed_return": run.scenario.weights.drop - printed.cost,  # R29, a task
+        "printed_return": run.scenario.weights.drop
+        - printed.cost,  # the paper's reward (R29), per task
     }
 
 

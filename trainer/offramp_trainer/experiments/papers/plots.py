@@ -10,11 +10,10 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
 from offramp_controller.arrays import Array
+from offramp_trainer.experiments.papers.labels import LABELS
 from offramp_trainer.experiments.papers.plans import FIFO_GREEDY, PER_SLOT
-from offramp_trainer.experiments.papers.series import Line
-from offramp_trainer.experiments.papers.words import NAMES
+from offramp_trainer.experiments.papers.series import Part, Series
 
-Lines = Mapping[str, Line]
 Style = dict[str, Any]
 Draw = Callable[[Axes, str], None]  # one panel, from a figure's key
 
@@ -34,11 +33,11 @@ _STYLES: dict[str, Style] = {
 _OTHERS = ("#7b3fbf", "#8c564b", "#9a9a00", "#00a0a0")
 
 
-def _styles(lines: Lines) -> dict[str, Style]:
+def _styles(part: Part) -> dict[str, Style]:
     others = cycle(_OTHERS)
     return {
         name: _STYLES.get(name.removesuffix(PER_SLOT)) or {"color": next(others), "marker": "x"}
-        for name in lines
+        for name in part
     }
 
 
@@ -54,11 +53,11 @@ def _band(axes: Axes, x: Sequence[float] | Array, values: Array, style: Style) -
 def title(key: str, among: Sequence[str]) -> str:
     plain = key.removeprefix("printed_")
     form = ", as printed" if key != plain else ", realised" if f"printed_{key}" in among else ""
-    return NAMES[plain].label + form
+    return LABELS[plain].with_unit + form
 
 
 def _shown(key: str, values: Array) -> Array:
-    return NAMES[key.removeprefix("printed_")].factor * values
+    return LABELS[key.removeprefix("printed_")].factor * values
 
 
 def _grid(
@@ -82,36 +81,36 @@ def _legend(figure: Figure, styles: Mapping[str, Style]) -> Figure:
     return figure
 
 
-def both(*keys: str) -> list[tuple[str, str]]:
-    """Rows of panels, with each figure as printed beside the realised one."""
+def paired(*keys: str) -> list[tuple[str, str]]:
+    """Rows of panels, each with a figure by the paper's formula beside the realised one."""
     return [(f"printed_{key}", key) for key in keys]
 
 
-def along(lines: Lines, rows: Sequence[tuple[str, str]], x_label: str) -> Figure:
-    styles = _styles(lines)
+def along_axis(part: Part, rows: Sequence[tuple[str, str]], x_label: str) -> Figure:
+    styles = _styles(part)
 
     def draw(axes: Axes, key: str) -> None:
-        for name, line in lines.items():
-            if key in line.rows[0]:
-                _band(axes, line.points, _shown(key, line.values(key).T), styles[name])
-                axes.set_xticks(line.points)
+        for name, series in part.items():
+            if key in series.rows[0]:
+                _band(axes, series.points, _shown(key, series.values(key).T), styles[name])
+                axes.set_xticks(series.points)
 
     return _legend(_grid(rows, draw, x_label, 2.8, share_y=True), styles)
 
 
-def bars(lines: Lines, rows: Sequence[tuple[str, str]]) -> Figure:
-    styles = _styles(lines)
-    colours = [styles[name]["color"] if name in _STYLES else "#e8967f" for name in lines]
+def bars(part: Part, rows: Sequence[tuple[str, str]]) -> Figure:
+    styles = _styles(part)
+    colours = [styles[name]["color"] if name in _STYLES else "#e8967f" for name in part]
 
     def draw(axes: Axes, key: str) -> None:
-        values = _shown(key, np.array([line.values(key)[0] for line in lines.values()]))
+        values = _shown(key, np.array([series.values(key)[0] for series in part.values()]))
         spread = values.std(axis=1, ddof=1)
-        drawn = axes.barh(list(lines), values.mean(axis=1), xerr=spread, color=colours)
+        drawn = axes.barh(list(part), values.mean(axis=1), xerr=spread, color=colours)
         axes.bar_label(drawn, fmt="%.3g", padding=3)
         axes.margins(x=0.15)
         axes.invert_yaxis()
 
-    return _grid(rows, draw, "", 0.6 + 0.22 * len(lines), share_y=False)
+    return _grid(rows, draw, "", 0.6 + 0.22 * len(part), share_y=False)
 
 
 def running_mean(curve: Array, window: int) -> Array:
@@ -127,36 +126,36 @@ def _curve(axes: Axes, curve: Array, window: int, style: Style) -> None:
     _band(axes, episodes, running_mean(curve, window), style | {"marker": ""})
 
 
-def _level(axes: Axes, line: Line, key: str, style: Style) -> None:
+def _horizontal_line(axes: Axes, series: Series, key: str, style: Style) -> None:
     bare: Style = style | {"marker": ""}
-    axes.axhline(float(line.values(key).mean()), **bare)
+    axes.axhline(float(series.values(key).mean()), **bare)
 
 
-def returns(lines: Lines, window: int) -> Figure:
-    """Training, discounted both ways, with the other lines' tests as levels."""
-    styles = _styles(lines)
+def returns(part: Part, window: int) -> Figure:
+    """Training curves for both discounts, with a horizontal line for each untrained policy."""
+    styles = _styles(part)
     figure = Figure(figsize=(10, 4.6), layout="constrained")
     for per, axes in zip(("decision", "slot"), figure.subplots(1, 2, sharey=True), strict=True):
         axes.set_title(f"return a task as printed, discounted per {per}", loc="left", fontsize=11)
         axes.set_xlabel("episode")
         axes.spines[["top", "right"]].set_visible(False)
-        for name, line in lines.items():
-            if not line.returns:
-                _level(axes, line, "printed_return", styles[name])
+        for name, series in part.items():
+            if not series.returns:
+                _horizontal_line(axes, series, "printed_return", styles[name])
             elif name.endswith(PER_SLOT) == (per == "slot"):
-                _curve(axes, np.array(line.returns), window, styles[name])
+                _curve(axes, np.array(series.returns), window, styles[name])
     named = {k: v | {"marker": ""} for k, v in styles.items() if not k.endswith(PER_SLOT)}
     return _legend(figure, named)
 
 
-def episodes(lines: Lines, rows: Sequence[tuple[str, str]], window: int) -> Figure:
-    styles = _styles(lines)
+def episodes(part: Part, rows: Sequence[tuple[str, str]], window: int) -> Figure:
+    styles = _styles(part)
 
     def draw(axes: Axes, key: str) -> None:
-        for name, line in lines.items():
-            if line.episodes:
-                _curve(axes, line.curve(key), window, styles[name])
+        for name, series in part.items():
+            if series.episodes:
+                _curve(axes, series.curve(key), window, styles[name])
             else:
-                _level(axes, line, key, styles[name])
+                _horizontal_line(axes, series, key, styles[name])
 
     return _legend(_grid(rows, draw, "episode", 2.8, share_y=False), styles)

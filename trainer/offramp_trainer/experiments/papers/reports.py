@@ -2,7 +2,7 @@
 
 import io
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from matplotlib.figure import Figure
@@ -13,15 +13,15 @@ from offramp_sim.evaluation.report import HtmlReport, plain_text
 from offramp_trainer.experiments.papers import claims, plots
 from offramp_trainer.experiments.papers.axes import ELIGIBILITY, FIXED, RATE, TERMINALS
 from offramp_trainer.experiments.papers.budgets import Budget
-from offramp_trainer.experiments.papers.claims import Parts
+from offramp_trainer.experiments.papers.claims import ClaimResult, Parts
+from offramp_trainer.experiments.papers.labels import LABELS
 from offramp_trainer.experiments.papers.measures import Row
-from offramp_trainer.experiments.papers.plots import both
-from offramp_trainer.experiments.papers.series import Line
+from offramp_trainer.experiments.papers.plots import paired
+from offramp_trainer.experiments.papers.series import Part, Series
 from offramp_trainer.experiments.papers.verdicts import Finding, convergence, late_change
-from offramp_trainer.experiments.papers.words import NAMES
 from offramp_trainer.experiments.tables import csv_text
 
-Table = tuple[list[str], list[list[str]]]
+TextTable = tuple[list[str], list[list[str]]]
 
 _TITLES = {
     "arrival-rate": "RoSCo, Fig. 3: the arrival rate",
@@ -35,29 +35,32 @@ _AXES = {"arrival-rate": RATE, "terminals": TERMINALS, "mechanisms": ELIGIBILITY
 _MAIN = ("drop_rate", "mean_delay_s", "energy_j_per_task")
 _HIGH = "high_priority_delay_s"
 _POWERS = ("device_power_w", "server_power_w")
-_SITE = ("load_cv", "local_share")
+_LOAD_PANELS = ("load_cv", "local_share")
 _BILEVEL_WINDOW = 100
 
 
 def _figures(name: str, parts: Parts, budget: Budget) -> dict[str, Figure]:
     if name == "bilevel":
-        rows = [("printed_reward", "cost"), *both(*_POWERS, "drop_rate"), _SITE]
+        rows = [("printed_reward", "cost"), *paired(*_POWERS, "drop_rate"), _LOAD_PANELS]
         return {name: plots.episodes(parts["iot"], rows, _BILEVEL_WINDOW)}
     if name == "convergence":
         return {
             name: plots.returns(parts["fixed"], max(budget.episodes // 20, 1)),
-            "after-training": plots.bars(parts["fixed"], both("return", "drop_rate")),
+            "after-training": plots.bars(parts["fixed"], paired("return", "drop_rate")),
         }
     if name == "ablation":
-        return {name: plots.bars(parts["fixed"], [*both(*_MAIN, _HIGH), _SITE])}
+        return {name: plots.bars(parts["fixed"], [*paired(*_MAIN, _HIGH), _LOAD_PANELS])}
     if name == "mechanisms":
-        rows = [("infeasible_share", "local_share"), *both("drop_rate")]
+        rows = [("infeasible_share", "local_share"), *paired("drop_rate")]
         return {
-            "infeasible": plots.along(parts["axis"], rows, ELIGIBILITY.label),
-            "high-priority": plots.bars(parts["fixed"], both(_HIGH)),
+            "infeasible": plots.along_axis(parts["axis"], rows, ELIGIBILITY.label),
+            "high-priority": plots.bars(parts["fixed"], paired(_HIGH)),
         }
-    panels = {"drop-rate": both("drop_rate"), "other-figures": [*both(*_MAIN[1:]), _SITE]}
-    return {k: plots.along(parts["axis"], rows, _AXES[name].label) for k, rows in panels.items()}
+    x_label, other_rows = _AXES[name].label, [*paired(*_MAIN[1:]), _LOAD_PANELS]
+    return {
+        "drop-rate": plots.along_axis(parts["axis"], paired("drop_rate"), x_label),
+        "other-figures": plots.along_axis(parts["axis"], other_rows, x_label),
+    }
 
 
 def _method(name: str, budget: Budget) -> str:
@@ -72,7 +75,7 @@ def _method(name: str, budget: Budget) -> str:
             f"Each learner makes {budget.updates:,} updates, in {budget.episodes:,} episodes of "
             f"{budget.episode_slots} slots, where the paper has 1,000 of 200. It is then tested "
             f"for {budget.test_slots} slots at each point. Learners without priority service, and "
-            "greedy (fifo), have fifo nodes; all other lines have preemptive ones."
+            "greedy (fifo), have fifo nodes; all other series have preemptive ones."
         )
     return (
         f"Budget {budget.name}, {budget.seeds} seeds. {length} Figures as printed follow the "
@@ -87,19 +90,19 @@ def _finding(finding: Finding | None) -> list[str]:
     return [finding.change.text("+.1f") + baseline, finding.verdict]
 
 
-def _claims(name: str, parts: Parts) -> Table:
+def _claims_table(results: Sequence[ClaimResult]) -> TextTable:
     def claimed(change: float) -> str:
         return f"{change:+.1f}" if math.isfinite(change) else "higher" if change > 0 else "lower"
 
     header = ["comparison", "figure", "paper (%)", "as printed (%)", "verdict"]
     return [*header, "realised (%)", "realised verdict"], [
         [r.comparison, r.figure, claimed(r.claimed), *_finding(r.printed), *_finding(r.realised)]
-        for r in claims.results(name, parts)
+        for r in results
     ]
 
 
-def _claim_rows(name: str, parts: Parts) -> Iterator[Row]:
-    for result in claims.results(name, parts):
+def _claim_rows(results: Sequence[ClaimResult]) -> Iterator[Row]:
+    for result in results:
         row: Row = {"comparison": result.comparison, "figure": result.figure}
         row["claimed"] = "higher" if result.claimed > 0 else "lower"
         row["claimed_percent"] = result.claimed if math.isfinite(result.claimed) else None
@@ -110,59 +113,61 @@ def _claim_rows(name: str, parts: Parts) -> Iterator[Row]:
         yield row
 
 
-def _summary(lines: Mapping[str, Line], keys: Sequence[str]) -> Table:
-    columns = [column for pair in both(*keys) for column in pair] + ["load_cv"]
+def _summary(part: Part, keys: Sequence[str]) -> TextTable:
+    columns = [column for pair in paired(*keys) for column in pair] + ["load_cv"]
 
-    def cell(line: Line, column: str) -> str:
-        return NAMES[column.removeprefix("printed_")].spread(line.values(column).mean(axis=0))
+    def cell(series: Series, column: str) -> str:
+        by_seed = series.values(column).mean(axis=0)
+        return LABELS[column.removeprefix("printed_")].mean_and_sd(by_seed)
 
-    return ["line", *(plots.title(column, columns) for column in columns)], [
-        [name, *(cell(line, column) for column in columns)] for name, line in lines.items()
+    return ["series", *(plots.title(column, columns) for column in columns)], [
+        [name, *(cell(series, column) for column in columns)] for name, series in part.items()
     ]
 
 
-def _training(lines: Mapping[str, Line]) -> Table:
-    def row(name: str, line: Line) -> list[str]:
-        settled = convergence(name, line)
-        return [name, f"{line.updates:,}", late_change(name, line).text("+.1f"), settled]
+def _training(part: Part) -> TextTable:
+    def row(name: str, series: Series) -> list[str]:
+        change = late_change(name, series).text("+.1f")
+        return [name, f"{series.updates:,}", change, convergence(name, series)]
 
     header = ["learner", "updates", "change in cost in the last quarter (%)", "converged"]
-    return header, [row(name, line) for name, line in lines.items() if line.updates]
+    return header, [row(name, series) for name, series in part.items() if series.updates]
 
 
-def _fallbacks(parts: Parts) -> Iterator[str]:
-    """A policy that fails must not pass for the rule that answers in its place."""
-    for lines in parts.values():
-        for name, line in lines.items():
-            if not line.updates and (share := line.values("fallback_share").mean()):
+def _policy_failures(parts: Parts) -> Iterator[str]:
+    """Warnings, so that a rule's results are not credited to the policy that it stood in for."""
+    for part in parts.values():
+        for name, series in part.items():
+            if not series.updates and (share := series.values("fallback_share").mean()):
                 yield f"{name} failed in {share:.1%} of its decisions, and a rule made those."
 
 
 def _per_seed(name: str, parts: Parts) -> Iterator[Row]:
-    for part, lines in parts.items():
-        column = (_AXES[name] if part == "axis" else FIXED).column
-        for title, line in lines.items():
-            for row in line.rows:
+    for part_name, part in parts.items():
+        column = (_AXES[name] if part_name == "axis" else FIXED).column
+        for title, series in part.items():
+            for row in series.rows:
                 yield {"line": title} | {column if k == "point" else k: v for k, v in row.items()}
 
 
 def _per_episode(parts: Parts) -> Iterator[Row]:
-    for part, lines in parts.items():
-        for title, line in lines.items():
-            returns = [[{"printed_return": value} for value in own] for own in line.returns]
-            for seed, rows in enumerate(line.episodes or returns):
+    for part_name, part in parts.items():
+        for title, series in part.items():
+            returns = [[{"printed_return": value} for value in own] for own in series.returns]
+            for seed, rows in enumerate(series.episodes or returns):
                 for episode, row in enumerate(rows, start=1):
-                    yield {"part": part, "line": title, "seed": seed, "episode": episode} | row
+                    yield {"part": part_name, "line": title, "seed": seed, "episode": episode} | row
 
 
 def write(name: str, parts: Parts, budget: Budget, out: Path) -> None:
-    report, (header, rows) = HtmlReport(_TITLES[name]), _claims(name, parts)
-    write_atomically(out / "per-seed.csv", csv_text(list(_per_seed(name, parts))))
-    write_atomically(out / "training.csv", csv_text(list(_per_episode(parts))))
-    write_atomically(out / "claims.csv", csv_text(list(_claim_rows(name, parts))))
+    report, results = HtmlReport(_TITLES[name]), list(claims.results(name, parts))
+    header, rows = _claims_table(results)
+    write_atomically(out / "per-seed.csv", csv_text(_per_seed(name, parts)))
+    write_atomically(out / "training.csv", csv_text(_per_episode(parts)))
+    write_atomically(out / "claims.csv", csv_text(_claim_rows(results)))
     report.paragraph(_method(name, budget))
     report.paragraph("Bands, bars and ± show the standard deviation over the seeds.")
-    for warning in _fallbacks(parts):
+    for warning in _policy_failures(parts):
         report.paragraph(warning)
         note(f"{name}: {warning}")
     with plain_text():
@@ -178,11 +183,11 @@ def write(name: str, parts: Parts, budget: Budget, out: Path) -> None:
     )
     report.table(header, rows)
     keys = (*_POWERS, "drop_rate") if name == "bilevel" else (*_MAIN, _HIGH)
-    for part, lines in parts.items():
-        where = f"Means over the axis: {_AXES[name].label}" if part == "axis" else "After training"
-        report.heading(where)
-        report.table(*_summary(lines, keys))
-        report.table(*_training(lines))
+    for part_name, part in parts.items():
+        on_axis = part_name == "axis"
+        report.heading(f"Means over the axis: {_AXES[name].label}" if on_axis else "After training")
+        report.table(*_summary(part, keys))
+        report.table(*_training(part))
     report.write(out / "report.html")
     print(f"{_TITLES[name]} (budget {budget.name})")
     print_table(header, rows)

@@ -1,4 +1,4 @@
-"""The jobs of RoSCo's experiments: train a learner across an axis, and test a line along it."""
+"""The jobs of RoSCo's experiments: train a learner across an axis, and test policies along it."""
 
 import io
 import json
@@ -18,7 +18,7 @@ from offramp_sim.seeds import VALIDATION_SEEDS
 from offramp_trainer.experiments.papers.axes import Axis
 from offramp_trainer.experiments.papers.budgets import TEST_SEEDS, Budget
 from offramp_trainer.experiments.papers.measures import Row, rosco_row, trainer_code
-from offramp_trainer.experiments.policies import Entrant
+from offramp_trainer.experiments.policies import PolicySpec
 from offramp_trainer.jobs.runner import Job
 from offramp_trainer.learners import randomization
 from offramp_trainer.learners.rosco.learner import Rosco
@@ -47,7 +47,7 @@ class Training:
         return Rosco(self.settings, sites, self.seed, update)
 
     def validation(self, episode: int) -> Run | None:
-        """The run that is played after an episode. The last two quarters play the same ones."""
+        """The validation run after an episode. The third and last quarters use the same runs."""
         quarter = self.settings.updates // self.settings.episode_tasks // 4
         if not quarter or episode < 2 * quarter:
             return None
@@ -58,23 +58,23 @@ class Training:
 
 @dataclass(frozen=True)
 class Stage:
-    """Some episodes of a training. It goes on from the stage before it, memory and all."""
+    """Some episodes of a training. It resumes the stage before it, replay buffer included."""
 
     training: Training
-    first: int  # update
+    first_update: int
     updates: int
 
     def __call__(self, *earlier: bytes) -> bytes:
-        learner, settings = self.training.learner(self.first), self.training.settings
-        # For each episode's worth of decisions: R29 a task, and then its cost in validation.
+        learner, settings = self.training.learner(self.first_update), self.training.settings
+        # For each episode: its mean reward (the paper's R29), and the validation cost after it.
         curves: dict[str, list[float]] = {"returns": [], "validation": []}
         for state in map(_loaded, earlier):
             for name, part in learner.parts.items():
                 part.load_state_dict(state[name])
             curves = state["curves"]
-        end, total = self.first + self.updates, settings.updates
+        end, total = self.first_update + self.updates, settings.updates
         with denormals_flushed():
-            for start in range(self.first, end, settings.episode_tasks):
+            for start in range(self.first_update, end, settings.episode_tasks):
                 episode = range(start, start + settings.episode_tasks)
                 curves["returns"].append(fmean(learner.step(i / total)["reward"] for i in episode))
                 if run := self.training.validation(start // settings.episode_tasks):
@@ -113,7 +113,7 @@ def _test_learner(training: Training, runs: Mapping[float, Run], stored: bytes) 
     return json.dumps({"rows": rows, "updates": updates} | state["curves"]).encode()
 
 
-def _trained(title: str, training: Training, stage_updates: int) -> Job:
+def _training_job(title: str, training: Training, stage_updates: int) -> Job:
     sites, total = [Run(site).digest for site in training.sites], training.settings.updates
     key = [trainer_code(), repr(training.settings), sites, training.seed]
     stages: list[Job] = []
@@ -133,28 +133,28 @@ def learner_jobs(name: str, settings: RoscoSettings, axis: Axis, budget: Budget)
     for seed in range(budget.seeds):
         title = f"{name}{f' across {axis.label}' if len(sites) > 1 else ''}, seed {seed}"
         training = Training(settings, tuple(sites.values()), seed)
-        trained = _trained(title, training, budget.stage_episodes * budget.episode_tasks)
+        trained = _training_job(title, training, budget.stage_episodes * budget.episode_tasks)
         runs = {point: own[seed] for point, own in tests.items()}
         key = json.dumps([(point, run.digest, run.seed) for point, run in runs.items()])
         jobs.append(Job(f"{title}, test", key, partial(_test_learner, training, runs), (trained,)))
     return jobs
 
 
-def _test_entrant(entrant: Entrant, point: float, runs: list[Run], tune: bool) -> bytes:
-    entrant, rows = entrant.tuned(runs[0]) if tune else entrant, list[Row]()
+def _test_policy(policy: PolicySpec, point: float, runs: list[Run], tune: bool) -> bytes:
+    policy, rows = policy.tuned(runs[0]) if tune else policy, list[Row]()
     for seed, run in enumerate(runs):
-        row = rosco_row(run, *entrant.played(run))
-        rows.append({"point": point, "seed": seed, "policy": entrant.name} | row)
+        row = rosco_row(run, *policy.simulate(run))
+        rows.append({"point": point, "seed": seed, "policy": policy.name} | row)
     return json.dumps({"rows": rows}).encode()
 
 
-def entrant_jobs(entrant: Entrant, axis: Axis, budget: Budget, fifo: bool = False) -> list[Job]:
+def policy_jobs(policy: PolicySpec, axis: Axis, budget: Budget, fifo: bool = False) -> list[Job]:
     """A job for each point. Its result holds `rows`, by seed."""
     jobs = []
     for point, site in axis.sites(budget).items():
         runs = _test_runs(changed(site, nodes={"discipline": "fifo"}) if fifo else site, budget)
-        key = [trainer_code(), entrant.key, point, [(r.digest, r.seed) for r in runs], budget.whole]
-        title = f"{entrant.name}{' on fifo nodes' if fifo else ''}, {axis.label} {point:g}"
-        test = partial(_test_entrant, entrant, point, runs, budget.whole)
-        jobs.append(Job(title, json.dumps(key), test, cached=entrant.cached))
+        key = [trainer_code(), policy.key, point, [(r.digest, r.seed) for r in runs], budget.full]
+        title = f"{policy.name}{' on fifo nodes' if fifo else ''}, {axis.label} {point:g}"
+        test = partial(_test_policy, policy, point, runs, budget.full)
+        jobs.append(Job(title, json.dumps(key), test, cached=policy.cached))
     return jobs

@@ -1,4 +1,4 @@
-"""The lines of an experiment's figures: the jobs that measure each, and their results."""
+"""A series is one learner's or policy's results. A part is the series that are plotted together."""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -10,14 +10,14 @@ from offramp_controller.arrays import Array
 from offramp_trainer.experiments.papers.measures import Row
 from offramp_trainer.jobs.runner import Job, Workers
 
-Lines = dict[str, list[Job]]  # by the line's name
+PartJobs = dict[str, list[Job]]  # by the name of the series
 
 
 @dataclass
-class Line:
+class Series:
     rows: list[Row] = field(default_factory=list)  # of the tests: one for each point and seed
     returns: list[list[float]] = field(default_factory=list)  # of training, by seed and episode
-    validation: list[list[float]] = field(default_factory=list)  # costs, in its second half
+    validation: list[list[float]] = field(default_factory=list)  # costs, in training's second half
     episodes: list[list[Row]] = field(default_factory=list)  # a bi-level learner's training
     updates: int = 0
 
@@ -26,38 +26,41 @@ class Line:
         return sorted({row.get("point", 0) for row in self.rows})
 
     def values(self, key: str) -> Array:
-        """(points, seeds)."""
+        """A figure's test results, with the shape (points, seeds)."""
         rows = sorted(self.rows, key=lambda row: (row.get("point", 0), row["seed"]))
         return np.reshape([row[key] for row in rows], (len(self.points), -1))
 
     def curve(self, key: str) -> Array:
-        """(seeds, episodes)."""
+        """A figure during training, with the shape (seeds, episodes)."""
         return np.array([[row[key] for row in own] for own in self.episodes])
 
 
-def _line(results: Sequence[bytes]) -> Line:
-    line = Line()
+Part = Mapping[str, Series]  # by name
+
+
+def _series(results: Sequence[bytes]) -> Series:
+    series = Series()
     for result in map(json.loads, results):
-        line.rows += result["rows"]
+        series.rows += result["rows"]
         for curve in {"returns", "validation", "episodes"} & set(result):
-            getattr(line, curve).append(result[curve])
-        line.updates = max(line.updates, result.get("updates", 0))
-    return line
+            getattr(series, curve).append(result[curve])
+        series.updates = max(series.updates, result.get("updates", 0))
+    return series
 
 
-def flat(parts: Mapping[str, Lines]) -> list[Job]:
-    return [job for lines in parts.values() for jobs in lines.values() for job in jobs]
+def all_jobs(parts: Mapping[str, PartJobs]) -> list[Job]:
+    return [job for part in parts.values() for jobs in part.values() for job in jobs]
 
 
 def measured(
-    plans: Mapping[str, Mapping[str, Lines]], workers: Workers
-) -> dict[str, dict[str, dict[str, Line]]]:
+    plans: Mapping[str, Mapping[str, PartJobs]], workers: Workers
+) -> dict[str, dict[str, dict[str, Series]]]:
     """By experiment, part and name. All jobs go in one batch, so that no core waits."""
-    results = iter(workers.run([job for parts in plans.values() for job in flat(parts)]))
+    results = iter(workers.run([job for parts in plans.values() for job in all_jobs(parts)]))
     return {
         experiment: {
-            part: {name: _line([next(results) for _ in jobs]) for name, jobs in lines.items()}
-            for part, lines in parts.items()
+            part_name: {name: _series([next(results) for _ in jobs]) for name, jobs in part.items()}
+            for part_name, part in parts.items()
         }
         for experiment, parts in plans.items()
     }
