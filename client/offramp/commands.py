@@ -29,7 +29,7 @@ def _json_value(field: Any, value: Any) -> Any:
     if field.type == FieldDescriptor.TYPE_MESSAGE:
         return as_dict(value)
     if field.type == FieldDescriptor.TYPE_ENUM:
-        return words.BY_ENUM[field.enum_type.name].get(value)
+        return words.of_enum(field.enum_type).get(value)
     return value
 
 
@@ -118,7 +118,7 @@ def status(
         raise UsageError(f"--interval must be from 0.1 to 3600 seconds, found {interval:g}")
     credentials = Credentials(tls_ca, token_file)
 
-    def fetch_status() -> operator_pb2.StatusResponse:
+    def fetch() -> operator_pb2.StatusResponse:
         with connect(target, credentials) as channel:
             timeout_s = _WATCH_TIMEOUT_S if watch else _TIMEOUT_S
             reply: operator_pb2.StatusResponse = OperatorServiceStub(channel).Status(
@@ -127,11 +127,11 @@ def status(
         return reply
 
     if watch:
-        watch_status(fetch_status, target, interval or 1.0)
+        watch_status(fetch, target, interval or 1.0)
     elif json:
-        print_json(as_dict(fetch_status()))
+        print_json(as_dict(fetch()))
     else:
-        _print_status(fetch_status())
+        _print_status(fetch())
 
 
 def _print_decision(reply: terminal_pb2.DecideResponse) -> None:

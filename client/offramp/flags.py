@@ -26,7 +26,7 @@ TokenFile = Annotated[
 ]
 TlsCert = Annotated[Path | None, typer.Option(help="Serve TLS with this certificate (PEM).")]
 TlsKey = Annotated[Path | None, typer.Option(help="The certificate's private key (PEM).")]
-AccessFileOption = Annotated[
+AccessPath = Annotated[
     Path | None, typer.Option(help="Let in only the tokens listed here. It needs TLS.")
 ]
 Insecure = Annotated[

@@ -9,6 +9,8 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+TextTable = tuple[list[str], list[list[str]]]  # a header, and rows
+
 
 def printable(text: str) -> str:
     """`text` with its control characters escaped, so that it is safe to print."""

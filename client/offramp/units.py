@@ -27,9 +27,7 @@ class Dimension(NamedTuple):
     units: Units  # each as a multiple of the base unit, which a bare number is in
 
 
-def _named_units(
-    names: str, size: Fraction | int, prefixes: Units | None = None
-) -> dict[str, Fraction]:
+def _units(names: str, size: Fraction | int, prefixes: Units | None = None) -> dict[str, Fraction]:
     return {
         prefix + name: Fraction(size) * factor
         for prefix, factor in (prefixes or {"": 1}).items()
@@ -42,25 +40,23 @@ def _per(above: Units, below: Units) -> dict[str, Fraction]:
 
 
 _SECONDS = (
-    _named_units("s sec", 1, _SMALL)
-    | _named_units("second seconds", 1, {"": 1, "milli": _SMALL["m"], "micro": _SMALL["u"]})
-    | _named_units("min minute minutes", 60)
-    | _named_units("h hour hours", 3600)
-    | _named_units("d day days", 86_400)
+    _units("s sec", 1, _SMALL)
+    | _units("second seconds", 1, {"": 1, "milli": _SMALL["m"], "micro": _SMALL["u"]})
+    | _units("min minute minutes", 60)
+    | _units("h hour hours", 3600)
+    | _units("d day days", 86_400)
 )
-_BYTES = _named_units("B byte bytes", 1, _LARGE | _BINARY) | _named_units(
-    "bit bits", Fraction(1, 8), _LARGE
-)
-_CYCLES = _named_units("cycle cycles", 1, _LARGE)
-_JOULES = _named_units("J", 1, _SMALL | _LARGE) | _named_units("Wh", 3600, _SMALL | _LARGE)
+_BYTES = _units("B byte bytes", 1, _LARGE | _BINARY) | _units("bit bits", Fraction(1, 8), _LARGE)
+_CYCLES = _units("cycle cycles", 1, _LARGE)
+_JOULES = _units("J", 1, _SMALL | _LARGE) | _units("Wh", 3600, _SMALL | _LARGE)
 
 TIME = Dimension("a time", "20 ms", _SECONDS)
 SIZE = Dimension("a size", "200 kB", _BYTES)
 WORK = Dimension("work", "50 Mcycles", _CYCLES)
-SPEED = Dimension("a speed", "1.5 GHz", _named_units("Hz cycles/s", 1, _LARGE))
+SPEED = Dimension("a speed", "1.5 GHz", _units("Hz cycles/s", 1, _LARGE))
 RATE = Dimension("a rate", "120/s", _per({"": 1, "tasks": 1}, {"s": 1, "min": 60, "h": 3600}))
 BIT_RATE = Dimension(
-    "a bit rate", "100 Mbit/s", _per(_BYTES, {"s": Fraction(1, 8)}) | _named_units("bps", 1, _LARGE)
+    "a bit rate", "100 Mbit/s", _per(_BYTES, {"s": Fraction(1, 8)}) | _units("bps", 1, _LARGE)
 )
 WORK_PER_SIZE = Dimension(
     "work by size",
@@ -69,7 +65,7 @@ WORK_PER_SIZE = Dimension(
 )
 ENERGY = Dimension("an energy", "5 Wh", _JOULES)
 ENERGY_PER_WORK = Dimension("an energy by work", "2 nJ/cycle", _per(_JOULES, {"cycle": 1}))
-POWER = Dimension("a power", "200 mW", _named_units("W", 1, _SMALL | _LARGE))
+POWER = Dimension("a power", "200 mW", _units("W", 1, _SMALL | _LARGE))
 RATIO = Dimension("a ratio", "20 dB", {"dB": 1})
 
 # By the suffix of a key's name. The first match wins.

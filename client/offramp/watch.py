@@ -56,14 +56,12 @@ class _History:
         return _Reading(status, last.outcomes - first.outcomes, last.at_s - first.at_s)
 
 
-def _readings(
-    fetch_status: Callable[[], StatusResponse], interval_s: float
-) -> Iterator[_Reading | str]:
+def _readings(fetch: Callable[[], StatusResponse], interval_s: float) -> Iterator[_Reading | str]:
     """Yields a reading at each interval, or the error message if the daemon gives none."""
     history = _History()
     while True:
         try:
-            yield history.add(fetch_status(), monotonic())
+            yield history.add(fetch(), monotonic())
         except (AccessDenied, UsageError):
             raise  # retrying cannot fix these
         except OfframpError as error:
@@ -158,13 +156,11 @@ def _show(readings: Iterator[_Reading | str], target: str) -> None:
             print(strftime("%Y-%m-%dT%H:%M:%S%z"), _as_line(reading), flush=True)
 
 
-def watch_status(
-    fetch_status: Callable[[], StatusResponse], target: str, interval_s: float
-) -> None:
+def watch_status(fetch: Callable[[], StatusResponse], target: str, interval_s: float) -> None:
     """Runs until Ctrl-C, SIGTERM or a closed pipe. Without a TTY, each reading is one line."""
     before = signal.signal(signal.SIGTERM, signal.default_int_handler)  # to restore the screen
     try:
-        _show(_readings(fetch_status, interval_s), target)
+        _show(_readings(fetch, interval_s), target)
     except KeyboardInterrupt:
         pass
     except BrokenPipeError:  # or Python would complain as it flushes on the way out

@@ -11,7 +11,7 @@ MAX_NAME_CHARACTERS = 128
 MAX_CORES = 4096
 MAX_TASKS_PER_NODE = 1024
 MAX_DEADLINE_S = 86_400.0
-MIN_AMOUNT, MAX_AMOUNT = 1e-9, 1e18  # of any amount that must be above zero
+MIN_AMOUNT, MAX_AMOUNT = 1e-9, 1e18  # the range of any amount that must be above zero
 
 
 def split_address(address: str) -> tuple[str, int]:

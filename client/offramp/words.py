@@ -1,22 +1,20 @@
 """The protocol's enums as the words used in files, labels and output."""
 
+from google.protobuf.descriptor import EnumDescriptor
+
 from offramp.v1 import node_pb2, task_pb2
 
 
-def _words(names: list[tuple[str, int]], prefix: str) -> dict[int, str]:
-    return {value: name.removeprefix(prefix).lower() for name, value in names if value}
+def of_enum(enum: EnumDescriptor) -> dict[int, str]:
+    """The word for each value, as in `on_time` for OUTCOME_ON_TIME. The value 0 has none."""
+    prefix = enum.values_by_number[0].name.removesuffix("UNSPECIFIED")
+    return {v.number: v.name.removeprefix(prefix).lower() for v in enum.values if v.number}
 
 
-OUTCOMES = _words([*task_pb2.Outcome.items()], "OUTCOME_")
-PLACEMENTS = _words([*task_pb2.Placement.items()], "PLACEMENT_")
-MASK_REASONS = _words([*task_pb2.MaskReason.items()], "MASK_REASON_")
-DISCIPLINES = _words([*node_pb2.Discipline.items()], "DISCIPLINE_")
-BY_ENUM = {
-    "Outcome": OUTCOMES,
-    "Placement": PLACEMENTS,
-    "MaskReason": MASK_REASONS,
-    "Discipline": DISCIPLINES,
-}
+OUTCOMES = of_enum(task_pb2.Outcome.DESCRIPTOR)
+PLACEMENTS = of_enum(task_pb2.Placement.DESCRIPTOR)
+MASK_REASONS = of_enum(task_pb2.MaskReason.DESCRIPTOR)
+DISCIPLINES = of_enum(node_pb2.Discipline.DESCRIPTOR)
 
 
 def discipline(word: str) -> "node_pb2.Discipline.ValueType":

@@ -23,7 +23,7 @@ from offramp_sim.scenario.model import load_scenario
 from offramp_trainer.experiments.papers.axes import FIXED
 from offramp_trainer.experiments.papers.budgets import BUDGETS
 from offramp_trainer.experiments.papers.rosco_jobs import learner_jobs
-from offramp_trainer.experiments.policies import PolicySpec, evaluation_job, read_evaluation
+from offramp_trainer.experiments.policies import PolicySpec, eval_job, read_eval
 from offramp_trainer.jobs import cluster
 from offramp_trainer.jobs.runner import Job, Workers
 from offramp_trainer.learners.rosco.settings import LEARNERS
@@ -77,7 +77,7 @@ def policies(tmp_path, monkeypatch):
 
 
 def test_a_cluster_that_loses_a_worker_gives_the_local_results(tmp_path, address, policies):
-    jobs = [evaluation_job(RUN, policy, [1, 2], tune=False) for policy in policies]
+    jobs = [eval_job(RUN, policy, [1, 2], tune=False) for policy in policies]
     with Workers(tmp_path / "local") as workers:
         local = workers.run(jobs)
     jobs[1] = replace(jobs[1], function=partial(held, tmp_path, jobs[1].function))
@@ -87,7 +87,7 @@ def test_a_cluster_that_loses_a_worker_gives_the_local_results(tmp_path, address
         killed.result()
         assert workers.missing(jobs) == jobs[2:]
     expected = [simulate(RUN.with_seed(seed), load_policy("d3qn").policy) for seed in (1, 2)]
-    assert read_evaluation(local[1]).figures == expected
+    assert read_eval(local[1]).figures == expected
 
 
 def test_a_learner_trains_to_the_same_figures_on_a_cluster(tmp_path, address):

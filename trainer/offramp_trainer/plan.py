@@ -69,11 +69,7 @@ class Plan:
     def sites(self, tasks: int) -> Sites:
         if self.is_randomized:
             return partial(_RANDOM_SITES[self.kind], tasks=tasks)
-        draw = (
-            randomization.site_at_random_load
-            if self.kind in _RANDOM_SITES
-            else randomization.same_site
-        )
+        draw = randomization.varied_load if self.kind in _RANDOM_SITES else randomization.same_site
         return partial(draw, scenario=self.evaluation_scenario, tasks=tasks)
 
     def validation(self) -> list[Run]:

@@ -34,7 +34,7 @@ def _read_token(path: Path) -> str:
     return token
 
 
-class _BearerInterceptor(grpc.UnaryUnaryClientInterceptor, grpc.StreamStreamClientInterceptor):
+class _AddToken(grpc.UnaryUnaryClientInterceptor, grpc.StreamStreamClientInterceptor):
     """Adds the token to each call. gRPC's call credentials would start a thread for each."""
 
     def __init__(self, token: str) -> None:
@@ -57,9 +57,7 @@ class Credentials:
     """
 
     def __init__(self, tls_ca: File | None = None, token_file: File | None = None) -> None:
-        self.bearer = (
-            None if token_file is None else _BearerInterceptor(_read_token(Path(token_file)))
-        )
+        self.bearer = None if token_file is None else _AddToken(_read_token(Path(token_file)))
         authority = None if tls_ca is None else _read_authority(Path(tls_ca))
         self.tls = grpc.ssl_channel_credentials(authority) if authority or self.bearer else None
 

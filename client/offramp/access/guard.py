@@ -36,7 +36,7 @@ def refusal(code: grpc.StatusCode, message: str) -> "grpc.RpcMethodHandler[Any, 
     return grpc.stream_stream_rpc_method_handler(lambda _, context: context.abort(code, message))
 
 
-class _TokenInterceptor(grpc.ServerInterceptor):
+class _CheckToken(grpc.ServerInterceptor):
     def __init__(self, access: AccessFile) -> None:
         self._access = access
 
@@ -100,7 +100,7 @@ class Guard:
             self.tls = grpc.ssl_server_credentials([pair])
         self.access = None if access_file is None else AccessFile(Path(access_file))
         self.interceptors: list[grpc.ServerInterceptor] = (
-            [_TokenInterceptor(self.access)] if self.access else []
+            [_CheckToken(self.access)] if self.access else []
         )
 
     def check_address(self, address: str) -> None:

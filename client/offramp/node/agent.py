@@ -21,7 +21,7 @@ from offramp.errors import OfframpError, UsageError
 from offramp.health import Health
 from offramp.node.heartbeats import Heartbeats
 from offramp.node.pool import WorkerPool
-from offramp.node.servicer import AgentServicer
+from offramp.node.servicer import Servicer
 from offramp.node.settings import NodeSettings
 from offramp.node.worker_process import pickled_handlers
 from offramp.v1 import agent_pb2_grpc, node_pb2
@@ -84,9 +84,7 @@ class Agent(AbstractContextManager["Agent"]):
             )
             self._health = Health()
             health_pb2_grpc.add_HealthServicer_to_server(self._health, self._server)
-            agent_pb2_grpc.add_AgentServiceServicer_to_server(
-                AgentServicer(self._pool), self._server
-            )
+            agent_pb2_grpc.add_AgentServiceServicer_to_server(Servicer(self._pool), self._server)
             self.address = _advertised_address(node, listen(self._server, node.listen, guard))
             self.name = node.name or f"{socket.gethostname()[:64]}-{self.address.split(':')[-1]}"
             self._server.start()

@@ -130,10 +130,8 @@ class Backlog:
         attempt.ended.set()
 
     def report(self, heartbeat: node_pb2.HeartbeatRequest, acknowledged: int, now_s: float) -> int:
-        """Fill in a heartbeat, leaving out the first `acknowledged` attempts that ever ended.
-
-        Returns the value of `acknowledged` to use once the controller has answered.
-        """
+        """Fill in a heartbeat. Returns how many attempts have ended, which is the next
+        `acknowledged` if the controller answers."""
         self._credit_run_time(now_s)
         heartbeat.node.draining = self.draining
         unacknowledged = list(islice(reversed(self._ended), self._ended_count - acknowledged))

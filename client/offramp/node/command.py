@@ -7,15 +7,7 @@ from typing import Annotated, Any
 import typer
 
 from offramp.errors import UsageError
-from offramp.flags import (
-    AccessFileOption,
-    Insecure,
-    TlsCa,
-    TlsCert,
-    TlsKey,
-    TokenFile,
-    takes_variables,
-)
+from offramp.flags import AccessPath, Insecure, TlsCa, TlsCert, TlsKey, TokenFile, takes_variables
 from offramp.imports import import_object
 from offramp.node.agent import Agent
 from offramp.node.app import Node
@@ -57,7 +49,7 @@ def node(
     token_file: TokenFile = None,
     tls_cert: TlsCert = None,
     tls_key: TlsKey = None,
-    access_file: AccessFileOption = None,
+    access_file: AccessPath = None,
     insecure: Insecure = False,
 ) -> None:
     """Run a node's services. Flags override variables, then the object. SIGTERM drains it."""

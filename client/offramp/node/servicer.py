@@ -26,7 +26,7 @@ def _check(request: RunRequest) -> None:
         wire.check_number("work_cycles", request.work_cycles)
 
 
-class AgentServicer(agent_pb2_grpc.AgentServiceServicer):
+class Servicer(agent_pb2_grpc.AgentServiceServicer):
     def __init__(self, pool: WorkerPool) -> None:
         self._pool = pool
 

@@ -40,7 +40,7 @@ _RECOVERY_S = 2.0  # the time that nodes need to register again after an outage
 
 
 @dataclass(slots=True)
-class _PendingRequest:
+class _Pending:
     request: DecideRequest
     due_s: float
     reply: "asyncio.Future[DecideResponse | None]"
@@ -62,7 +62,7 @@ class ControllerLink:
         self._sender, self._incarnation = sender, incarnation
         self._add_state = add_state
         self._controllers = FailoverClient(targets, credentials)
-        self._pending: deque[_PendingRequest] = deque()
+        self._pending: deque[_Pending] = deque()
         self._unsent: deque[Report] = deque(maxlen=_MAX_UNSENT_REPORTS)
         self._sequence = 0
         self._round_trips_s: deque[float] = deque(maxlen=9)
@@ -83,7 +83,7 @@ class ControllerLink:
         self, request: DecideRequest, due_s: float, wait_s: float
     ) -> DecideResponse | None:
         """None: there was no answer within `wait_s`."""
-        pending = _PendingRequest(request, due_s, asyncio.get_running_loop().create_future())
+        pending = _Pending(request, due_s, asyncio.get_running_loop().create_future())
         self._pending.append(pending)
         if self._asking is None or self._asking.done():
             self._asking = asyncio.create_task(self._send_requests())
@@ -134,9 +134,7 @@ class ControllerLink:
                 await self._send_batch(batch)
                 await asyncio.sleep(0)  # let tasks placed locally join the local queue first
 
-    def _batch_request(
-        self, batch: list[_PendingRequest], reports: Reports
-    ) -> terminal_pb2.DecideBatchRequest:
+    def _message(self, batch: list[_Pending], reports: Reports) -> terminal_pb2.DecideBatchRequest:
         now_s, round_trip_s = time.monotonic(), self.round_trip_s
         for pending in batch:
             left_s = pending.due_s - now_s
@@ -147,13 +145,13 @@ class ControllerLink:
             message.requests[0].reports.CopyFrom(reports)
         return message
 
-    async def _send_batch(self, batch: list[_PendingRequest]) -> None:
+    async def _send_batch(self, batch: list[_Pending]) -> None:
         began_s = time.monotonic()
         try:
             with self._taking_reports() as reports:
                 reply = await self._controllers.call(
                     lambda stub: stub.DecideBatch,
-                    lambda: self._batch_request(batch, reports),
+                    lambda: self._message(batch, reports),
                     _CALL_TIMEOUT_S,
                 )
         except grpc.RpcError as error:
@@ -165,7 +163,7 @@ class ControllerLink:
             if not pending.reply.done():
                 pending.reply.set_result(response)
 
-    def _fail(self, batch: list[_PendingRequest], error: grpc.RpcError) -> None:
+    def _fail(self, batch: list[_Pending], error: grpc.RpcError) -> None:
         waiting = [pending.reply for pending in batch if not pending.reply.done()]
         if error.code() in (*DENIED, grpc.StatusCode.INVALID_ARGUMENT):
             kind = AccessDenied if error.code() in DENIED else UsageError

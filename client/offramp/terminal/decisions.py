@@ -29,28 +29,26 @@ class DecisionSource:
     def __init__(self, link: ControllerLink, patience: float) -> None:
         self._link = link
         self._patience = patience
-        self._known_nodes: dict[str, deque[Place]] = {}  # by service, the most recent first
+        self._nodes: dict[str, deque[Place]] = {}  # by service, the most recent first
 
     def _remember(self, service: str, places: list[Place]) -> None:
         if nodes := [place for place in places if not place.is_local]:
             names = {place.node for place in nodes}
-            older = [
-                place for place in self._known_nodes.pop(service, ()) if place.node not in names
-            ]
-            self._known_nodes[service] = deque([*nodes, *older][:_MAX_KNOWN_NODES])
-            if len(self._known_nodes) > _MAX_SERVICES:
-                del self._known_nodes[next(iter(self._known_nodes))]
+            older = [place for place in self._nodes.pop(service, ()) if place.node not in names]
+            self._nodes[service] = deque([*nodes, *older][:_MAX_KNOWN_NODES])
+            if len(self._nodes) > _MAX_SERVICES:
+                del self._nodes[next(iter(self._nodes))]
 
     def _places_without_controller(self, request: DecideRequest) -> list[Place]:
         """The terminal itself if it can run the task, then the known nodes in round-robin order."""
-        known = self._known_nodes.get(request.service, deque())
+        known = self._nodes.get(request.service, deque())
         places = [LOCAL, *known] if request.can_run_locally else list(known)
         known.rotate(-1)
         return places
 
     async def _ask(self, request: DecideRequest, due_s: float) -> DecideResponse | None:
         link = self._link
-        if request.can_run_locally or request.service in self._known_nodes:
+        if request.can_run_locally or request.service in self._nodes:
             wait_s = min(self._patience * request.deadline_s, _LONGEST_WAIT_S)
             return None if link.down else await link.ask(request, due_s, wait_s)
         # With nowhere else to go, the task loses nothing by waiting.

@@ -6,7 +6,6 @@ import time
 from collections import OrderedDict
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
-from typing import NamedTuple
 from urllib.parse import quote, urlsplit
 
 import grpc
@@ -25,11 +24,6 @@ _MAX_CHANNELS = 256  # the most recently used stay open
 _MAX_HTTP_CALLS = 256
 _HTTP_REFUSALS = (404, 429, 503)
 _HTTP_GATEWAY_ERRORS = (502, 504)
-
-
-class _AgentConnection(NamedTuple):
-    channel: grpc.Channel
-    stub: AgentServiceStub
 
 
 def _post(address: str, service: str, payload: bytes, due_s: float) -> RunResponse:
@@ -63,7 +57,7 @@ class NodeLinks:
     def __init__(self, credentials: Credentials) -> None:
         self._credentials = credentials
         self.uplinks = UplinkEstimator()
-        self._agents: OrderedDict[str, _AgentConnection] = OrderedDict()
+        self._agents: OrderedDict[str, tuple[grpc.Channel, AgentServiceStub]] = OrderedDict()
         self._http = ThreadPoolExecutor(_MAX_HTTP_CALLS, "offramp-http")
 
     async def send(self, place: Place, request: RunRequest, due_s: float) -> RunResponse:
@@ -82,20 +76,20 @@ class NodeLinks:
         except TimeoutError:
             return RunResponse(outcome=OUTCOME_MISSED)
 
-    def _agent(self, address: str) -> _AgentConnection:
-        agent = self._agents.pop(address, None)
-        if agent is None:
+    def _stub(self, address: str) -> AgentServiceStub:
+        if address not in self._agents:
             channel = open_channel(address, self._credentials, to_agent=True)
-            agent = _AgentConnection(channel, AgentServiceStub(channel))
-        self._agents[address] = agent
+            self._agents[address] = channel, AgentServiceStub(channel)
+        self._agents.move_to_end(address)
         if len(self._agents) > _MAX_CHANNELS:
             self._agents.popitem(last=False)  # it closes once its calls have ended
-        return agent
+        _, stub = self._agents[address]
+        return stub
 
     async def _call_agent(self, place: Place, request: RunRequest) -> RunResponse:
         connected, began_s = place.address in self._agents, time.monotonic()
         try:
-            response = await call(self._agent(place.address).stub.Run, request, request.deadline_s)
+            response = await call(self._stub(place.address).Run, request, request.deadline_s)
         except grpc.RpcError as error:
             late = time.monotonic() >= began_s + request.deadline_s
             if late or error.code() == grpc.StatusCode.DEADLINE_EXCEEDED:
@@ -112,5 +106,6 @@ class NodeLinks:
 
     def close(self) -> None:
         self._http.shutdown(wait=False, cancel_futures=True)
-        while self._agents:
-            self._agents.popitem()[1].channel.close()
+        for channel, _ in self._agents.values():
+            channel.close()
+        self._agents.clear()

@@ -9,7 +9,7 @@ from typing import Annotated, Literal
 import typer
 
 from offramp.errors import OfframpError
-from offramp.flags import AccessFileOption, Insecure, TlsCert, TlsKey
+from offramp.flags import AccessPath, Insecure, TlsCert, TlsKey
 from offramp_controller.policies.bundle import Provider
 from offramp_controller.service.gc_tuning import prompt
 from offramp_controller.service.layers import layered
@@ -58,7 +58,7 @@ def serve(
     ] = None,
     tls_cert: TlsCert = None,
     tls_key: TlsKey = None,
-    access_file: AccessFileOption = None,
+    access_file: AccessPath = None,
     insecure: Insecure = False,
 ) -> None:
     """Run the daemon. SIGHUP reloads the policy; SIGTERM finishes the calls in flight.

@@ -42,18 +42,17 @@ def compare(
     loaded = {spec: load_policy(spec) for spec in specs if spec != RECORDED}
     names = {spec: tuned(named, run).name for spec, named in loaded.items()}
     runs = [run.with_seed(run.seed + offset) for offset in range(seeds)]
-    recorded_runs = [recorded.simulate_recorded(each) for each in runs if RECORDED in specs]
+    # Under the rule `recorded`: the figures and the counts of each run.
+    repeats = [recorded.simulate_recorded(each) for each in runs if RECORDED in specs]
     results = {
         # Loaded anew for each run, since a user's policy may keep state.
         spec: [simulate(each, load_policy(names[spec]).policy) for each in runs]
         if spec in names
-        else [figures for figures, _ in recorded_runs]
+        else [figures for figures, _ in repeats]
         for spec in specs
     }
     counts = {
-        key: fmean(each[key] for _, each in recorded_runs)
-        for _, first in recorded_runs[:1]
-        for key in first
+        key: fmean(each[key] for _, each in repeats) for _, first in repeats[:1] for key in first
     }
     comparison = Comparison(results, baseline=specs[0])
     bound_rate = interval([hindsight_drop_rate(each) for each in runs]) if bound else None

@@ -14,7 +14,7 @@ import typer
 
 from offramp.channel import connect
 from offramp.errors import OfframpError
-from offramp.output import note, print_table
+from offramp.output import TextTable, note, print_table
 from offramp.v1 import node_pb2, operator_pb2, replay_pb2, terminal_pb2
 from offramp.v1.node_pb2_grpc import NodeServiceStub
 from offramp.v1.operator_pb2_grpc import OperatorServiceStub
@@ -74,7 +74,7 @@ def _use_policy(target: str, policy: str) -> None:
         OperatorServiceStub(channel).ReloadPolicy(operator_pb2.ReloadPolicyRequest(policy=policy))
 
 
-def _one_window(target: str) -> list[list[str]]:
+def _one_window(target: str) -> TextTable:
     """Have the scheduler divide one node among a few tasks that arrive together."""
     _use_policy(target, "softmax")
     spec = node_pb2.NodeSpec(name="node", discipline=node_pb2.DISCIPLINE_SHARES)
@@ -97,7 +97,7 @@ def _one_window(target: str) -> list[list[str]]:
         TerminalServiceStub(channel).DecideBatch(batch)
         released = clock.AdvanceClock(replay_pb2.AdvanceClockRequest(clock_s=0.1)).released
     replies = [each.response for each in released]
-    return [
+    return ["task", "priority", "size (kB)", "CPU share"], [
         [
             reply.key.task_id,
             f"{reply.priority:g}",
@@ -108,14 +108,12 @@ def _one_window(target: str) -> list[list[str]]:
     ]
 
 
-def _show(
-    report: HtmlReport, title: str, text: str, header: list[str], rows: list[list[str]]
-) -> None:
+def _show(report: HtmlReport, title: str, text: str, table: TextTable) -> None:
     print(f"\n{title}\n{text}\n")
-    print_table(header, rows)
+    print_table(*table)
     report.heading(title)
     report.paragraph(text)
-    report.table(header, rows)
+    report.table(*table)
 
 
 def demo(
@@ -138,7 +136,7 @@ def demo(
                 f"{figures.violations} violations. The rules met the same tasks in the simulator; "
                 f"{baselines[-1]} was tuned for this scenario."
             )
-            _show(report, f"{bundle} on {scenario}", text, *comparison.table())
+            _show(report, f"{bundle} on {scenario}", text, comparison.table())
             panels = {
                 title: {name: comparison.interval(name, key).mean for name in comparison.results}
                 for key, title in (("drop_rate", "Drop rate"), ("cost", "Cost"))
@@ -149,7 +147,6 @@ def demo(
             "The scheduler divides a node",
             "Four offloads arrive in one window. In order of priority, each gets the softmax of "
             "its size among those still to be placed, times what is left of the node.",
-            ["task", "priority", "size (kB)", "CPU share"],
             _one_window(address()),
         )
     report.write(out)

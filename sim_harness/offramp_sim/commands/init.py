@@ -22,15 +22,14 @@ from offramp_sim.traces.request_log import read_log
 _FILES = {"scenario": Path("scenario.toml"), "config": Path("offramp.toml")}
 
 
-def _derive(
-    path: Path, trace_format: TraceFormat, given: dict[str, str], deadlines: list[str]
-) -> DerivedScenario:
-    log = read_log(path, trace_format, given, LIKELY_COLUMNS)
+def _derive(path: Path, mark: DecimalMark, map_: Map, deadlines: Deadlines) -> DerivedScenario:
+    given = parse_map(map_ or [])
+    log = read_log(path, TraceFormat(decimal_mark=mark), given, LIKELY_COLUMNS)
     log.check_duration()
     for line in log.notes:
         note(line)
     profile = LogProfile(log)
-    return DerivedScenario(log, profile, given, parse_deadlines(deadlines, profile.services))
+    return DerivedScenario(log, profile, given, parse_deadlines(deadlines or [], profile.services))
 
 
 def init(
@@ -61,8 +60,7 @@ def init(
             raise OfframpError(f"{out} exists; give another --out, or --force to replace it")
     site, guesses, guessed = EXAMPLE_SITE, [], set()
     if trace:
-        trace_format = TraceFormat(decimal_mark=decimal_mark)
-        derived = _derive(trace, trace_format, parse_map(map_ or []), deadline or [])
+        derived = _derive(trace, decimal_mark, map_, deadline)
         site, guesses, guessed = derived.site, derived.guesses, derived.guessed
     text = scenario_text(site, guessed)
     parsed = toml_files.validate(Scenario, tomllib.loads(text), f"the site in {trace}")

@@ -7,6 +7,7 @@ from dataclasses import asdict
 from statistics import fmean, stdev
 from typing import Any, NamedTuple
 
+from offramp.output import TextTable
 from offramp_sim.engine.figures import Figures
 
 COMPARED = (
@@ -96,8 +97,7 @@ class Comparison:
             },
         }
 
-    def table(self) -> tuple[list[str], list[list[str]]]:
-        """A header and a row for each policy."""
+    def table(self) -> TextTable:
         header = ["policy", "drop rate", "load CV", "delay (s)", "p99 (s)", "energy (J)", "cost"]
         forms = {
             "drop_rate": ".3f",

@@ -20,7 +20,7 @@ _SHOWN_UNITS = {
 _COMMENT_COLUMN = 36
 
 
-class CommentedOut(str):
+class Example(str):
     """An example of a value, written as a comment."""
 
 
@@ -71,7 +71,7 @@ class CommentedToml:
         for key, value in table.items():
             path = f"{name}.{key}".lstrip(".")
             line = f"{_key(key)} = {_value(value, units.dimension_of(key))}"
-            line = f"# {line}" if isinstance(value, CommentedOut) else line
+            line = f"# {line}" if isinstance(value, Example) else line
             guessed = path in self._guessed or f"{name}[{index}].{key}" in self._guessed
             remarks = [GUESSED * guessed, "" if index else self._comments.get(path, "")]
             remark = ": ".join(filter(None, remarks))

@@ -11,7 +11,7 @@ from offramp.errors import OfframpError
 from offramp_controller.arrays import Array
 from offramp_controller.core import limits
 from offramp_sim.scaffold.commented_toml import with_unit
-from offramp_sim.scaffold.log_profile import LogProfile, group_means
+from offramp_sim.scaffold.log_profile import LogProfile, means_by
 from offramp_sim.traces.request_log import RequestLog
 from offramp_sim.traces.tasks import LOCAL_WORD, OTHER_WORD, declared_cycles, work_field
 
@@ -141,9 +141,8 @@ class DerivedScenario:
 
     def _nodes(self, work: Array, speeds_hz: Array) -> list[dict[str, Any]]:
         profile = self._profile
-        cycles = profile.counts.sum(axis=0) * group_means(
-            profile.sample["node"], work, len(profile.places)
-        )
+        mean_work = means_by(profile.sample["node"], work, len(profile.places))
+        cycles = profile.counts.sum(axis=0) * mean_work
 
         def node(speed_hz: float, cycles: float) -> dict[str, Any]:
             cores = math.ceil(cycles / speed_hz / self._log.duration_s / _BUSY_SHARE)

@@ -13,9 +13,7 @@ _SAMPLE_ROWS = 100_000
 _FITTING_ROUNDS = 200
 
 
-def _distinct_names(
-    log: RequestLog, field: str, limit: int, absent: str
-) -> tuple[list[str], Array]:
+def _names(log: RequestLog, field: str, limit: int, absent: str) -> tuple[list[str], Array]:
     """A field's names, sorted, and an array that maps the log's name indices to that list.
 
     Names that differ only in letter case are merged.
@@ -29,7 +27,7 @@ def _distinct_names(
     return [spelling[folded] for folded in index], np.array([index[n.casefold()] for n in names])
 
 
-def group_means(groups: Array, values: Array, count: int) -> Array:
+def means_by(groups: Array, values: Array, count: int) -> Array:
     sizes = np.maximum(np.bincount(groups, minlength=count), 1)
     return np.asarray(np.bincount(groups, values, count) / sizes)
 
@@ -39,10 +37,8 @@ class LogProfile:
     `sample` has evenly spaced rows, and the first row of each service at each place."""
 
     def __init__(self, log: RequestLog) -> None:
-        self.services, of_service = _distinct_names(
-            log, "service", limits.SERVICES, absent="default"
-        )
-        self.places, of_place = _distinct_names(log, "node", limits.NODES, absent="")
+        self.services, of_service = _names(log, "service", limits.SERVICES, absent="default")
+        self.places, of_place = _names(log, "node", limits.NODES, absent="")
         words = [place.casefold() for place in self.places]
         self.nodes = [
             i for i, word in enumerate(words) if word not in ("", LOCAL_WORD, REJECT_WORD)
@@ -68,8 +64,8 @@ class LogProfile:
     def measured_speeds_hz(self, work_cycles: Array) -> Array:
         """Each place's speed, from the sample's work and run times."""
         places, count = self.sample["node"], len(self.places)
-        run_s = np.maximum(group_means(places, self.sample["run_time"], count), 1e-6)
-        return np.asarray(group_means(places, work_cycles, count) / run_s)
+        run_s = np.maximum(means_by(places, self.sample["run_time"], count), 1e-6)
+        return np.asarray(means_by(places, work_cycles, count) / run_s)
 
     def relative_speeds(self) -> Array:
         """Each place's speed relative to the median node's, from run times alone.
@@ -80,12 +76,12 @@ class LogProfile:
         services, places, count = self.sample["service"], self.sample["node"], len(self.services)
         times = np.log(np.maximum(self.sample["run_time"], 1e-6))
         sizes = np.log1p(self.sample.get("size", np.zeros(len(times))))
-        sizes -= group_means(services, sizes, count)[services]
-        spread = np.maximum(group_means(services, sizes**2, count), 1e-9)
+        sizes -= means_by(services, sizes, count)[services]
+        spread = np.maximum(means_by(services, sizes**2, count), 1e-9)
         slowness = np.zeros(len(self.places))
         for _ in range(_FITTING_ROUNDS):
             rest = times - slowness[places]
-            slopes = group_means(services, sizes * rest, count) / spread
-            fitted = group_means(services, rest, count)[services] + slopes[services] * sizes
-            slowness = group_means(places, times - fitted, len(self.places))
+            slopes = means_by(services, sizes * rest, count) / spread
+            fitted = means_by(services, rest, count)[services] + slopes[services] * sizes
+            slowness = means_by(places, times - fitted, len(self.places))
         return np.asarray(np.exp(np.median(slowness[self.nodes or slice(None)]) - slowness))

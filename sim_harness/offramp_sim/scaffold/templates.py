@@ -5,7 +5,7 @@ from typing import Any
 
 from offramp_controller.service import config
 from offramp_controller.settings import Weights
-from offramp_sim.scaffold.commented_toml import GUESSED, CommentedOut, CommentedToml
+from offramp_sim.scaffold.commented_toml import GUESSED, CommentedToml, Example
 from offramp_sim.scenario.model import FORMAT_VERSION, Scenario
 from offramp_sim.scenario.site import scenario_config
 
@@ -33,13 +33,13 @@ EXAMPLE_SITE: Mapping[str, Any] = {
     ],
 }
 
-_NODE_COMMENTS = {
+_NODE_HELP = {
     "nodes.speed_hz": "of one core",
     "nodes.cores": "tasks that run at once",
     "nodes.discipline": "fifo, priority, deadline, preemptive or shares",
     "nodes.cancels_running": "whether it stops a task at its deadline",
 }
-_SCENARIO_COMMENTS = _NODE_COMMENTS | {
+_SCENARIO_HELP = _NODE_HELP | {
     "duration_s": "of the arrivals; a trace runs to its own end",
     "slot_s": "between the nodes' reports, and samples of load",
     "arrivals": "A trace replaces the arrivals, and whatever it says of the tasks.",
@@ -55,7 +55,7 @@ _SCENARIO_COMMENTS = _NODE_COMMENTS | {
     "trace": "How --trace reads this site's logs. --map overrides it.",
     "trace.speeds_hz": "as the log was made; keep them when the nodes change",
 }
-_CONFIG_COMMENTS = _NODE_COMMENTS | {
+_CONFIG_HELP = _NODE_HELP | {
     "policy": "a rule, a shipped bundle or a bundle's path",
     "listen": "for gRPC; beyond loopback it needs the three below",
     "metrics": 'for Prometheus, or "off"',
@@ -77,17 +77,12 @@ def _title(what: str, guessed: Collection[str]) -> list[str]:
 
 def scenario_text(site: Mapping[str, Any], guessed: Collection[str] = ()) -> str:
     title = _title("An Offramp scenario, for simulate, compare, replay and train.", guessed)
-    return CommentedToml(_SCENARIO_COMMENTS, guessed).text(
-        title, {"version": FORMAT_VERSION, **site}
-    )
+    return CommentedToml(_SCENARIO_HELP, guessed).text(title, {"version": FORMAT_VERSION, **site})
 
 
 def _node(node: config.ConfiguredNode) -> dict[str, Any]:
     stated = node.model_dump(include={"services", "speed_hz", "cores", "discipline"})
-    examples = {
-        "address": CommentedOut("HOST:8000"),
-        "probe": CommentedOut("http://HOST:8000/health"),
-    }
+    examples = {"address": Example("HOST:8000"), "probe": Example("http://HOST:8000/health")}
     return {"name": node.name} | examples | stated | node.model_dump(exclude_defaults=True)
 
 
@@ -99,10 +94,10 @@ def config_text(scenario: Scenario, guessed: Collection[str] = ()) -> str:
         "policy": daemon.policy,
         "metrics": daemon.metrics,
         "listen": daemon.listen,
-        "tls_cert": CommentedOut("server.crt"),
-        "tls_key": CommentedOut("server.key"),
-        "access_file": CommentedOut("access.toml"),
-        "decision_log": CommentedOut("decisions.jsonl"),
+        "tls_cert": Example("server.crt"),
+        "tls_key": Example("server.key"),
+        "access_file": Example("access.toml"),
+        "decision_log": Example("decisions.jsonl"),
     }
     if scenario.links.model == "fixed":
         data["default_uplink_bits_per_s"] = scenario.links.uplink_bits_per_s.expected
@@ -117,4 +112,4 @@ def config_text(scenario: Scenario, guessed: Collection[str] = ()) -> str:
     if "links.uplink_bits_per_s" in guessed:
         guessed = [*guessed, "default_uplink_bits_per_s"]
     what = "An Offramp daemon's configuration. Flags and OFFRAMP_KEY variables override it."
-    return CommentedToml(_CONFIG_COMMENTS, guessed).text(_title(what, guessed), data)
+    return CommentedToml(_CONFIG_HELP, guessed).text(_title(what, guessed), data)

@@ -12,7 +12,7 @@ from offramp_sim.traces.tables.dates import DAY_ORDERS
 from offramp_sim.traces.tables.table import column_key
 
 
-class NumericField(NamedTuple):
+class Numeric(NamedTuple):
     dimension: units.Dimension | None
     low: float
     high: float
@@ -23,17 +23,15 @@ _PER_BIT = units.WORK_PER_SIZE._replace(
     units={name: Fraction(size) / 8 for name, size in units.WORK_PER_SIZE.units.items()}
 )
 NUMERIC = {
-    "time": NumericField(units.TIME, -1e24, 1e24, "a finite time"),  # in microseconds
-    "size": NumericField(units.SIZE, 0.0, 1e15, "a size from 0 to 1e15 bytes"),
-    "work": NumericField(units.WORK, 1e-9, 1e18, "work above 0 and at most 1e18 cycles"),
-    "run_time": NumericField(units.TIME, 0.0, 1e6, "a time from 0 to 1e6 s"),
-    "cycles_per_byte": NumericField(
-        units.WORK_PER_SIZE, 1e-9, 1e9, "cycles above 0 and at most 1e9"
-    ),
-    "cycles_per_bit": NumericField(_PER_BIT, 1e-9, 1e9, "cycles above 0 and at most 1e9"),
-    "deadline": NumericField(units.TIME, 1e-9, 1e9, "a deadline above 0 and at most 1e9 s"),
-    "priority": NumericField(None, 0.0, 1.0, "a priority from 0 to 1"),
-    "uplink": NumericField(units.BIT_RATE, 0.0, 1e15, "a rate from 0 to 1e15 bit/s"),
+    "time": Numeric(units.TIME, -1e24, 1e24, "a finite time"),  # in microseconds
+    "size": Numeric(units.SIZE, 0.0, 1e15, "a size from 0 to 1e15 bytes"),
+    "work": Numeric(units.WORK, 1e-9, 1e18, "work above 0 and at most 1e18 cycles"),
+    "run_time": Numeric(units.TIME, 0.0, 1e6, "a time from 0 to 1e6 s"),
+    "cycles_per_byte": Numeric(units.WORK_PER_SIZE, 1e-9, 1e9, "cycles above 0 and at most 1e9"),
+    "cycles_per_bit": Numeric(_PER_BIT, 1e-9, 1e9, "cycles above 0 and at most 1e9"),
+    "deadline": Numeric(units.TIME, 1e-9, 1e9, "a deadline above 0 and at most 1e9 s"),
+    "priority": Numeric(None, 0.0, 1.0, "a priority from 0 to 1"),
+    "uplink": Numeric(units.BIT_RATE, 0.0, 1e15, "a rate from 0 to 1e15 bit/s"),
 }
 NAMED = ("service", "terminal", "node")
 FIELDS = (*NUMERIC, *NAMED, "date")  # `date` completes a time that has no day
@@ -41,7 +39,7 @@ FIELDS = (*NUMERIC, *NAMED, "date")  # `date` completes a time that has no day
 _BRACKETED = re.compile(r"(.+?)\s*[(\[]\s*(?:in )?(.*?)\s*[)\]]")
 
 
-class ColumnSource(NamedTuple):
+class Column(NamedTuple):
     """A field's column."""
 
     position: int
@@ -121,7 +119,7 @@ def names_column(field: str, spec: str, name: str) -> bool:
     return bool(spec and _positions(field, _split_spec(spec, [name])[0], [name]))
 
 
-def _source(field: str, spec: str, header: Sequence[str], chosen: bool) -> ColumnSource | None:
+def _source(field: str, spec: str, header: Sequence[str], chosen: bool) -> Column | None:
     """Find the column, or raise ValueError. If the user has `chosen` it, an exact name wins."""
     column, given = _split_spec(spec, header)
     positions = _positions(field, column, header)
@@ -135,26 +133,25 @@ def _source(field: str, spec: str, header: Sequence[str], chosen: bool) -> Colum
     name = header[positions[0]]
     unit = given or (_split_header(field, name)[1] if field in NUMERIC else "")
     try:
-        return ColumnSource(
-            positions[0], _scale(field, unit, any_case=not given) if unit else None, unit
-        )
+        scale = _scale(field, unit, any_case=not given) if unit else None
+        return Column(positions[0], scale, unit)
     except ValueError as error:
         if field == "time" and not given:  # as in `Time (UTC)`
-            return ColumnSource(positions[0])
+            return Column(positions[0])
         hint = "" if given else f"; give one, as in --map '{field}={name}:1'"
         raise ValueError(f"column {name!r} has the unit {unit!r}; {error}{hint}") from None
 
 
 def find_sources(
-    header: Sequence[str], given: Mapping[str, str], candidates: Mapping[str, Collection[str]]
-) -> dict[str, ColumnSource]:
+    header: Sequence[str], given: Mapping[str, str], aliases: Mapping[str, Collection[str]]
+) -> dict[str, Column]:
     """Each field's column, or ValueError. The `given` columns must exist. Any other field takes
-    the first unused column that matches one of its `candidates`, or else its own name."""
-    sources: dict[str, ColumnSource] = {}
+    the first unused column that matches one of its `aliases`, or else its own name."""
+    sources: dict[str, Column] = {}
     for field in sorted(FIELDS, key=lambda field: field not in given):
         taken = set() if field in given else {source.position for source in sources.values()}
         free = ["" if position in taken else name for position, name in enumerate(header)]
-        specs = [given[field]] if field in given else [*candidates.get(field, ()), field]
+        specs = [given[field]] if field in given else [*aliases.get(field, ()), field]
         for spec in specs:
             if not spec:
                 break

@@ -33,7 +33,7 @@ class RequestLog:
         table: Table,
         form: TraceFormat,
         given: Mapping[str, str],
-        candidates: Mapping[str, Collection[str]],
+        aliases: Mapping[str, Collection[str]],
         detected: Mapping[str, str],
     ) -> None:
         self.path, self.header, self.form = table.path, table.header, form
@@ -41,9 +41,7 @@ class RequestLog:
         self._table, self._given = table, given
         self._keep_ties = self.is_decision_log or form.ties == "file"
         try:
-            self.sources = find_sources(
-                table.header, given, {} if self.is_decision_log else candidates
-            )
+            self.sources = find_sources(self.header, given, {} if self.is_decision_log else aliases)
         except ValueError as error:
             raise OfframpError(f"{self.path}: {error}") from None
         self.fields = [field for field in self.sources if field != "date"]
@@ -150,9 +148,7 @@ class RequestLog:
         if in_units:
             notes.append(f"Read {', '.join(in_units)}.")
         read = {source.position for source in self.sources.values()}
-        if unread := [
-            repr(n) for position, n in enumerate(self.header) if n and position not in read
-        ]:
+        if unread := [repr(name) for i, name in enumerate(self.header) if name and i not in read]:
             notes.append(
                 f"Columns not read: {', '.join(unread[:20])}{', ...' * (len(unread) > 20)}."
             )
@@ -172,8 +168,8 @@ def read_log(
     guesses: Mapping[str, Collection[str]] | None = None,
 ) -> RequestLog:
     """`given` names required columns; `form` and `guesses` name optional ones."""
-    candidates = dict(guesses or {}) | {field: [spec] for field, spec in form.map.items()}
-    specs = [(f, spec) for f in FIELDS for spec in (given.get(f, f), *candidates.get(f, ()))]
+    aliases = dict(guesses or {}) | {field: [spec] for field, spec in form.map.items()}
+    specs = [(f, spec) for f in FIELDS for spec in (given.get(f, f), *aliases.get(f, ()))]
     starts = tuple(column_key(spec.partition(":")[0]) for _, spec in specs if spec)
 
     def wanted(name: str) -> bool:
@@ -183,7 +179,7 @@ def read_log(
     while True:
         try:
             with open_table(path, wanted) as table:
-                log = RequestLog(table, form, given, candidates, detected)
+                log = RequestLog(table, form, given, aliases, detected)
             corrections = log.misread_marks()
         except MonthFirst:
             corrections = {"date": "mdy"}

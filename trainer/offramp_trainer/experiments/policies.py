@@ -80,10 +80,8 @@ def _evaluate(run: Run, policy: PolicySpec, seeds: Sequence[int], tune: bool) ->
     return json.dumps([policy.name, [asdict(each) for each in figures]]).encode()
 
 
-def evaluation_job(
-    run: Run, policy: PolicySpec, seeds: Sequence[int], tune: bool, case: str = ""
-) -> Job:
-    """The job whose result `read_evaluation` reads. `case` names the run in progress lines."""
+def eval_job(run: Run, policy: PolicySpec, seeds: Sequence[int], tune: bool, case: str = "") -> Job:
+    """The job whose result `read_eval` reads. `case` names the run in progress lines."""
     return Job(
         title=f"{policy.name} on {case or run.scenario.name}",
         key=json.dumps(["simulated", run.digest, policy.key, list(seeds), tune]),
@@ -92,7 +90,7 @@ def evaluation_job(
     )
 
 
-def read_evaluation(result: bytes) -> Evaluation:
+def read_eval(result: bytes) -> Evaluation:
     name, rows = json.loads(result)
     return Evaluation(
         name, [Figures(**row | {"printed": PrintedFigures(**row["printed"])}) for row in rows]

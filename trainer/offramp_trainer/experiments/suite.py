@@ -12,12 +12,7 @@ from offramp_sim.engine.simulation import simulate
 from offramp_sim.evaluation.comparison import COMPARED, Comparison, Interval
 from offramp_sim.evaluation.report import HtmlReport
 from offramp_trainer.experiments.cases import suite_cases
-from offramp_trainer.experiments.policies import (
-    Evaluation,
-    PolicySpec,
-    evaluation_job,
-    read_evaluation,
-)
+from offramp_trainer.experiments.policies import Evaluation, PolicySpec, eval_job, read_eval
 from offramp_trainer.experiments.tables import csv_text
 from offramp_trainer.jobs.runner import Workers
 
@@ -106,14 +101,14 @@ def _results(
     policies = [PolicySpec.of(spec) for spec in dict.fromkeys([*budget.policies, *extra_policies])]
     cases = suite_cases(budget.duration_s, data)
     jobs = [
-        evaluation_job(run, policy, budget.seeds, budget.tune, case)
+        eval_job(run, policy, budget.seeds, budget.tune, case)
         for case, run in cases.items()
         for policy in policies
     ]
     if workers.missing(jobs):  # so that the kernels compile once, and not in each worker
         for policy in policies:
             simulate(cases["reference"].shortened(100), policy.load().policy)
-    results = map(read_evaluation, workers.run(jobs))
+    results = map(read_eval, workers.run(jobs))
     return {case: {policy.name: next(results) for policy in policies} for case in cases}
 
 

@@ -37,7 +37,7 @@ class Job:
         object.__setattr__(self, "cached", self.cached and all(n.cached for n in self.needs))
 
 
-def _topological_order(jobs: Sequence[Job], is_done: Callable[[Job], bool]) -> list[Job]:
+def _run_order(jobs: Sequence[Job], is_done: Callable[[Job], bool]) -> list[Job]:
     """The jobs that are not done, each once and after the jobs that it needs."""
     seen: set[str] = set()
     order: list[Job] = []
@@ -81,7 +81,7 @@ class _JobQueue:
 
 def _disposable(jobs: Sequence[Job]) -> set[str]:
     """The digests of the intermediate results that can be deleted once they have been used."""
-    everything = _topological_order(jobs, lambda _: False)
+    everything = _run_order(jobs, lambda _: False)
     kept = [*jobs, *(need for job in everything if not job.cached for need in job.needs)]
     kept += [need for job in everything for need in job.needs if need.keep]
     return {job.digest for job in everything} - {job.digest for job in kept}
@@ -100,9 +100,7 @@ class Workers(AbstractContextManager["Workers"]):
 
     def missing(self, jobs: Sequence[Job]) -> list[Job]:
         """What `run` would compute, dependencies included, in its preferred order."""
-        return _topological_order(
-            jobs, lambda job: job.cached and self._store.read(job.digest) is not None
-        )
+        return _run_order(jobs, lambda job: job.cached and self._store.read(job.digest) is not None)
 
     def run(self, jobs: Sequence[Job]) -> list[bytes]:
         """The result of each job. The first failure stops the others."""

@@ -201,7 +201,7 @@ def same_site(random: Random, scenario: Scenario, tasks: int) -> Scenario:
     return _with_duration(scenario, tasks, deadlines=8)
 
 
-def site_at_random_load(random: Random, scenario: Scenario, tasks: int) -> Scenario:
+def varied_load(random: Random, scenario: Scenario, tasks: int) -> Scenario:
     """A user's site, at loads around its own."""
     rate_per_s = scenario.arrivals.rate_per_s * _log_uniform(random, 0.8, 1.25)
     return same_site(random, changed(scenario, arrivals={"rate_per_s": rate_per_s}), tasks)

@@ -18,8 +18,8 @@ Sides = Callable[[Part, str], tuple[Side, Side] | None]
 
 _LOWER, _HIGHER = float("-inf"), float("inf")  # for a claim that gives no size
 _BASELINES = (FIFO_GREEDY, "dqn", "ddqn", "ca-rl", "ps-rl")
-_MAIN_FIGURES = ("drop_rate", "mean_delay_s", "energy_j_per_task", "load_cv")
-_LOAD_FIGURES = ("drop_rate", "mean_delay_s", "load_cv")
+_MAIN = ("drop_rate", "mean_delay_s", "energy_j_per_task", "load_cv")
+_RISING = ("drop_rate", "mean_delay_s", "load_cv")  # the figures that rise with the load
 _HIGH = "high_priority_delay_s"
 
 
@@ -56,7 +56,7 @@ def _against(subject: str, *baselines: str, at: float | None = None) -> Sides:
     return sides
 
 
-def _last_point_against_first(part: Part, key: str) -> tuple[Side, Side]:
+def _axis_ends(part: Part, key: str) -> tuple[Side, Side]:
     values = part["rosco"].values(key)
     return ("rosco", values[-1]), ("rosco", values[0])
 
@@ -103,36 +103,22 @@ def _returns(subject: str, baseline: str, claimed: float, suffix: str = "") -> C
 
 CLAIMS: dict[str, list[Claim]] = {
     "arrival-rate": [
-        _versus("axis", "rosco", "ca-rl", _percents(_MAIN_FIGURES, -4.67, -3.22, -1.12, -8.95)),
-        _versus(
-            "axis", "rosco", "ca-rl", _percents(_MAIN_FIGURES, -0.86, -1.04, -0.75, -7.14), at=420
-        ),
-        _versus("axis", "rosco", FIFO_GREEDY, dict.fromkeys(_LOAD_FIGURES, _LOWER)),
-        _versus("axis", "rosco", "greedy", dict.fromkeys(_LOAD_FIGURES, _LOWER)),
-        Claim(
-            "axis",
-            "rosco at 420 against 80",
-            _last_point_against_first,
-            dict.fromkeys(_LOAD_FIGURES, _HIGHER),
-        ),
+        _versus("axis", "rosco", "ca-rl", _percents(_MAIN, -4.67, -3.22, -1.12, -8.95)),
+        _versus("axis", "rosco", "ca-rl", _percents(_MAIN, -0.86, -1.04, -0.75, -7.14), at=420),
+        _versus("axis", "rosco", FIFO_GREEDY, dict.fromkeys(_RISING, _LOWER)),
+        _versus("axis", "rosco", "greedy", dict.fromkeys(_RISING, _LOWER)),
+        Claim("axis", "rosco at 420 against 80", _axis_ends, dict.fromkeys(_RISING, _HIGHER)),
     ],
     "terminals": [
         Claim(
             "axis",
             "rosco against the best baseline",
             _against("rosco", *_BASELINES),
-            _percents(_MAIN_FIGURES, -5.00, -3.69, -1.16, -9.62),
+            _percents(_MAIN, -5.00, -3.69, -1.16, -9.62),
             rivals=_BASELINES,
         ),
-        _versus(
-            "axis", "rosco", "ps-rl", _percents(_MAIN_FIGURES, -2.60, -4.72, -1.04, -7.22), at=80
-        ),
-        Claim(
-            "axis",
-            "rosco at 100 against 20",
-            _last_point_against_first,
-            dict.fromkeys(_LOAD_FIGURES, _HIGHER),
-        ),
+        _versus("axis", "rosco", "ps-rl", _percents(_MAIN, -2.60, -4.72, -1.04, -7.22), at=80),
+        Claim("axis", "rosco at 100 against 20", _axis_ends, dict.fromkeys(_RISING, _HIGHER)),
     ],
     "convergence": [
         _returns(subject, baseline, claimed, suffix)
@@ -148,18 +134,14 @@ CLAIMS: dict[str, list[Claim]] = {
         _versus("fixed", "rosco", "ps-rl", {_HIGH: -3.20}),
     ],
     "ablation": [
-        _versus("fixed", "rosco, no mask", "rosco", _percents(_LOAD_FIGURES, 14.87, 12.95, 26.27)),
+        _versus("fixed", "rosco, no mask", "rosco", _percents(_RISING, 14.87, 12.95, 26.27)),
         _versus(
             "fixed",
             "rosco, no priority",
             "rosco",
-            _percents(
-                (*_MAIN_FIGURES[:3], _HIGH), 13.29, 8.51, 5.20, 7.98
-            ),  # the first is from Table 2-a
+            _percents((*_MAIN[:3], _HIGH), 13.29, 8.51, 5.20, 7.98),  # the first is from Table 2-a
         ),
-        _versus(
-            "fixed", "rosco, no load term", "rosco", _percents(_LOAD_FIGURES, 9.69, 6.10, 20.72)
-        ),
+        _versus("fixed", "rosco, no load term", "rosco", _percents(_RISING, 9.69, 6.10, 20.72)),
     ],
     "bilevel": [
         Claim(

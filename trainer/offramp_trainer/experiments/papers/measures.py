@@ -32,8 +32,7 @@ def rosco_row(run: Run, figures: Figures, tasks: Array) -> Row:
         "printed_energy_j_per_task": printed.energy_j_per_task,
         "printed_cost": printed.cost,
         "return": run.scenario.weights.drop - figures.cost,
-        "printed_return": run.scenario.weights.drop
-        - printed.cost,  # the paper's reward (R29), per task
+        "printed_return": run.scenario.weights.drop - printed.cost,  # the paper's reward, R29
     }
 
 

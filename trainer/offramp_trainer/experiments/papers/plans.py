@@ -1,6 +1,6 @@
 """Which series each experiment has. Experiments that share a series share its jobs."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
 from offramp_trainer.experiments.papers import bilevel_jobs
@@ -24,21 +24,18 @@ _PER_SLOT = {
 }
 SETTINGS = LEARNERS | ABLATIONS | _PER_SLOT  # by the name of their series
 
+Learners = Mapping[str, RoscoSettings]
+Policies = Sequence[PolicySpec]
 # An experiment has one or more parts, each with its own series.
-ExperimentPlan = Callable[[Budget, Sequence[PolicySpec]], dict[str, PartJobs]]
+ExperimentPlan = Callable[[Budget, Policies], dict[str, PartJobs]]
 
 
 def _learners(*names: str) -> dict[str, RoscoSettings]:
     return {name: LEARNERS[name] for name in names}
 
 
-def _rosco(**parts: tuple[Axis, Mapping[str, RoscoSettings]]) -> ExperimentPlan:
-    def jobs(
-        axis: Axis,
-        learners: Mapping[str, RoscoSettings],
-        budget: Budget,
-        others: Iterable[PolicySpec],
-    ) -> PartJobs:
+def _rosco(**parts: tuple[Axis, Learners]) -> ExperimentPlan:
+    def jobs(axis: Axis, learners: Learners, budget: Budget, others: Policies) -> PartJobs:
         return {
             **{name: learner_jobs(name, each, axis, budget) for name, each in learners.items()},
             FIFO_GREEDY: policy_jobs(PolicySpec("greedy"), axis, budget, fifo=True),
@@ -48,7 +45,7 @@ def _rosco(**parts: tuple[Axis, Mapping[str, RoscoSettings]]) -> ExperimentPlan:
     return lambda budget, others: {name: jobs(*p, budget, others) for name, p in parts.items()}
 
 
-def _bilevel(budget: Budget, others: Sequence[PolicySpec]) -> dict[str, PartJobs]:
+def _bilevel(budget: Budget, others: Policies) -> dict[str, PartJobs]:
     learners = {name: bilevel_jobs.learner_jobs(name, budget) for name in bilevel_jobs.LEARNERS}
     # The shipped `bilevel` must not take the place of the one that is trained here.
     names = {name: f"{name} (shipped)" for name in learners}

@@ -86,7 +86,7 @@ def paired(*keys: str) -> list[tuple[str, str]]:
     return [(f"printed_{key}", key) for key in keys]
 
 
-def along_axis(part: Part, rows: Sequence[tuple[str, str]], x_label: str) -> Figure:
+def sweep(part: Part, rows: Sequence[tuple[str, str]], x_label: str) -> Figure:
     styles = _styles(part)
 
     def draw(axes: Axes, key: str) -> None:

@@ -8,7 +8,7 @@ from pathlib import Path
 from matplotlib.figure import Figure
 
 from offramp.files import write_atomically
-from offramp.output import note, print_table
+from offramp.output import TextTable, note, print_table
 from offramp_sim.evaluation.report import HtmlReport, plain_text
 from offramp_trainer.experiments.papers import claims, plots
 from offramp_trainer.experiments.papers.axes import ELIGIBILITY, FIXED, RATE, TERMINALS
@@ -20,8 +20,6 @@ from offramp_trainer.experiments.papers.plots import paired
 from offramp_trainer.experiments.papers.series import Part, Series
 from offramp_trainer.experiments.papers.verdicts import Finding, convergence, late_change
 from offramp_trainer.experiments.tables import csv_text
-
-TextTable = tuple[list[str], list[list[str]]]
 
 _TITLES = {
     "arrival-rate": "RoSCo, Fig. 3: the arrival rate",
@@ -35,13 +33,13 @@ _AXES = {"arrival-rate": RATE, "terminals": TERMINALS, "mechanisms": ELIGIBILITY
 _MAIN = ("drop_rate", "mean_delay_s", "energy_j_per_task")
 _HIGH = "high_priority_delay_s"
 _POWERS = ("device_power_w", "server_power_w")
-_LOAD_PANELS = ("load_cv", "local_share")
+_LOAD = ("load_cv", "local_share")
 _BILEVEL_WINDOW = 100
 
 
 def _figures(name: str, parts: Parts, budget: Budget) -> dict[str, Figure]:
     if name == "bilevel":
-        rows = [("printed_reward", "cost"), *paired(*_POWERS, "drop_rate"), _LOAD_PANELS]
+        rows = [("printed_reward", "cost"), *paired(*_POWERS, "drop_rate"), _LOAD]
         return {name: plots.episodes(parts["iot"], rows, _BILEVEL_WINDOW)}
     if name == "convergence":
         return {
@@ -49,18 +47,15 @@ def _figures(name: str, parts: Parts, budget: Budget) -> dict[str, Figure]:
             "after-training": plots.bars(parts["fixed"], paired("return", "drop_rate")),
         }
     if name == "ablation":
-        return {name: plots.bars(parts["fixed"], [*paired(*_MAIN, _HIGH), _LOAD_PANELS])}
+        return {name: plots.bars(parts["fixed"], [*paired(*_MAIN, _HIGH), _LOAD])}
     if name == "mechanisms":
         rows = [("infeasible_share", "local_share"), *paired("drop_rate")]
         return {
-            "infeasible": plots.along_axis(parts["axis"], rows, ELIGIBILITY.label),
+            "infeasible": plots.sweep(parts["axis"], rows, ELIGIBILITY.label),
             "high-priority": plots.bars(parts["fixed"], paired(_HIGH)),
         }
-    x_label, other_rows = _AXES[name].label, [*paired(*_MAIN[1:]), _LOAD_PANELS]
-    return {
-        "drop-rate": plots.along_axis(parts["axis"], paired("drop_rate"), x_label),
-        "other-figures": plots.along_axis(parts["axis"], other_rows, x_label),
-    }
+    panels = {"drop-rate": paired("drop_rate"), "other-figures": [*paired(*_MAIN[1:]), _LOAD]}
+    return {k: plots.sweep(parts["axis"], rows, _AXES[name].label) for k, rows in panels.items()}
 
 
 def _method(name: str, budget: Budget) -> str:
