@@ -103,7 +103,7 @@ def test_a_stopped_run_resumes_from_its_checkpoint(tmp_path, monkeypatch):
             raise KeyboardInterrupt
         return step(learner, done)
 
-    monkeypatch.setattr(training, "_LEAST_BETWEEN", 100)
+    monkeypatch.setattr(training, "_CHECKPOINT_EVERY", 100)
     monkeypatch.setattr(type(plan.learner()), "step", stopping)
     with pytest.raises(KeyboardInterrupt):
         training.train(plan, tmp_path)
