@@ -3,20 +3,14 @@
 import socket
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Annotated
 
 import grpc
-import typer
 
 from offramp.access.credentials import NO_CREDENTIALS, Credentials
 from offramp.access.guard import NO_GUARD, Guard
 from offramp.errors import AccessDenied, OfframpError, UsageError
 from offramp.output import printable
-from offramp.wire import DEFAULT_TARGET, MAX_MESSAGE_BYTES, split_address
-
-__all__ = ["DEFAULT_TARGET", "MAX_MESSAGE_BYTES", "Target", "connect", "listen", "open_channel"]
-
-Target = Annotated[str, typer.Option(metavar="HOST:PORT", help="The daemon's address.")]
+from offramp.wire import MAX_MESSAGE_BYTES, split_address
 
 MAX_CALLS = 16_384  # that a server holds at once, running or waiting for a thread
 
@@ -37,7 +31,7 @@ CHANNEL_OPTIONS = [
 ]
 
 
-# A node that loses power closes no connection, so its silence has to be noticed.
+# A node that loses power closes no connection, so keepalive pings have to detect it.
 _AGENT_CHANNEL_OPTIONS = [
     ("grpc.keepalive_time_ms", 1000),
     ("grpc.keepalive_timeout_ms", 3000),
@@ -64,7 +58,7 @@ def open_channel(
 
 
 def listen(server: grpc.Server, address: str, guard: Guard = NO_GUARD) -> str:
-    """Bind, and return the address with the port that was given."""
+    """Bind, and return the address with the port that was bound."""
     host, port = split_address(address)
     guard.check_address(address)
     try:
@@ -81,7 +75,7 @@ def listen(server: grpc.Server, address: str, guard: Guard = NO_GUARD) -> str:
     return f"{address.rpartition(':')[0]}:{port}"
 
 
-def _unanswered(target: str, details: str, credentials: Credentials) -> str:
+def _unreachable_message(target: str, details: str, credentials: Credentials) -> str:
     if "Connection refused" in details:
         return f"no daemon answers at {target}; start one with `offramp serve`"
     if credentials.tls is None:
@@ -103,6 +97,6 @@ def connect(target: str, credentials: Credentials = NO_CREDENTIALS) -> Iterator[
         except grpc.RpcError as error:
             details = error.details() or ""
             if error.code() in UNANSWERED:
-                raise OfframpError(_unanswered(target, details, credentials)) from error
+                raise OfframpError(_unreachable_message(target, details, credentials)) from error
             kind = AccessDenied if error.code() in DENIED else OfframpError
             raise kind(f"the daemon at {target} refused: {details}") from error

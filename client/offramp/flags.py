@@ -1,9 +1,10 @@
-"""What the flags of every command share: units, and OFFRAMP_* variables."""
+"""The flags that several commands share, and the units and OFFRAMP_* variables of all flags."""
 
 import copy
 import functools
 import inspect
 from collections.abc import Callable, Iterable
+from pathlib import Path
 from typing import Annotated, Any, get_args
 
 import typer
@@ -12,6 +13,25 @@ from typer.models import OptionInfo
 from offramp import units
 
 Command = Callable[..., None]
+
+JsonFlag = Annotated[bool, typer.Option("--json", help="Print one JSON object and nothing else.")]
+Target = Annotated[str, typer.Option(metavar="HOST:PORT", help="The daemon's address.")]
+TlsCa = Annotated[
+    Path | None,
+    typer.Option(envvar="OFFRAMP_TLS_CA", help="Use TLS, and trust this authority (PEM)."),
+]
+TokenFile = Annotated[
+    Path | None,
+    typer.Option(envvar="OFFRAMP_TOKEN_FILE", help="Use TLS, and send the token in this file."),
+]
+TlsCert = Annotated[Path | None, typer.Option(help="Serve TLS with this certificate (PEM).")]
+TlsKey = Annotated[Path | None, typer.Option(help="The certificate's private key (PEM).")]
+AccessPath = Annotated[
+    Path | None, typer.Option(help="Let in only the tokens listed here. It needs TLS.")
+]
+Insecure = Annotated[
+    bool, typer.Option("--insecure", help="Listen beyond loopback without TLS and tokens.")
+]
 
 # A number whose flag shows one of these placeholders may come with a unit.
 _DIMENSIONS = {
@@ -29,7 +49,7 @@ def variable(key: str) -> str:
 
 
 def with_parameters(command: Command, parameters: Iterable[inspect.Parameter]) -> Command:
-    """`command`, which takes keywords, as the command line is to see it."""
+    """`command` with these parameters as its signature, from which typer makes its flags."""
     listed = [parameter.replace(kind=parameter.KEYWORD_ONLY) for parameter in parameters]
 
     @functools.wraps(command)
@@ -55,7 +75,7 @@ def _with_options(command: Command, change: Callable[[str, OptionInfo], None]) -
 
 
 def takes_variables(**keys: str) -> Callable[[Command], Command]:
-    """Let a variable stand in for each flag. `keys` names those not named after their flags."""
+    """Let OFFRAMP_NAME set each flag. `keys` gives NAME where it is not the flag's own name."""
 
     def name_variable(name: str, option: OptionInfo) -> None:
         option.envvar = option.envvar or variable(keys.get(name, name))

@@ -3,19 +3,17 @@
 import json
 import sys
 from collections.abc import Iterable, Sequence
-from typing import Annotated
 
-import typer
 from rich import box
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-JsonFlag = Annotated[bool, typer.Option("--json", help="Print one JSON object and nothing else.")]
+TextTable = tuple[list[str], list[list[str]]]  # a header, and rows
 
 
 def printable(text: str) -> str:
-    """`text` with its control characters spelled out, so that it cannot drive a terminal."""
+    """`text` with its control characters escaped, so that it is safe to print."""
     return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
 
 

@@ -1,27 +1,17 @@
-"""What a caller brings: the authority that it trusts, and its token."""
+"""A client's credentials: the certificate authority that it trusts, and its token."""
 
 import re
 import ssl
 from os import PathLike
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Any
 
 import grpc
-import typer
 
 from offramp.errors import OfframpError
 from offramp.files import read_bytes, text_encoding
 
 File = str | PathLike[str]
-
-TlsCa = Annotated[
-    Path | None,
-    typer.Option(envvar="OFFRAMP_TLS_CA", help="Use TLS, and trust this authority (PEM)."),
-]
-TokenFile = Annotated[
-    Path | None,
-    typer.Option(envvar="OFFRAMP_TOKEN_FILE", help="Use TLS, and send the token in this file."),
-]
 
 
 def _read_authority(path: Path) -> bytes:
@@ -44,20 +34,20 @@ def _read_token(path: Path) -> str:
     return token
 
 
-class _Bearer(grpc.UnaryUnaryClientInterceptor, grpc.StreamStreamClientInterceptor):
+class _AddToken(grpc.UnaryUnaryClientInterceptor, grpc.StreamStreamClientInterceptor):
     """Adds the token to each call. gRPC's call credentials would start a thread for each."""
 
     def __init__(self, token: str) -> None:
         self._header = "authorization", f"Bearer {token}"
 
-    def _signed(self, details: Any) -> Any:
+    def _with_token(self, details: Any) -> Any:
         return details._replace(metadata=(*(details.metadata or ()), self._header))
 
     def intercept_unary_unary(self, continuation: Any, details: Any, request: Any) -> Any:
-        return continuation(self._signed(details), request)
+        return continuation(self._with_token(details), request)
 
     def intercept_stream_stream(self, continuation: Any, details: Any, requests: Any) -> Any:
-        return continuation(self._signed(details), requests)
+        return continuation(self._with_token(details), requests)
 
 
 class Credentials:
@@ -67,7 +57,7 @@ class Credentials:
     """
 
     def __init__(self, tls_ca: File | None = None, token_file: File | None = None) -> None:
-        self.bearer = None if token_file is None else _Bearer(_read_token(Path(token_file)))
+        self.bearer = None if token_file is None else _AddToken(_read_token(Path(token_file)))
         authority = None if tls_ca is None else _read_authority(Path(tls_ca))
         self.tls = grpc.ssl_channel_credentials(authority) if authority or self.bearer else None
 

@@ -6,13 +6,12 @@ from typing import Annotated, Any
 
 import typer
 
-from offramp.access.credentials import TlsCa, TokenFile
-from offramp.access.guard import AccessFileOption, Insecure, TlsCert, TlsKey
 from offramp.errors import UsageError
-from offramp.flags import takes_variables
+from offramp.flags import AccessPath, Insecure, TlsCa, TlsCert, TlsKey, TokenFile, takes_variables
 from offramp.imports import import_object
 from offramp.node.agent import Agent
-from offramp.node.app import Discipline, Node
+from offramp.node.app import Node
+from offramp.node.settings import Discipline
 
 
 def _address(text: str) -> Any:
@@ -50,7 +49,7 @@ def node(
     token_file: TokenFile = None,
     tls_cert: TlsCert = None,
     tls_key: TlsKey = None,
-    access_file: AccessFileOption = None,
+    access_file: AccessPath = None,
     insecure: Insecure = False,
 ) -> None:
     """Run a node's services. Flags override variables, then the object. SIGTERM drains it."""

@@ -8,8 +8,8 @@ from typing import Annotated, Literal
 
 import typer
 
-from offramp.access.guard import AccessFileOption, Insecure, TlsCert, TlsKey
 from offramp.errors import OfframpError
+from offramp.flags import AccessPath, Insecure, TlsCert, TlsKey
 from offramp.installs import description, installed, needs_install
 from offramp_controller import BUILD_STATUS
 from offramp_controller.policies.bundle import Provider
@@ -60,7 +60,7 @@ def serve(
     ] = None,
     tls_cert: TlsCert = None,
     tls_key: TlsKey = None,
-    access_file: AccessFileOption = None,
+    access_file: AccessPath = None,
     insecure: Insecure = False,
 ) -> None:
     """Run the daemon. SIGHUP reloads the policy; SIGTERM finishes the calls in flight.

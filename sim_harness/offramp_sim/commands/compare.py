@@ -6,7 +6,8 @@ from typing import Annotated
 import typer
 
 from offramp.errors import UsageError
-from offramp.output import JsonFlag, print_json, print_table, printable
+from offramp.flags import JsonFlag
+from offramp.output import print_json, print_table, printable
 from offramp_controller.policies import load_policy
 from offramp_controller.policies.rules import RECORDED
 from offramp_sim.commands.options import POLICY_HELP, takes_run
@@ -41,6 +42,7 @@ def compare(
     loaded = {spec: load_policy(spec) for spec in specs if spec != RECORDED}
     names = {spec: tuned(named, run).name for spec, named in loaded.items()}
     runs = [run.with_seed(run.seed + offset) for offset in range(seeds)]
+    # Under the rule `recorded`: the figures and the counts of each run.
     repeats = [recorded.simulate_recorded(each) for each in runs if RECORDED in specs]
     results = {
         # Loaded anew for each run, since a user's policy may keep state.
@@ -53,19 +55,19 @@ def compare(
         key: fmean(each[key] for _, each in repeats) for _, first in repeats[:1] for key in first
     }
     comparison = Comparison(results, baseline=specs[0])
-    least = interval([hindsight_drop_rate(each) for each in runs]) if bound else None
+    bound_rate = interval([hindsight_drop_rate(each) for each in runs]) if bound else None
     tunings = {spec: name for spec, name in names.items() if name != loaded[spec].name}
     if json:
         about = {"scenario": run.scenario.name, "seeds": [each.seed for each in runs]}
-        found = {"tuned": tunings, "bound": least and {"drop_rate": least.as_dict()}}
+        found = {"tuned": tunings, "bound": bound_rate and {"drop_rate": bound_rate.as_dict()}}
         print_json(about | comparison.as_dict() | found | {RECORDED: counts or None})
         return
     print(printable(f"{run.scenario.name}: means of {seeds} seeds, ± their 95% intervals"))
     print_table(*comparison.table())
     for name in tunings.values():
         print(f"Tuned: {name}")
-    if least:
-        print(f"Hindsight bound on the drop rate: {least.text()}")
+    if bound_rate:
+        print(f"Hindsight bound on the drop rate: {bound_rate.text()}")
     if seeds > 1 and all(each == figures[0] for figures in results.values() for each in figures):
         print("The seeds drew nothing, so the intervals say nothing of how other days would go.")
     if counts:

@@ -14,7 +14,7 @@ import typer
 
 from offramp.channel import connect
 from offramp.errors import OfframpError
-from offramp.output import note, print_table
+from offramp.output import TextTable, note, print_table
 from offramp.v1 import node_pb2, operator_pb2, replay_pb2, terminal_pb2
 from offramp.v1.node_pb2_grpc import NodeServiceStub
 from offramp.v1.operator_pb2_grpc import OperatorServiceStub
@@ -24,18 +24,18 @@ from offramp_controller.policies import load_policy
 from offramp_sim.engine.figures import Figures
 from offramp_sim.engine.simulation import simulate
 from offramp_sim.evaluation.comparison import Comparison
-from offramp_sim.evaluation.report import Report
+from offramp_sim.evaluation.report import HtmlReport
 from offramp_sim.evaluation.tuning import tuned
 from offramp_sim.replay.harness import replay
 from offramp_sim.run import Run
 from offramp_sim.scenario.model import load_scenario
 
 # Each bundle, its scenario, the tasks to replay, and its baselines, the strongest last.
-_SHOWN = {
+_DEMOS = {
     "d3qn": ("reference", 12_500, ("random", "least-loaded", "greedy", "lookahead")),
     "bilevel": ("iot-busy", 2400, ("softmax", "random", "local", "threshold")),
 }
-_WINDOW_TASKS = {
+_WINDOW_TASKS = {  # each task's priority and size in bytes
     "alarm": (0.9, 100e3),
     "video": (0.5, 800e3),
     "photo": (0.5, 300e3),
@@ -45,7 +45,7 @@ _WINDOW_TASKS = {
 
 @contextmanager
 def _daemon() -> Iterator[Callable[[], str]]:
-    """Start a daemon in a process of its own. Yields a call that waits for its address."""
+    """Start a daemon in a process of its own. Yields a function that waits for its address."""
     command = [sys.executable, "-P", "-m", "offramp", "serve", "--clock", "replay"]
     command += ["--listen", "127.0.0.1:0", "--metrics", "off"]
     unconfigured = {
@@ -74,7 +74,7 @@ def _use_policy(target: str, policy: str) -> None:
         OperatorServiceStub(channel).ReloadPolicy(operator_pb2.ReloadPolicyRequest(policy=policy))
 
 
-def _one_window(target: str) -> list[list[str]]:
+def _one_window(target: str) -> TextTable:
     """Have the scheduler divide one node among a few tasks that arrive together."""
     _use_policy(target, "softmax")
     spec = node_pb2.NodeSpec(name="node", discipline=node_pb2.DISCIPLINE_SHARES)
@@ -97,7 +97,7 @@ def _one_window(target: str) -> list[list[str]]:
         TerminalServiceStub(channel).DecideBatch(batch)
         released = clock.AdvanceClock(replay_pb2.AdvanceClockRequest(clock_s=0.1)).released
     replies = [each.response for each in released]
-    return [
+    return ["task", "priority", "size (kB)", "CPU share"], [
         [
             reply.key.task_id,
             f"{reply.priority:g}",
@@ -108,22 +108,22 @@ def _one_window(target: str) -> list[list[str]]:
     ]
 
 
-def _show(report: Report, title: str, text: str, header: list[str], rows: list[list[str]]) -> None:
+def _show(report: HtmlReport, title: str, text: str, table: TextTable) -> None:
     print(f"\n{title}\n{text}\n")
-    print_table(header, rows)
+    print_table(*table)
     report.heading(title)
     report.paragraph(text)
-    report.table(header, rows)
+    report.table(*table)
 
 
 def demo(
     out: Annotated[Path, typer.Option(help="The report.")] = Path("offramp-demo.html"),
 ) -> None:
     """Serve the shipped policies, replay terminals against them, and write a report."""
-    report = Report("Offramp demo")
+    report = HtmlReport("Offramp demo")
     note("Starting a daemon and simulating the baselines.")
     with _daemon() as address:
-        for bundle, (scenario, tasks, baselines) in _SHOWN.items():
+        for bundle, (scenario, tasks, baselines) in _DEMOS.items():
             run = Run(load_scenario(scenario)).shortened(tasks)
             results: dict[str, list[Figures]] = {
                 name: [simulate(run, tuned(load_policy(name), run).policy)] for name in baselines
@@ -136,7 +136,7 @@ def demo(
                 f"{figures.violations} violations. The rules met the same tasks in the simulator; "
                 f"{baselines[-1]} was tuned for this scenario."
             )
-            _show(report, f"{bundle} on {scenario}", text, *comparison.table())
+            _show(report, f"{bundle} on {scenario}", text, comparison.table())
             panels = {
                 title: {name: comparison.interval(name, key).mean for name in comparison.results}
                 for key, title in (("drop_rate", "Drop rate"), ("cost", "Cost"))
@@ -147,7 +147,6 @@ def demo(
             "The scheduler divides a node",
             "Four offloads arrive in one window. In order of priority, each gets the softmax of "
             "its size among those still to be placed, times what is left of the node.",
-            ["task", "priority", "size (kB)", "CPU share"],
             _one_window(address()),
         )
     report.write(out)

@@ -8,13 +8,13 @@ from typing import Annotated
 import typer
 from prometheus_client import CollectorRegistry, generate_latest
 
-from offramp.access.credentials import Credentials, TlsCa, TokenFile
+from offramp.access.credentials import Credentials
 from offramp.access.guard import Guard
-from offramp.channel import DEFAULT_TARGET, Target
 from offramp.errors import UsageError
 from offramp.files import write_atomically
-from offramp.output import JsonFlag, note, print_json
-from offramp.wire import split_address
+from offramp.flags import JsonFlag, Target, TlsCa, TokenFile
+from offramp.output import note, print_json
+from offramp.wire import DEFAULT_TARGET, split_address
 from offramp_controller.service.metrics_port import serve_metrics
 from offramp_sim.commands.options import takes_run
 from offramp_sim.commands.simulate import print_result, result
@@ -23,7 +23,7 @@ from offramp_sim.replay.metrics import Seen
 from offramp_sim.run import Run
 
 
-def _remark_on(replayed: harness.Replayed) -> None:
+def _print_notes(replayed: harness.Replayed) -> None:
     if replayed.counts_agree:
         note("The daemon's counts of outcomes equal the harness's.")
     else:
@@ -82,7 +82,7 @@ def replay(
         replayed = harness.replay(
             run, target, None if lockstep else speed or 1.0, seen, credentials
         )
-    _remark_on(replayed)
+    _print_notes(replayed)
     values = result(run, replayed.policy, replayed.policy_revision, replayed.figures) | {
         "daemon_outcomes": replayed.daemon_outcomes,
         "timing": replayed.timing and asdict(replayed.timing),

@@ -7,6 +7,7 @@ from dataclasses import asdict
 from statistics import fmean, stdev
 from typing import Any, NamedTuple
 
+from offramp.output import TextTable
 from offramp_sim.engine.figures import Figures
 
 COMPARED = (
@@ -30,6 +31,10 @@ class Interval(NamedTuple):
             return {"mean": self.mean, "low": None, "high": None}
         low, high = self.mean - self.half_width, self.mean + self.half_width
         return {"mean": self.mean, "low": low, "high": high}
+
+    def percent_of(self, whole: float) -> "Interval":
+        scale = 100 / (abs(whole) or 1.0)
+        return Interval(scale * self.mean, scale * (self.half_width or 0.0))
 
     def text(self, form: str = ".3f") -> str:
         spread = "" if self.half_width is None else f" ± {self.half_width:{form.lstrip('+')}}"
@@ -92,8 +97,7 @@ class Comparison:
             },
         }
 
-    def table(self) -> tuple[list[str], list[list[str]]]:
-        """A header and a row for each policy."""
+    def table(self) -> TextTable:
         header = ["policy", "drop rate", "load CV", "delay (s)", "p99 (s)", "energy (J)", "cost"]
         forms = {
             "drop_rate": ".3f",

@@ -34,15 +34,15 @@ NUMERIC = {
     "uplink": Numeric(units.BIT_RATE, 0.0, 1e15, "a rate from 0 to 1e15 bit/s"),
 }
 NAMED = ("service", "terminal", "node")
-FIELDS = (*NUMERIC, *NAMED, "date")  # the last goes with times of day
+FIELDS = (*NUMERIC, *NAMED, "date")  # `date` completes a time that has no day
 
 _BRACKETED = re.compile(r"(.+?)\s*[(\[]\s*(?:in )?(.*?)\s*[)\]]")
 
 
-class Source(NamedTuple):
+class Column(NamedTuple):
     """A field's column."""
 
-    place: int
+    position: int
     scale: Fraction | None = None  # None: nothing names a unit
     unit: str = ""  # as it was written
 
@@ -53,20 +53,28 @@ def check_field(field: str) -> str:
     return field
 
 
+def checked_map(columns: Mapping[str, str]) -> dict[str, str]:
+    """`COLUMN[:UNIT]` by field, without stray spaces. A field with no column is not read."""
+    try:
+        mapping = {check_field(str(f).strip()): str(spec).strip() for f, spec in columns.items()}
+    except ValueError as error:
+        raise UsageError(f"--map: {error}") from None
+    if mapping.get("time") == "":
+        raise UsageError("--map takes FIELD=COLUMN or FIELD=COLUMN:UNIT, found 'time='")
+    return mapping
+
+
 def parse_map(pairs: Sequence[str]) -> dict[str, str]:
-    """From `FIELD=COLUMN[:UNIT]` arguments. With no column, the field is not read."""
+    """From `FIELD=COLUMN[:UNIT]` arguments."""
     mapping: dict[str, str] = {}
     for pair in pairs:
         field, equals, column = (part.strip() for part in pair.partition("="))
-        if not equals or (field == "time" and not column):
+        if not equals:
             raise UsageError(f"--map takes FIELD=COLUMN or FIELD=COLUMN:UNIT, found {pair!r}")
         if field in mapping:
             raise UsageError(f"--map names the field {field} twice")
-        try:
-            mapping[check_field(field)] = column
-        except ValueError as error:
-            raise UsageError(f"--map: {error}") from None
-    return mapping
+        mapping[field] = column
+    return checked_map(mapping)
 
 
 def _scale(field: str, unit: str, any_case: bool) -> Fraction | None:
@@ -93,7 +101,7 @@ def _split_header(field: str, name: str) -> tuple[str, str]:
     return name, ""
 
 
-def _places(field: str, column: str, header: Sequence[str]) -> list[int]:
+def _positions(field: str, column: str, header: Sequence[str]) -> list[int]:
     """The columns of that name in any letter case, or else those of that name and a unit."""
     for names in (header, [_split_header(field, name)[0] for name in header]):
         if found := [i for i, name in enumerate(names) if column_key(name) == column_key(column)]:
@@ -108,41 +116,42 @@ def _split_spec(spec: str, header: Sequence[str]) -> tuple[str, str]:
 
 def names_column(field: str, spec: str, name: str) -> bool:
     """Whether `spec`, a `COLUMN[:UNIT]`, means a column of this name."""
-    return bool(spec and _places(field, _split_spec(spec, [name])[0], [name]))
+    return bool(spec and _positions(field, _split_spec(spec, [name])[0], [name]))
 
 
-def _source(field: str, spec: str, header: Sequence[str], chosen: bool) -> Source | None:
-    """Among like names, a user has `chosen` the exact one. ValueError says what is wrong."""
+def _source(field: str, spec: str, header: Sequence[str], chosen: bool) -> Column | None:
+    """Find the column, or raise ValueError. If the user has `chosen` it, an exact name wins."""
     column, given = _split_spec(spec, header)
-    places = _places(field, column, header)
-    if not places:
+    positions = _positions(field, column, header)
+    if not positions:
         return None
     if chosen:
-        places = [place for place in places if header[place] == column] or places
-    if len(places) > 1:
-        names = " and ".join(repr(header[place]) for place in places)
+        positions = [position for position in positions if header[position] == column] or positions
+    if len(positions) > 1:
+        names = " and ".join(repr(header[position]) for position in positions)
         raise ValueError(f"several columns could hold the {field}: {names}")
-    name = header[places[0]]
+    name = header[positions[0]]
     unit = given or (_split_header(field, name)[1] if field in NUMERIC else "")
     try:
-        return Source(places[0], _scale(field, unit, any_case=not given) if unit else None, unit)
+        scale = _scale(field, unit, any_case=not given) if unit else None
+        return Column(positions[0], scale, unit)
     except ValueError as error:
         if field == "time" and not given:  # as in `Time (UTC)`
-            return Source(places[0])
-        way_out = "" if given else f"; give one, as in --map '{field}={name}:1'"
-        raise ValueError(f"column {name!r} has the unit {unit!r}; {error}{way_out}") from None
+            return Column(positions[0])
+        hint = "" if given else f"; give one, as in --map '{field}={name}:1'"
+        raise ValueError(f"column {name!r} has the unit {unit!r}; {error}{hint}") from None
 
 
 def find_sources(
-    header: Sequence[str], given: Mapping[str, str], usual: Mapping[str, Collection[str]]
-) -> dict[str, Source]:
-    """`given` columns must be there. Any other field takes the first that is there of its `usual`
-    ones and its own name, unless another field has it. ValueError names the cause."""
-    sources: dict[str, Source] = {}
+    header: Sequence[str], given: Mapping[str, str], aliases: Mapping[str, Collection[str]]
+) -> dict[str, Column]:
+    """Each field's column, or ValueError. The `given` columns must exist. Any other field takes
+    the first unused column that matches one of its `aliases`, or else its own name."""
+    sources: dict[str, Column] = {}
     for field in sorted(FIELDS, key=lambda field: field not in given):
-        taken = set() if field in given else {source.place for source in sources.values()}
-        free = ["" if place in taken else name for place, name in enumerate(header)]
-        specs = [given[field]] if field in given else [*usual.get(field, ()), field]
+        taken = set() if field in given else {source.position for source in sources.values()}
+        free = ["" if position in taken else name for position, name in enumerate(header)]
+        specs = [given[field]] if field in given else [*aliases.get(field, ()), field]
         for spec in specs:
             if not spec:
                 break
