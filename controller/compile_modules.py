@@ -25,9 +25,14 @@ if TYPE_CHECKING:
 
 # An `__init__.py` is never compiled. An install compiles those of the packages that it has.
 COMPILED = (
-    "offramp_controller/core/services.py",
-    "offramp_sim/replay/heartbeat_schedule.py",
-    "offramp_trainer/learners/bilevel/rewards.py",
+    "offramp_controller/core/**/*.py",
+    *(f"offramp_controller/policies/{name}.py" for name in ("choosers", "learned")),
+    *(f"offramp_controller/service/{name}.py" for name in ("decoding", "encoding", "frontend")),
+    *(f"offramp_sim/engine/{name}.py" for name in ("attempts", "hosts", "links", "reports")),
+    *(f"offramp_sim/engine/{name}.py" for name in ("simulation", "task", "world")),
+    *(f"offramp_sim/replay/{name}.py" for name in ("site", "wire")),
+    *(f"offramp_trainer/learners/d3qn/{name}.py" for name in ("env", "replay_buffer")),
+    "offramp_trainer/learners/bilevel/externality.py",
 )
 
 HERE = Path(__file__).resolve().parent
@@ -188,7 +193,9 @@ def build(parents: Mapping[str, Path], folder: Path) -> bool:
             shutil.rmtree(folder, ignore_errors=True)
             return False
         print(f"Compiling {len(sources)} modules with mypyc", flush=True)
-        files = _link(_translate(list(sources.values()), parents, scratch), scratch)
+        group, *loaders = _translate(list(sources.values()), parents, scratch)
+        by_module = {loader.name: loader for loader in loaders}
+        files = _link([group, *(by_module[module] for module in sources)], scratch)
         shutil.rmtree(folder, ignore_errors=True)
         folder.mkdir(parents=True)
         for file, name in zip(files, names, strict=True):

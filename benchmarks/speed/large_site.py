@@ -1,32 +1,46 @@
-"""The time of a decision in process, with 1,000 nodes and with 8."""
+"""The time of a decision in process, as the nodes grow in number and as their queues grow."""
 
 import itertools
 import random
 import time
+from typing import get_args
 
+from offramp import words
 from offramp.errors import OfframpError
-from offramp.v1.node_pb2 import NodeSpec
-from offramp_controller.core.controller import Controller
+from offramp.v1.node_pb2 import HeartbeatRequest, NodeSpec, Offer, RegisterRequest
+from offramp.v1.task_pb2 import PLACEMENT_EDGE
+from offramp.v1.terminal_pb2 import DecideRequest, DecideResponse
 from offramp_controller.policies import load_policy
-from offramp_controller.settings import Settings
+from offramp_controller.service import decoding
+from offramp_controller.service.frontend import Frontend
+from offramp_controller.settings import DisciplineName, Settings
 from speed import reference
 from speed.line import Line, side_by_side
 
 _TASKS = 2500  # in a round
 
 
+def _frontend() -> Frontend:
+    return Frontend(Settings(heartbeat_interval_s=1e6), load_policy("d3qn"))
+
+
+def _decide(frontend: Frontend, request: DecideRequest, now_s: float) -> int:
+    """From the request's message to the reply's. Returns the placement."""
+    assignment = frontend.decide(decoding.decide(request), now_s)
+    return frontend.reply(DecideResponse(), assignment, None).placement
+
+
 class Site:
     """The nodes of `reference`, repeated. Those that terminals list are as loaded as there."""
 
     def __init__(self, nodes: int, links: int) -> None:
-        news, self._requests = reference.traffic(_TASKS)
-        specs = [beat.request.node for beat in news.heartbeats]
-        self._controller = Controller(Settings(heartbeat_interval_s=1e6), load_policy("d3qn"))
+        first, self._requests = reference.traffic(_TASKS)
+        specs = [beat.spec.message for beat in first.heartbeats]
+        self._frontend = _frontend()
         for index in range(nodes):
-            spec = NodeSpec()
-            spec.CopyFrom(specs[index % len(specs)])
+            spec = NodeSpec.FromString(specs[index % len(specs)])
             spec.name = f"node-{index}"
-            self._controller.register(spec, 0.0)
+            self._frontend.register(RegisterRequest(node=spec), 0.0)
         # Whole copies of the eight nodes, from all over the site.
         copies = random.Random(0).sample(range(nodes // len(specs)), links // len(specs))
         for request in self._requests:
@@ -43,11 +57,11 @@ class Site:
             request.terminal_incarnation = incarnation
         began_s = time.perf_counter()
         for request, now_s in zip(self._requests, self._clock, strict=False):
-            self._controller.decide(request, now_s)
+            _decide(self._frontend, request, now_s)
         took_s = time.perf_counter() - began_s
-        totals = self._controller.books.totals
-        if totals.fallbacks or totals.decisions.total() != (incarnation + 1) * _TASKS:
-            raise OfframpError(f"the policy did not decide every task: {totals}")
+        status = self._frontend.status(next(self._clock))
+        if status.fallbacks or status.decisions != (incarnation + 1) * _TASKS:
+            raise OfframpError(f"the policy did not decide every task: {status}")
         return 1e6 * took_s / _TASKS
 
 
@@ -57,3 +71,59 @@ def decision_time() -> list[Line]:
     with_all, with_listed = side_by_side(large.decision_us, listed.decision_us, rounds=3)
     conditions = f"it takes {with_all / with_listed:.2f} times as long as with only those 32 nodes"
     return [Line("A decision among 1,000 nodes", "µs", *times_us, "at most", 4, conditions)]
+
+
+def _held_decision_us(held: int, discipline: str, cores: int, decisions: int = 10) -> float:
+    """Four nodes each hold so many tasks, of which most can be on time."""
+    frontend, draws = _frontend(), random.Random(0)
+    span_s = 2.0 * max(held / cores, 2.0)
+    for name in "abcd":
+        spec = NodeSpec(name=name, services=[Offer(service="s")], speed_hz=1.0, cores=cores)
+        spec.discipline = words.discipline(discipline)
+        incarnation = frontend.register(RegisterRequest(node=spec), 0.0).incarnation
+        beat = HeartbeatRequest(node=spec, incarnation=incarnation, sequence=1)
+        for index in range(held):
+            beat.held.add(
+                key={"terminal": name, "task_id": str(index)},
+                service="s",
+                work_cycles=draws.uniform(0.5, 1.5),
+                deadline_s=draws.uniform(0.25, 1.0) * span_s,
+                priority=draws.random(),
+                cpu_share=draws.uniform(0.1, 1.0),
+            )
+        frontend.heartbeat(beat, 0.0)
+    fields = {"terminal": "t", "service": "s", "work_cycles": 1.0, "can_run_locally": False}
+    requests = [
+        DecideRequest(task_id=str(i), deadline_s=span_s, **fields) for i in range(decisions)
+    ]
+    began_s = time.perf_counter()
+    placements = {_decide(frontend, request, 1e-3 * i) for i, request in enumerate(requests)}
+    took_s = time.perf_counter() - began_s
+    status = frontend.status(1e-3 * decisions)
+    if placements != {PLACEMENT_EDGE} or status.fallbacks or status.nodes[0].tasks < held:
+        raise OfframpError(f"the policy did not place every task on a full node: {status}")
+    return 1e6 * took_s / decisions
+
+
+def queue_growth() -> list[Line]:
+    times_us = {
+        (discipline, cores): side_by_side(
+            lambda d=discipline, c=cores: _held_decision_us(1000, d, c),
+            lambda d=discipline, c=cores: _held_decision_us(100, d, c),
+        )
+        for discipline in get_args(DisciplineName)
+        for cores in (1, 8, 128)
+    }
+    ratios = {case: long_us / short_us for case, (long_us, short_us) in times_us.items()}
+    worst = max(ratios, key=ratios.__getitem__)
+    conditions = ", ".join(f"{name} on {cores}: {r:.1f}" for (name, cores), r in ratios.items())
+    return [
+        Line(
+            "A decision with 1,000 tasks on each node",
+            "µs",
+            *times_us[worst],
+            "at most",
+            15,
+            conditions,
+        )
+    ]

@@ -20,8 +20,8 @@ class Line:
     unit: str
     measured: float
     baseline: float | None
-    relation: Literal["at least", "at most", "under"]
-    target: float
+    relation: Literal["at least", "at most", "under"] | None = None  # None: it has no target
+    target: float = 0.0
     conditions: str = ""
 
     @property
@@ -30,20 +30,22 @@ class Line:
 
     @property
     def holds(self) -> bool:
-        return bool(_RELATIONS[self.relation](self.figure, self.target))
+        return self.relation is None or bool(_RELATIONS[self.relation](self.figure, self.target))
 
     def cells(self) -> list[str]:
         def amount(value: float) -> str:
             return f"{shown(value)} {self.unit}".strip()
 
-        compared = ["", "", f"{self.relation} {amount(self.target)}"]
+        compared, target = ["", ""], amount(self.target)
         if self.baseline is not None:
-            compared = [
-                amount(self.baseline),
-                shown(self.figure),
-                f"{self.relation} {self.target:g}",
-            ]
-        return [self.name, amount(self.measured), *compared, "holds" if self.holds else "MISSED"]
+            compared, target = [amount(self.baseline), shown(self.figure)], f"{self.target:g}"
+        judged = [f"{self.relation} {target}", "holds" if self.holds else "MISSED"]
+        return [
+            self.name,
+            amount(self.measured),
+            *compared,
+            *(judged if self.relation else ["", ""]),
+        ]
 
 
 def side_by_side(

@@ -3,8 +3,8 @@
 import math
 
 from offramp.v1.terminal_pb2 import DecideRequest
-from offramp_sim.kernels import events
-from offramp_sim.replay.reports import News
+from offramp_sim.engine.reports import Round
+from offramp_sim.engine.world import Event
 from offramp_sim.replay.site import Site
 from offramp_sim.run import Run
 from offramp_sim.scenario.model import load_scenario
@@ -12,14 +12,14 @@ from offramp_sim.scenario.model import load_scenario
 RUN = Run(load_scenario("reference"))
 
 
-def traffic(tasks: int, speed: float = 1.0) -> tuple[News, list[DecideRequest]]:
+def traffic(tasks: int, speed: float = 1.0) -> tuple[Round, list[DecideRequest]]:
     """The nodes' first heartbeats and the first requests, in a world `speed` times as fast."""
     site, requests = Site(RUN, speed), []
-    site.next_event(math.inf)
-    first = site.news()
+    site.world.next_event(math.inf)
+    first = site.world.take_round()
     while len(requests) < tasks:
-        if site.next_event(math.inf)[0] == events.REPORT:
-            site.news()
+        if site.world.next_event(math.inf)[0] is Event.REPORTS:
+            site.world.take_round()
         else:
             requests.append(site.request())
     return first, requests

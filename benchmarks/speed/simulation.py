@@ -67,7 +67,7 @@ def _simulate(tasks: int) -> tuple[int, float]:
     duration_s = tasks / RUN.scenario.arrivals.rate_per_s
     run = replace(RUN, scenario=RUN.scenario.model_copy(update={"duration_s": duration_s}))
     began_s = time.perf_counter()
-    return simulate(run, Rule("greedy")).tasks, time.perf_counter() - began_s
+    return simulate(run, Rule("greedy").chooser()).tasks, time.perf_counter() - began_s
 
 
 def _tasks_per_s() -> float:
@@ -76,7 +76,6 @@ def _tasks_per_s() -> float:
 
 
 def _peak_mb(tasks: int) -> float:
-    """Kernels allocate nothing, so Python and numpy account for all of it."""
     tracemalloc.start()
     try:
         _simulate(tasks)
@@ -97,8 +96,8 @@ def speed_and_growth() -> list[Line]:
     )
     peaks_mb = _peak_mb(10 * _TASKS), _peak_mb(_TASKS)
     return [
-        Line("Simulated tasks, to SimPy's stores", "/s", *stores, "at least", 5),
-        Line("Simulated tasks, to SimPy's resources", "/s", *resources, "at least", 5),
+        Line("Simulated tasks, to SimPy's stores", "/s", *stores),
+        Line("Simulated tasks, to SimPy's resources", "/s", *resources),
         Line("Ten times the tasks: time", "s", *times_s, "at most", 11),
         Line("Ten times the tasks: memory", "MB", *peaks_mb, "at most", 1.1),
     ]

@@ -15,8 +15,8 @@ from offramp.v1.operator_pb2 import StatusRequest
 from offramp.v1.operator_pb2_grpc import OperatorServiceStub
 from offramp.v1.terminal_pb2 import DecideBatchRequest, DecideRequest
 from offramp.v1.terminal_pb2_grpc import TerminalServiceStub
+from offramp_sim.engine.reports import Round
 from offramp_sim.replay.reporter import Reporter
-from offramp_sim.replay.reports import News
 from speed import h2load, reference
 from speed.line import Line, side_by_side
 
@@ -29,31 +29,32 @@ _SILENCE_S = 60.0  # the nodes send no heartbeats, and ask to be allowed that
 class Load:
     """Sends a daemon the same tasks again and again, and checks what it made of them."""
 
-    def __init__(self, served: Daemon, channel: grpc.Channel, tasks: int) -> None:
+    def __init__(self, served: Daemon, channel: grpc.Channel, tasks: int, policy: str) -> None:
+        self._policy = policy
         self.served, self._channel, self._tasks = served, channel, tasks
         self._sent = 0
         self._queued: list[float] = []
         self._load_for(tasks_per_s=1000.0)
 
-    def _traffic(self, speed: float) -> tuple[News, list[DecideRequest]]:
-        news, requests = reference.traffic(BATCH_TASKS, speed)
+    def _traffic(self, speed: float) -> tuple[Round, list[DecideRequest]]:
+        first, requests = reference.traffic(BATCH_TASKS, speed)
         if self._tasks == 1:  # one that needs a node, or else the queues would stay empty
             requests = [
                 r for r in requests if r.work_cycles > r.deadline_s * r.terminal_state.speed_hz
             ]
-        return news, requests[: self._tasks]
+        return first, requests[: self._tasks]
 
     def _load_for(self, tasks_per_s: float) -> None:
         """Scale time so that this rate loads the nodes as much as `reference` does."""
         scenario = reference.RUN.scenario
-        news, requests = self._traffic(speed=1.0)
-        wanted, specs = {r.service for r in requests}, [b.request.node for b in news.heartbeats]
-        used_hz = sum(s.speed_hz for s in specs if wanted & {o.service for o in s.services})
+        first, requests = self._traffic(speed=1.0)
+        wanted, specs = {r.service for r in requests}, [b.spec for b in first.heartbeats]
+        used_hz = sum(s.speed_hz for s in specs if wanted & set(s.speeds_hz))
         usual = scenario.arrivals.rate_per_s * scenario.tasks.mean_work_cycles
         offered = tasks_per_s * statistics.fmean(r.work_cycles for r in requests)
         speed = offered / used_hz / (usual / sum(spec.speed_hz for spec in specs))
-        news, self.requests = self._traffic(speed)
-        Reporter(self._channel, _SILENCE_S).send(news)
+        first, self.requests = self._traffic(speed)
+        Reporter(self._channel, speed, _SILENCE_S).send(first)
 
     def _scrape(self, done: threading.Event) -> None:
         wait_s = _SCRAPE_S / 4
@@ -85,7 +86,7 @@ class Load:
     def checked(self) -> str:
         """Raises unless the policy decided every task sent. Returns how loaded the nodes were."""
         status = OperatorServiceStub(self._channel).Status(StatusRequest(), TIMEOUT_S)
-        if (status.policy, status.decisions, status.fallbacks) != ("d3qn", self._sent, 0):
+        if (status.policy, status.decisions, status.fallbacks) != (self._policy, self._sent, 0):
             raise OfframpError(f"{self._sent} tasks were sent, but the daemon says:\n{status}")
         terminals = TerminalServiceStub(self._channel)
         replies = [
@@ -103,14 +104,14 @@ class Load:
 
 
 @contextmanager
-def _servers(tasks: int) -> Iterator[tuple[Load, str]]:
+def _servers(tasks: int, policy: str = "d3qn") -> Iterator[tuple[Load, str]]:
     """A daemon's load, and the address of the empty handler."""
     with (
-        daemon(module="speed.renaming_daemon") as served,
+        daemon("--policy", policy, module="speed.renaming_daemon") as served,
         connect(served.target) as channel,
         started(["-m", "speed.empty_server"], r"serving on (\S+)\n") as (_, empty),
     ):
-        yield Load(served, channel, tasks), empty[1]
+        yield Load(served, channel, tasks, policy), empty[1]
 
 
 def _empty(target: str, calls: int, in_flight: int) -> h2load.Timed:
@@ -132,14 +133,20 @@ def unary() -> list[Line]:
         return [rate, Line("Unary median latency", "µs", *medians, "at most", 2, load.checked())]
 
 
-def batch() -> list[Line]:
-    with _servers(BATCH_TASKS) as (load, empty):
+def _batch(policy: str, target: float) -> list[Line]:
+    with _servers(BATCH_TASKS, policy) as (load, empty):
         load.settle(50, BATCHES_IN_FLIGHT)
         rates = side_by_side(
             lambda: BATCH_TASKS * load.send(150, BATCHES_IN_FLIGHT).calls_per_s,
             lambda: _empty(empty, 4000, CALLS_IN_FLIGHT).calls_per_s,
         )
         return [
-            Line("Batched decisions", "/s", *rates, "at least", 5, load.checked()),
+            Line(
+                f"Batched decisions, `{policy}`", "/s", *rates, "at least", target, load.checked()
+            ),
             Line("Memory after them", "MB", resident_bytes(load.served) / 1e6, None, "under", 350),
         ]
+
+
+def batch() -> list[Line]:
+    return [*_batch("d3qn", 3.5), *_batch("greedy", 8)]

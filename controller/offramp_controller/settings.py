@@ -1,12 +1,10 @@
-"""What an operator may set in the core."""
+"""What an operator may set in the controller."""
 
 from typing import Annotated, Any, Literal, Self
 
-import numpy as np
 from pydantic import BaseModel, ConfigDict, Field, ValidationInfo, field_validator, model_validator
 
 from offramp import units
-from offramp_controller.arrays import Array
 
 Positive = Annotated[float, Field(gt=0, le=1e18)]
 NonNegative = Annotated[float, Field(ge=0, le=1e18)]
@@ -74,25 +72,6 @@ class PriorityScore(Model):
         if abs(self.service + self.size + self.urgency - 1.0) > 1e-9:
             raise ValueError("the weights service, size and urgency must sum to 1")
         return self
-
-    def score(
-        self,
-        level: Array | float,
-        size_bytes: Array | float,
-        deadline_s: Array | float,
-        mean_size_bytes: float,
-        mean_deadline_s: float,
-    ) -> Array:
-        """R7, for one task or an array of them."""
-        size = _scaled(size_bytes, *(self.size_range_bytes or (0.0, 2.0 * mean_size_bytes)))
-        patience = _scaled(deadline_s, *(self.deadline_range_s or (0.0, 2.0 * mean_deadline_s)))
-        total: Array = self.service * level + self.size * size + self.urgency * (1.0 - patience)
-        return np.minimum(total, 1.0)
-
-
-def _scaled(value: Array | float, low: float, high: float) -> Array:
-    ratio = (value - low) / (high - low) if high > low else 0.0 * value + 0.5
-    return np.minimum(np.maximum(ratio, 0.0), 1.0)
 
 
 class Settings(Model):

@@ -6,8 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from offramp.errors import UsageError
-from offramp_controller.core.policy import Policy
-from offramp_controller.policies import load_policy
+from offramp_controller.policies import Policy, load_policy
 from offramp_controller.policies.rules import RECORDED
 from offramp_sim.engine import simulation
 from offramp_sim.engine.figures import Figures
@@ -45,5 +44,5 @@ def simulate(
     if policy == RECORDED:
         return simulate_recorded(run)[0]
     if isinstance(policy, str | Path):
-        policy = tuned(load_policy(str(policy)), run).policy
+        return simulation.simulate(run, tuned(load_policy(str(policy)), run).policy)
     return simulation.simulate(run, policy)

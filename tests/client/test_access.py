@@ -145,7 +145,7 @@ def test_no_token_reports_anothers_tasks_or_takes_anothers_name(serve, keys):
     assert gateway.Decide(request(1, terminal="door-1")).placement
     rack = NodeServiceStub(keys.channel(server.address, "rack"))
     assert code_of(rack.Register, node_pb2.RegisterRequest(node=spec("rack-2"))) == DENIED
-    assert server.daemon.controller.books.totals.open_tasks == 2
+    assert server.daemon.frontend.site.totals.open_tasks == 2
 
 
 def test_a_node_cannot_decide_the_outcome_of_a_task_that_was_not_sent_to_it():

@@ -14,11 +14,10 @@ import offramp
 from offramp.node.backlog import Attempt, Backlog
 from offramp.v1 import node_pb2, terminal_pb2
 from offramp.v1.agent_pb2 import RunRequest, RunResponse
-from offramp_controller.core.controller import Controller
-from offramp_controller.core.refusals import UnknownNode, WrongState
+from offramp_controller.errors import UnknownNode, WrongState
 from offramp_controller.policies import load_policy
 from offramp_controller.settings import Settings
-from stories import DEFERRED, EDGE, FAILED, MISSED, ON_TIME, REFUSED, key, request, spec
+from stories import DEFERRED, EDGE, FAILED, MISSED, ON_TIME, REFUSED, Calls, key, request, spec
 
 INTERVAL_S, GRACE_S, LONGEST_DELAY_S = 0.25, 1.5, 0.7
 FAULTY_S, QUIET_S = 3.0, 8.0
@@ -222,7 +221,7 @@ class FaultySite:
 
     def restart_controller(self):
         settings = Settings(heartbeat_interval_s=INTERVAL_S, grace_s=GRACE_S, window_s=0.05)
-        self.controller = Controller(settings, self._policy, epoch=self.random.getrandbits(32))
+        self.controller = Calls.new(settings, self._policy, epoch=self.random.getrandbits(32))
         self.heard_of = set()  # the tasks that this controller was asked or told about
 
     def loses(self, *parties):

@@ -1,8 +1,12 @@
 """Short ways to talk to a controller."""
 
+from contextlib import closing
+
 from offramp.v1 import node_pb2, task_pb2, terminal_pb2
-from offramp_controller.core.controller import Controller
+from offramp_controller.core.controller import Listener
 from offramp_controller.policies import load_policy
+from offramp_controller.service import decoding
+from offramp_controller.service.frontend import Batch, Frontend
 from offramp_controller.settings import Settings
 
 LOCAL, EDGE = task_pb2.PLACEMENT_LOCAL, task_pb2.PLACEMENT_EDGE
@@ -44,12 +48,59 @@ def reports(sequence, task_id, outcome=ON_TIME, **fields):
     return terminal_pb2.Reports(sender="camera", reports=[report])
 
 
+class Calls:
+    """A controller's frontend, called with the protocol's messages and a time for each."""
+
+    def __init__(self, frontend):
+        self.frontend = frontend
+
+    @classmethod
+    def new(cls, *arguments, **keywords):
+        return cls(Frontend(*arguments, **keywords))
+
+    def __getattr__(self, name):
+        return getattr(self.frontend, name)
+
+    def reply(self, assignment, reports):
+        return self.frontend.reply(terminal_pb2.DecideResponse(), assignment, reports)
+
+    def decide(self, message, now_s):
+        call = decoding.decide(message)
+        return self.reply(self.frontend.decide(call, now_s), call.reports)
+
+    def decide_batch(self, messages, now_s):
+        calls = decoding.batch(messages)
+        with closing(Batch(self.frontend, calls)) as batch:
+            batch.decide(len(calls), now_s)
+            batch.answer()
+        return list(batch.response.responses)
+
+    def register(self, node, now_s, instance=0, interval_s=0.0):
+        fields = {"node": node, "instance": instance, "heartbeat_interval_s": interval_s}
+        return self.frontend.register(node_pb2.RegisterRequest(**fields), now_s).incarnation
+
+    def heartbeat(self, message, now_s):
+        return self.frontend.heartbeat(message, now_s).acknowledged
+
+    def advance(self, now_s):
+        self.controller.advance(now_s)
+
+
+class _Releases(Listener):
+    def __init__(self):
+        self.assignments = []
+
+    def released(self, assignment, now_s):
+        self.assignments.append(assignment)
+
+
 class Story:
     """A controller with some registered nodes, and a clock that moves when told to."""
 
     def __init__(self, *nodes, policy="least-loaded", **settings):
         settings = {"heartbeat_interval_s": 1000.0} | settings
-        self.controller = Controller(Settings(**settings), load_policy(policy))
+        self.releases = _Releases()
+        self.controller = Calls.new(Settings(**settings), load_policy(policy), (), self.releases)
         self.now = 0.0
         self.specs, self.incarnations, self._sequence = {}, {}, 0
         for node in nodes:

@@ -95,6 +95,9 @@ def any_run(draw, troubled):
         fields["tasks"]["work_error"] = draw(st.sampled_from([0, 0.4]))
         fields["control"]["report_lag_s"] = draw(st.sampled_from([0, 0.2]))
         fields["control"]["decision_lag_s"] = draw(st.sampled_from([0, 0.05]))
+        fields["tasks"]["work_declared"] = draw(st.booleans())
+        for host in (fields["nodes"][0], fields["terminals"][0]):
+            host["speed_declared"] = draw(st.booleans())
         fields["nodes"][-1]["joins_at_s"] = draw(st.sampled_from([0, 1.3]))
         event = {
             "at_s": st.floats(0, 6),

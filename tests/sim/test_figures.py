@@ -5,6 +5,7 @@ import math
 import numpy as np
 import pytest
 
+from offramp_controller.core.decision.priority import PriorityScorer
 from offramp_controller.policies import Choice
 from offramp_sim.scenario.site import priority_score
 from worlds import built_in, plain, play, scripted
@@ -72,10 +73,10 @@ def test_load_cv_is_sampled_each_slot():
 
 
 def test_the_priority_score_of_reference():
-    score = priority_score(built_in().scenario)
-    assert score.score(score.levels["service-5"], 200_000, 0.02, 0, 0) == pytest.approx(1)
-    assert score.score(score.levels["service-0"], 25_000, 0.06, 0, 0) == pytest.approx(0)
-    found = score.score(score.levels["service-1"], 112_500, 0.03, 0, 0)
+    score = PriorityScorer(priority_score(built_in().scenario))
+    assert score.score("service-5", 200_000, 0.02, 0, 0) == pytest.approx(1)
+    assert score.score("service-0", 25_000, 0.06, 0, 0) == pytest.approx(0)
+    found = score.score("service-1", 112_500, 0.03, 0, 0)
     assert found == pytest.approx(0.4 * 0.2 + 0.2 * 0.5 + 0.4 * 0.75)
 
 

@@ -2,7 +2,6 @@
 
 import math
 
-import numpy as np
 import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
@@ -13,14 +12,15 @@ from offramp_controller.policies import load_policy
 from offramp_controller.service.config import Config
 from offramp_controller.service.server import Server
 from offramp_sim.engine.simulation import simulate
+from offramp_sim.engine.world import Event
 from offramp_sim.evaluation.tuning import tuned
-from offramp_sim.kernels import events
 from offramp_sim.replay.harness import replay
 from offramp_sim.replay.site import Site
 from offramp_sim.run import Run
 from offramp_sim.scenario.variations import slowed
 from offramp_sim.traces.trace import read_trace
 from processes import daemon_process
+from stories import EDGE
 from worlds import any_run, built_in, play
 
 
@@ -117,23 +117,25 @@ def test_on_a_production_trace_d3qn_drops_under_half_of_what_greedy_does(serve, 
 
 def test_nodes_that_take_turns_report_each_attempt_once():
     site = Site(built_in(duration_s=0.1))
-    site.next_event(math.inf)
-    site.news()
-    site.report_on_demand()
+    world = site.world
+    world.next_event(math.inf)
+    world.take_round()
+    world.reports_by_itself = False
     sent, told, reported = [], [], []
     for turn in range(1, 32):
-        while (event := site.next_event(0.01 * turn))[0] == events.ARRIVAL:
+        while (event := world.next_event(0.01 * turn))[0] is Event.ARRIVAL:
             request = site.request()
-            specs = site.world.specs
-            node = next(s.name for s in specs if request.service in [o.service for o in s.services])
-            reply = DecideResponse(key={"task_id": request.task_id}, node=node)
-            site.act(reply, event[1])
+            node = next(n.name for n in world.nodes if request.service in n.spec.speeds_hz)
+            site.act(
+                DecideResponse(key={"task_id": request.task_id}, placement=EDGE, node=node),
+                event[1],
+            )
             sent.append((node, request.task_id))
-        news = site.news_from(np.arange(8) == turn % 8, 0.01 * turn)
-        (beat,) = [heartbeat.request for heartbeat in news.heartbeats]
-        assert beat.node.name == f"node-{turn % 8}"
-        told += [(beat.node.name, attempt.key.task_id) for attempt in beat.ended]
-        reported += [report.key.task_id for report in news.reports.reports]
+        gathered = world.reporting.gather([world.nodes[turn % 8]], 0.01 * turn)
+        (beat,) = gathered.heartbeats
+        assert beat.spec.name == f"node-{turn % 8}"
+        told += [(beat.spec.name, attempt.key.task_id) for attempt in beat.ended]
+        reported += [report.key.task_id for report in gathered.reports.reports]
     assert len(sent) > 200
     assert sorted(told) == sorted(sent)
     assert sorted(reported) == sorted(task_id for _, task_id in sent)

@@ -7,13 +7,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from offramp_controller.core.kernels.records import LOCAL
+from offramp.words import OUTCOMES
+from offramp_controller.core.decision.context import LOCAL
 from offramp_controller.policies import Choice, load_policy
 from offramp_controller.policies.bundle import SHIPPED
 from offramp_controller.policies.rules import RULES
 from offramp_sim.engine.simulation import Simulation, simulate
 from offramp_sim.evaluation.tuning import tuned
-from offramp_sim.kernels.records import OPEN
 from offramp_sim.run import Run
 from offramp_sim.scenario.model import BUILT_IN
 from offramp_sim.scenario.site import site_nodes
@@ -31,7 +31,7 @@ def test_every_task_ends_once_and_only_where_it_may(run, policy):
     count = sum(map(len, chunks(run.scenario, run.seed)))
     assert tasks["handle"].tolist() == list(range(count))
     assert sum(figures.outcomes.values()) == figures.tasks == count
-    assert not np.any(tasks["outcome"] == OPEN)
+    assert not np.any(tasks["outcome"] == 0)
     assert np.all(tasks["end_s"] >= tasks["arrival_s"])
     assert figures.violations == figures.fallbacks == 0
     nodes, services = site_nodes(run.scenario, run.seed), run.scenario.services
@@ -46,18 +46,13 @@ def test_with_exact_knowledge_no_limit_is_passed(run, policy):
     simulation, random = Simulation(run), np.random.default_rng(0)
     choice = LOCAL
     while simulation.step(choice):
-        belief, queues = (
-            simulation.belief,
-            simulation.world.truth.queues[: len(simulation.world.specs)],
-        )
-        assert np.all(queues["backlog_cycles"] <= queues["limit_cycles"] * (1 + 1e-9))
-        assert np.all(queues["count"] <= queues["limit_tasks"])
-        options = belief.options["node"][: belief.task["options"][0]]
-        # The survey brought the eligible nodes up to now; the truth is at the last event.
-        assert np.all(
-            belief.nodes["backlog_cycles"][options] <= queues["backlog_cycles"][options] + 1e-9
-        )
-        choice = random.choice(options) if len(options) else LOCAL
+        queues = [node.queue for node in simulation.world.nodes]
+        assert all(queue.backlog_cycles <= queue.limit_cycles * (1 + 1e-9) for queue in queues)
+        assert all(len(queue.jobs) <= queue.limit_jobs for queue in queues)
+        nodes = [candidate.node for candidate in simulation.context.candidates]
+        # The mask brought the eligible nodes up to now; the truth is at the last event.
+        assert all(n.queue.backlog_cycles <= queues[n.handle].backlog_cycles + 1e-9 for n in nodes)
+        choice = nodes[random.integers(len(nodes))].handle if nodes else LOCAL
 
 
 @given(any_run(troubled=True), st.sampled_from(["random", "bilevel", "threshold,share=0.4"]))
@@ -65,7 +60,7 @@ def test_a_terminals_shares_never_sum_above_one(run, policy):
     run = replace(run, scenario=changed(run.scenario, terminals={"cpu": "shares"}))
     _, tasks = play(run, policy)
     done = tasks[(tasks["ran_on"] == LOCAL) & (tasks["outcome"] == 1)]
-    speeds = Simulation(run).world.truth.queues["speed_hz"][len(run.scenario.nodes) :]
+    speeds = np.array([terminal.queue.speed_hz for terminal in Simulation(run).world.terminals])
     starts = done["end_s"] - done["real_cycles"] / (done["used_share"] * speeds[done["terminal"]])
     for task, start in zip(done, starts, strict=True):
         beside = (done["terminal"] == task["terminal"]) & (starts <= start + 1e-9)
@@ -91,14 +86,13 @@ def test_one_seed_gives_one_result():
     assert play(run, "random")[0] != play(run.with_seed(1), "random")[0]
 
 
-def test_the_compiled_rules_decide_as_they_do_through_a_view():
-    class Wrapped:
-        def __init__(self, rule):
-            self.choose = load_policy(rule).policy.choose
-
-    run = built_in(duration_s=0.3)
-    for rule in RULES:
-        assert play(run, Wrapped(rule))[0] == play(run, rule)[0]
+@pytest.mark.parametrize("policy", ["lookahead", "random", "softmax"])
+def test_stepping_a_simulation_decides_as_playing_it_does(policy):
+    run, chooser = built_in(duration_s=0.3), load_policy(policy).policy
+    simulation, choice = Simulation(run), (LOCAL, 1.0)
+    while simulation.step(*choice):
+        choice = chooser.choose(simulation.context) if simulation.context.candidates else (LOCAL, 1)
+    assert simulation.world.finish() == play(run, policy)[0]
 
 
 @pytest.mark.parametrize("choice", [Choice.on(1), Choice.local(), Choice.on(2**70), None])
@@ -114,24 +108,81 @@ def test_a_choice_against_the_mask_falls_back_to_a_rule(choice):
 
 
 def test_the_simulators_own_check_catches_a_broken_mask():
-    site = plain(nodes=[{"speed_hz": 1, "services": []}, {"speed_hz": 1, "queue_limit_s": 1.5}])
-    simulation = Simulation(scripted(site, time=[0, 0, 0]))
-    simulation.belief.offers[:] = 1
-    simulation.belief.nodes["limit_cycles"] = np.inf
-    for choice in (LOCAL, 0, 1, 1):
+    nodes = [{"speed_hz": 1}, {"speed_hz": 1, "queue_limit_s": 1.5}]
+    simulation = Simulation(scripted(plain(nodes=nodes), time=[0, 0, 0]))
+    simulation.step()
+    simulation.world.nodes[0].spec.speeds_hz.clear()
+    simulation.controller.site.nodes.by_name["node-1"].queue.limit_cycles = np.inf
+    for choice in (0, 1, 1):
         simulation.step(choice)
     assert simulation.world.finish().violations == 2
 
 
-def test_a_dead_node_loses_tasks_until_it_is_missed_and_is_used_again_once_back():
-    events = [
-        {"at_s": 10.2, "node": "node-0", "action": "fail"},
-        {"at_s": 20.2, "node": "node-0", "action": "recover"},
+def outage(node, from_s, to_s=1e6):
+    return [
+        {"at_s": from_s, "node": node, "action": "fail"},
+        {"at_s": to_s, "node": node, "action": "recover"},
     ]
-    site = plain(terminal={"cpu": "parallel"}, events=events)
-    _, tasks = play(scripted(site, time=[5, 11, 13, 14, 20.5, 22], work=0.5, deadline=2))
+
+
+def test_a_dead_node_is_chosen_until_it_is_missed_and_again_once_it_is_back():
+    site = plain(terminal={"cpu": "parallel"}, events=outage("node-0", 10.2, 20.2))
+    figures, tasks = play(scripted(site, time=[5, 11, 13, 14, 20.5, 22], work=0.5, deadline=2))
     assert tasks["node"].tolist() == [0, 0, 0, LOCAL, LOCAL, 0]
-    assert (tasks["outcome"] == 1).tolist() == [True, False, False, True, True, True]
+    assert tasks["ran_on"].tolist() == [0, LOCAL, LOCAL, LOCAL, LOCAL, 0]
+    assert figures.drop_rate == 0
+
+
+@pytest.mark.parametrize(
+    ("spare", "deadline_s", "outcome", "end_s"),
+    [(True, 20, "on_time", 3 + 2 + 5), (True, 9, "missed", 9), (False, 20, "failed", 3)],
+)
+def test_a_task_lost_in_a_crash_is_sent_again_to_its_fallback(spare, deadline_s, outcome, end_s):
+    site = plain(nodes=[{"speed_hz": 1}] * (1 + spare), events=outage("node-0", 3))
+    _, tasks = play(scripted(site, time=[0, 30], size=2, work=5, deadline=deadline_s))
+    assert (OUTCOMES[tasks["outcome"][0]], tasks["end_s"][0]) == (outcome, end_s)
+
+
+def test_a_refused_task_tries_each_fallback_after_an_upload_to_each():
+    """No heartbeat has yet said that the nodes slowed, so they are fuller than they seem."""
+    nodes = [{"speed_hz": 1, "queue_limit_tasks": 1}] * 2
+    slow = [{"at_s": 0.5, "node": f"node-{i}", "action": "slow", "factor": 0.01} for i in (0, 1)]
+    site = plain(terminal={"cpu": "parallel", "speed_hz": 0.1}, nodes=nodes, events=slow, slot_s=50)
+    figures, tasks = play(scripted(site, time=[0, 0, 5, 20], size=[0, 0, 2, 0], work=1))
+    assert (tasks["node"][2], tasks["ran_on"][2], tasks["refusals"][2]) == (0, LOCAL, 2)
+    assert (tasks["end_s"][2], figures.violations) == (5 + 2 + 2 + 10, 0)
+
+
+def test_the_health_rules_set_aside_a_node_that_fails_tasks_before_it_is_silent():
+    site = plain(nodes=[{"speed_hz": 100}, {"speed_hz": 10}], events=outage("node-0", 10.1))
+    times = [10.2, 10.3, 10.4, 10.5, 11.5, 12.5]  # reports come at whole seconds
+    figures, tasks = play(scripted(site, time=times), "greedy")
+    assert (tasks["node"].tolist(), figures.drop_rate) == ([0, 0, 0, 0, 1, 0], 0)
+
+
+def test_undeclared_work_and_speeds_are_estimated_from_run_times():
+    fields = {
+        "tasks": {"size_bytes": {"low": 1, "high": 9}, "cycles_per_byte": 1, "deadline_s": 4},
+        "links": {"uplink_bits_per_s": 1e6},
+        "duration_s": 600,
+        "arrivals": {"rate_per_s": 2},
+    }
+    nodes = [{"speed_hz": 2}, {"speed_hz": 4}, {"speed_hz": 12}]
+    declared = plain(terminal={"cpu": "shares"}, nodes=nodes, **fields)
+    hidden = {"speed_declared": False}
+    site = changed(declared, tasks={"work_declared": False}, nodes=hidden, terminals=hidden)
+    simulation = Simulation(Run(site))
+    figures = simulation.play(load_policy("lookahead").policy)
+    estimate = simulation.controller.site.run_times.services["default"]
+    run_s = {
+        name: estimate.curve.cycles(6.0) / speed.measured_hz(estimate.curve)
+        for (_, name), speed in estimate.speeds.items()
+    }
+    expected = {"node-0": 3, "node-1": 1.5, "node-2": 0.5}
+    assert {name: run_s[name] for name in expected} == pytest.approx(expected, rel=0.1)
+    told = play(Run(declared), "lookahead")[0]
+    assert figures.decisions_sha256 != told.decisions_sha256
+    assert figures.drop_rate == pytest.approx(told.drop_rate, abs=0.02)
 
 
 def test_real_work_differs_from_declared_by_the_work_error():

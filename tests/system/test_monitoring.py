@@ -18,7 +18,7 @@ from prometheus_client import CollectorRegistry
 from manual import ROOT
 from offramp_controller.service.metrics_port import serve_metrics
 from offramp_sim.replay.harness import replay
-from offramp_sim.replay.metrics import Seen
+from offramp_sim.replay.metrics import HarnessMetrics
 from worlds import built_in
 
 PROMETHEUS, GRAFANA = ROOT / "deploy/prometheus", ROOT / "deploy/grafana"
@@ -135,7 +135,7 @@ def test_every_panel_has_data_and_agrees_with_the_harness(serve, program, tmp_pa
     usual = {"policy": "greedy", "metrics": "127.0.0.1:0"}
     usual["nodes"] = [{"name": "spare", "services": services}]
     east, standby, west = serve(clock="replay", **usual), serve(**usual), serve(**usual)
-    seen = {site: Seen(services) for site in runs}
+    seen = {site: HarnessMetrics(services) for site in runs}
     targets = {
         "offramp": {
             "east": [east.metrics_address, standby.metrics_address],

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 import torch
 
-from offramp_controller.core.kernels import paper_states
-from offramp_controller.core.kernels.records import LOCAL
+from offramp_controller.core.decision.context import LOCAL
+from offramp_controller.core.features import papers
 from offramp_controller.policies import load_policy
 from offramp_sim.run import Run
 from offramp_sim.scenario.variations import changed, with_nodes
@@ -16,10 +16,10 @@ from offramp_trainer import export, training
 from offramp_trainer.checkpoint import Checkpoint
 from offramp_trainer.learners.bilevel.paper import PaperSettings
 from offramp_trainer.learners.bilevel.rewards import global_rewards, printed_reward
-from offramp_trainer.learners.rosco.kernels import dqn
+from offramp_trainer.learners.rosco import dqn
+from offramp_trainer.learners.rosco.env import RoscoEnv, random_states
 from offramp_trainer.learners.rosco.network import Network
 from offramp_trainer.learners.rosco.settings import LEARNERS
-from offramp_trainer.learners.rosco.world import World, random_states
 from offramp_trainer.plan import Plan
 from worlds import built_in, plain, play, scripted
 
@@ -91,44 +91,46 @@ def test_the_compiled_update_is_torchs(settings):
 
 @pytest.mark.parametrize("discipline", ["preemptive", "fifo"])
 def test_the_reward_is_r29_as_the_simulator_prints_it(discipline):
-    world = World(built_in(duration_s=0.2, nodes={"discipline": discipline}))
+    env = RoscoEnv(built_in(duration_s=0.2, nodes={"discipline": discipline}))
     random, rewards, infeasible = np.random.default_rng(0), [], 0
-    while world.running:
+    while env.running:
         action = int(random.integers(9))
-        rewards.append(world.rewards[action].sum())
-        infeasible += not world.mask[action]
-        world.act(action)
-    figures, tasks = world.simulation.world.finish(), np.concatenate(world.ended)
-    costs = world.simulation.world.tally.printed(tasks)["printed cost"]
-    assert rewards == pytest.approx(1.0 - costs, abs=1e-6)
+        rewards.append(sum(env.reward(action)))
+        infeasible += not env.mask[action]
+        env.act(action)
+    figures, tasks = env.simulation.world.finish(), np.concatenate(env.ended)
+    costs = env.simulation.world.tally.printed(tasks)["printed cost"]
+    floored = costs > 5  # see the next test
+    assert np.array(rewards)[~floored] == pytest.approx(1.0 - costs[~floored], abs=1e-6)
+    assert floored.mean() < 0.02
     assert figures.fallbacks == infeasible > 100
-    assert (tasks["node"][tasks["fell_back"] == 1] == LOCAL).all()
+    assert (tasks["node"][tasks["overruled"] == 1] == LOCAL).all()
 
 
 def test_a_link_in_a_deep_fade_earns_a_bounded_reward():
     site = plain(terminal={"cpu": "parallel"}, links={"uplink_bits_per_s": 1e-6})
-    world = World(Run(site))
-    assert world.rewards[1, 0] < -10_000
-    assert world.reward(1)[0] == pytest.approx(-4)
+    env = RoscoEnv(Run(site))
+    assert env.simulation.context.candidates[0].cost > 10_000
+    assert env.reward(1)[0] == pytest.approx(-4)
 
 
 def test_the_state_is_r30_with_the_fastest_node_first():
     nodes = [{"speed_hz": 1, "queue_limit_s": 10}, {"speed_hz": 2, "queue_limit_s": 10}]
     site = plain(terminal={"cpu": "parallel"}, nodes=nodes)
-    world = World(scripted(site, time=[0, 0, 0], work=[2, 3, 6], size=1, priority=[0.9, 0.1, 0.5]))
-    world.act(2)
-    world.act(2)
-    task, (offers, uplinks, loads, higher) = world.state[:4], world.state[4:12].reshape(4, 2)
+    env = RoscoEnv(scripted(site, time=[0, 0, 0], work=[2, 3, 6], size=1, priority=[0.9, 0.1, 0.5]))
+    env.act(2)
+    env.act(2)
+    task, (offers, uplinks, loads, higher) = env.state[:4], env.state[4:12].reshape(4, 2)
     assert task.tolist() == [1, 6, 100, 0.5]
     assert (offers.tolist(), uplinks.tolist()) == ([1, 1], [8, 8])
     assert (loads, higher) == (pytest.approx([0, 0.5]), pytest.approx([0, 0.2]))
-    assert world.mask.tolist() == [1, 1, 0]  # 5 + 6 cycles would pass the slow node's limit
+    assert env.mask.tolist() == [1, 1, 0]  # 5 + 6 cycles would pass the slow node's limit
 
 
 def test_only_a_learner_with_priority_service_has_it_and_sees_its_backlog():
     state = torch.from_numpy(random_states([built_in()], 50))
     other = state.clone()
-    other[:, paper_states.start(paper_states.HIGHER_LOADS, 8)] += 0.5
+    other[:, papers.start(papers.HIGHER_LOADS, 8)] += 0.5
     for name, discipline, sees in (("ca-rl", "fifo", False), ("ps-rl", "preemptive", True)):
         plan = Plan(LEARNERS[name])
         network = plan.learner().model
@@ -166,11 +168,11 @@ def test_a_bundle_plays_as_its_learner_in_any_order_of_nodes_and_fits_no_other_n
 
 
 def test_the_bilevel_papers_reward_is_that_of_all_the_tasks_of_an_epoch():
-    world = World(built_in("iot"))
-    while world.running:
-        world.act(0)
-    figures, tasks = world.simulation.world.finish(), np.concatenate(world.ended)
-    rewards, epochs = global_rewards(world.simulation, tasks), tasks["arrival_s"].astype(int)
+    env = RoscoEnv(built_in("iot"))
+    while env.running:
+        env.act(0)
+    figures, tasks = env.simulation.world.finish(), np.concatenate(env.ended)
+    rewards, epochs = global_rewards(env.simulation, tasks), tasks["arrival_s"].astype(int)
     size, share = tasks["size_bytes"], tasks["used_share"]
     local_cost = 0.2 * 6e-3 * 400 * size * share + 0.8 * 400 * size * share / 500e6  # B1 to B3
     each = tasks["deadline_s"] * tasks["priority"] - local_cost

@@ -8,7 +8,7 @@ import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from offramp.errors import OfframpError
-from offramp_controller.core.kernels.records import LOCAL
+from offramp_controller.core.decision.context import LOCAL
 from offramp_controller.policies import load_policy
 from offramp_sim.run import Run
 from offramp_trainer import export, training

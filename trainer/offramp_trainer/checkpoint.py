@@ -9,7 +9,7 @@ import torch
 
 from offramp.errors import OfframpError
 from offramp.files import read_bytes, write_atomically
-from offramp_controller.policies.bundle import FEATURES
+from offramp_controller.core.features.versions import VERSIONS
 from offramp_trainer.plan import Plan
 
 FORMAT_VERSION = 1
@@ -26,7 +26,7 @@ class Checkpoint:
     best_update: int
 
     def save(self, folder: Path) -> None:
-        about = {"version": FORMAT_VERSION, "features": FEATURES[self.plan.kind]}
+        about = {"version": FORMAT_VERSION, "features": VERSIONS[self.plan.kind][-1].names}
         content = io.BytesIO()
         torch.save(vars(self) | about | {"plan": self.plan.as_dict()}, content)
         write_atomically(folder / FILE_NAME, content.getvalue())
@@ -42,7 +42,7 @@ class Checkpoint:
             if (version := stored.pop("version")) > FORMAT_VERSION:
                 raise OfframpError(f"{path} has format version {version}: it needs a newer Offramp")
             plan = Plan.from_dict(stored.pop("plan"))
-            if stored.pop("features") != FEATURES[plan.kind]:
+            if stored.pop("features") != VERSIONS[plan.kind][-1].names:
                 raise OfframpError(f"{path} was trained on other features than this Offramp's")
             return cls(plan, **stored)
         except OfframpError:

@@ -11,9 +11,9 @@ import torch
 
 from offramp.errors import OfframpError
 from offramp.files import read_bytes, write_atomically
+from offramp_controller.core.features.versions import VERSIONS
 from offramp_controller.policies import named_bundle
 from offramp_controller.policies.bundle import (
-    FEATURES,
     METADATA_KEY,
     Bundle,
     Metadata,
@@ -75,7 +75,9 @@ def check_parity(learner: Learner, model: onnx.ModelProto, batches: list[Inputs]
 
 
 def _with_metadata(model: onnx.ModelProto, metadata: Metadata) -> bytes:
-    onnx.helper.set_model_props(model, {METADATA_KEY: metadata.model_dump_json()})
+    # Left out where it has its default, so that daemons that do not know the key can serve it.
+    omitted = {"feature_version"} if metadata.feature_version == 1 else set()
+    onnx.helper.set_model_props(model, {METADATA_KEY: metadata.model_dump_json(exclude=omitted)})
     content: bytes = model.SerializeToString()
     return content
 
@@ -91,7 +93,8 @@ def make_bundle(checkpoint: Checkpoint) -> tuple[bytes, Metadata, int]:
     checked = check_parity(learner, model, batches)
     metadata = Metadata(
         kind=plan.kind,
-        features=FEATURES[plan.kind],
+        features=VERSIONS[plan.kind][-1].names,
+        feature_version=len(VERSIONS[plan.kind]),
         weights=scenario.weights,
         scenario="mixture" if plan.is_randomized else scenario.name,
         seed=plan.seed,

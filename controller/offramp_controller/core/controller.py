@@ -1,316 +1,264 @@
-"""The controller's state machine: messages come in with their time, and replies go out.
+"""The controller: events come in with their time, and assignments go out.
 
-The rules that it keeps:
+The daemon, the simulator and the trainer all drive this class. The rules that it keeps:
 
-- Every message is checked in full before anything changes.
 - Tasks are decided one at a time, each seeing the bookings before it.
 - A retry gets the same answer and no second booking.
 - Heartbeats from an old incarnation, or older than one already applied, change nothing.
-- A window that falls due closes before any later event.
+- A scheduling window that falls due closes before any later event.
 
-Times never run backwards. The caller keeps calls from overlapping.
+The caller checks events for sense, never lets time run backwards, and keeps calls from overlapping.
 """
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections import deque
+from typing import Final, final
 
-from offramp.errors import OfframpError
-from offramp.v1 import node_pb2, operator_pb2, terminal_pb2
-from offramp.v1.task_pb2 import PLACEMENT_LOCAL
-from offramp.v1.terminal_pb2 import DecideRequest, DecideResponse
-from offramp_controller.core import checks, limits
-from offramp_controller.core.ask import Ask
-from offramp_controller.core.belief import set_weights
-from offramp_controller.core.books import Books
-from offramp_controller.core.decider import Decider
-from offramp_controller.core.nodes import Node, load_cv
-from offramp_controller.core.policy import NamedPolicy
-from offramp_controller.core.refusals import BadRequest, UnknownNode, WrongState
-from offramp_controller.core.tasks import Key, Task, key_of
-from offramp_controller.core.totals import UNREPORTED
+from mypy_extensions import mypyc_attr
+
+from offramp_controller.core import limits
+from offramp_controller.core.decision import commit, mask
+from offramp_controller.core.decision.context import LOCAL, OFFLOAD, REJECT, Chooser, Context
+from offramp_controller.core.decision.priority import PriorityScorer
+from offramp_controller.core.decision.result import Assignment
+from offramp_controller.core.decision.scheduler import Scheduler
+from offramp_controller.core.enums import Placement
+from offramp_controller.core.events import Heartbeat, NodeSpec, Reports, TaskRequest
+from offramp_controller.core.nodes.load import NodeLoad, load_cv
+from offramp_controller.core.nodes.node import Node
+from offramp_controller.core.reconcile import Reconciler
+from offramp_controller.core.site import CostWeights, SiteState
+from offramp_controller.core.tasks.task import Task, TaskState
+from offramp_controller.errors import UnknownNode, WrongState
 from offramp_controller.settings import Settings, Weights
 
-_SWEEP_SERVICES_S = 60.0
-
-DecidePart = Callable[[Sequence[Ask], float], list[DecideResponse]]
+_CLEAN_UP_S: Final = 10.0  # between looks for nodes and services that are long gone
 
 
-def _reported(reports: terminal_pb2.Reports | None) -> list[Key]:
-    return [key_of(report.key) for report in reports.reports] if reports else []
+@mypyc_attr(allow_interpreted_subclasses=True)
+class Listener:
+    """What a driver is told, beyond the results of its own calls."""
+
+    def decided(self, context: Context) -> None:
+        """A task's assignment has become final."""
+
+    def released(self, assignment: Assignment, now_s: float) -> None:
+        """So has one that `decide` or `commit` returned as DEFERRED."""
+
+    def policy_failed(self, error: Exception) -> None:
+        """A rule answered instead."""
 
 
-def _runs(asks: Sequence[Ask]) -> Iterator[list[Ask]]:
-    """Splits requests wherever one needs more of those before it than their bookings.
-
-    Its reports come after their decisions, and its terminal's queue takes in their replies.
-    """
-    run: list[Ask] = []
-    queued: set[str] = set()
-    for ask in asks:
-        if run and (ask.reports or ask.key[0] in queued):
-            yield run
-            run, queued = [], set()
-        run.append(ask)
-        if ask.state.queue_s is not None:
-            queued.add(ask.key[0])
-    if run:
-        yield run
-
-
+@final
 class Controller:
-    """`epoch` is a random number that differs each time the controller starts."""
+    """`epoch` is a random number that differs each time the controller starts.
+
+    The nodes named in `numbered` get their place in that list as their handle.
+    """
 
     def __init__(
-        self,
-        settings: Settings,
-        policy: NamedPolicy,
-        configured: Iterable[node_pb2.NodeSpec] = (),
-        epoch: int = 0,
+        self, settings: Settings, listener: Listener, epoch: int, numbered: list[str]
     ) -> None:
-        self.settings = settings
-        self.epoch = f"{epoch:08x}"
-        self.books = Books(settings)
-        self.decider = Decider(self.books, settings, policy, self.epoch)
-        self.use_policy(policy)
+        self.site = SiteState(settings, numbered)
+        self.policy_revision = ""
+        self.reserved_tasks = 0  # room in the task table, kept for batches that are being decided
+        self._policy = Chooser()
+        self._listener = listener
+        self._weights = settings.weights
+        self._heartbeat_interval_s = settings.heartbeat_interval_s
+        self._always_schedule = settings.placement == "softmax"
+        self._priorities = PriorityScorer(settings.priority)
+        self._scheduler = Scheduler(self.site, settings.temperature_bytes or 0.0)
+        self._reconciler = Reconciler(self.site)
+        self._configured: dict[str, NodeSpec] = {}
+        self._explained: deque[Assignment] = deque()
         # Incarnations start from the epoch, so that none from before a restart is taken for new.
         self._incarnation = (epoch % 2**31) << 32
-        self._sweep_s = _SWEEP_SERVICES_S
-        self._configured = {spec.name: spec for spec in configured}
-        for spec in self._configured.values():
-            checks.nested(f"node {spec.name!r}", spec, checks.node_spec)
-            self.books.nodes.check_room(spec)
-            self.books.nodes.enrol(spec, 0, 0.0)
+        self._clean_up_s = _CLEAN_UP_S
 
-    def use_policy(self, policy: NamedPolicy) -> None:
-        self.decider.policy = policy
-        set_weights(self.books.nodes.belief, self.settings.weights or policy.weights or Weights())
-
-    def advance(self, now_s: float) -> None:
-        """Let time pass. Every other event does this first."""
-        if self.decider.closes_s <= now_s:
-            self.decider.close_window(self.decider.closes_s)
-        self.books.tasks.forget_old(now_s)
-
-    def tick(self, now_s: float) -> None:
-        """Sample the load CV, once a heartbeat interval."""
-        self.advance(now_s)
-        self.books.totals.load_cv_sum += load_cv(self.books.nodes.look(now_s))
-        self.books.totals.load_cv_samples += 1
-
-    def forget_silent_nodes(self, now_s: float) -> None:
-        """And, in time, the services that only they offered."""
-        self.advance(now_s)
-        for node in self.books.nodes.long_silent(now_s):
-            self._remove(node, now_s)
-        if now_s >= self._sweep_s:
-            self._sweep_s = now_s + _SWEEP_SERVICES_S
-            self.books.forget_unoffered_services(now_s)
+    def use_policy(self, policy: Chooser, revision: str, trained_with: Weights | None) -> None:
+        self._policy, self.policy_revision = policy, revision
+        self.site.weights = CostWeights(self._weights or trained_with or Weights())
 
     # Terminals
 
-    def _check(self, ask: Ask, earlier: dict[Key, tuple[str, float, float]]) -> None:
-        task = self.books.tasks.by_key.get(ask.key)
-        before = task.asked if task and task.asked else earlier.setdefault(ask.key, ask.identity)
-        if before != ask.identity:
-            problem = "was used for a task with another service, size or work"
-            raise BadRequest("task_id", f"{ask.key[2]!r} {problem}")
+    def decide(self, request: TaskRequest, now_s: float) -> Assignment:
+        """An assignment that is DEFERRED is completed in place when its window closes."""
+        self.advance(now_s)
+        known = self.site.tasks.by_key.get(request.key)
+        if known is not None and (answer := self._answer_again(known, request, now_s)):
+            return answer
+        context = self.mask(request, now_s)
+        place, share = self.choose(context)
+        return self.commit(context, place, share)
 
-    def decide(self, request: DecideRequest, now_s: float) -> DecideResponse:
-        """The reply is PLACEMENT_DEFERRED until `decider.on_release` is called with the task."""
-        (answer,) = self.decide_each([checks.decide(request)], now_s)
-        if isinstance(answer, OfframpError):
-            raise answer
-        return answer
+    def mask(self, request: TaskRequest, now_s: float) -> Context:
+        """Begin to decide a new task. The next event must be its `commit`."""
+        site, assignment = self.site, self._new_assignment(request)
+        service = site.nodes.service(request.service)
+        task = site.tasks.ask(request, assignment, service.name, now_s)
+        context = Context(site, request, service, task, assignment, now_s)
+        site.decisions += 1
+        mask.apply_mask(context)
+        return context
 
-    def decide_each(self, asks: Sequence[Ask], now_s: float) -> list[DecideResponse | OfframpError]:
-        """`decide` for separate calls that have passed `checks.decide`: a reply or refusal each."""
-        earlier: dict[Key, tuple[str, float, float]] = {}
-        refusals: dict[Ask, OfframpError] = {}
-        reserved = 0
-        for ask in asks:
-            try:
-                new = self.books.check_room((ask.key, *_reported(ask.reports)))
-                self._check(ask, earlier)
-            except OfframpError as error:
-                refusals[ask] = error
-            else:
-                reserved += new
-                self.books.reserved_keys += new
-        self.books.reserved_keys -= reserved
-        admitted = [ask for ask in asks if ask not in refusals]
-        responses = (response for run in _runs(admitted) for response in self._decide(run, now_s))
-        return [refusals.get(ask) or next(responses) for ask in asks]
-
-    def decide_batch(
-        self, requests: Sequence[DecideRequest], times_s: Sequence[float]
-    ) -> list[DecideResponse]:
-        asks = checks.batch(requests)
-        with self.batch(asks) as decide:
-            return [decide([ask], at_s)[0] for ask, at_s in zip(asks, times_s, strict=True)]
-
-    @contextmanager
-    def batch(self, asks: Sequence[Ask]) -> Iterator[DecidePart]:
-        """Admits what `checks.batch` returned, and gives the call that decides each part.
-
-        Other events may come between those calls, so the batch's room is reserved.
-        """
-        earlier: dict[Key, tuple[str, float, float]] = {}
-        checks.each("requests", asks, limits.TASKS_PER_BATCH, lambda a: self._check(a, earlier))
-        reported = [key for ask in asks if ask.reports for key in _reported(ask.reports)]
-        reserved = self.books.check_room([ask.key for ask in asks] + reported)
-        busy_s: dict[str, float] = {}  # until the last task placed on each terminal ends
-
-        def decide(part: Sequence[Ask], now_s: float) -> list[DecideResponse]:
-            responses = []
-            for run in _runs(part):
-                timed = [ask for ask in run if ask.state.queue_s is not None]
-                for ask in timed:
-                    if ask.key[0] in busy_s:
-                        ask.state.free_cpu_share, ask.state.queue_s = 0.0, busy_s[ask.key[0]]
-                responses += (answered := self._decide(run, now_s))
-                for ask, response in zip(run, answered, strict=True) if timed else ():
-                    if ask.state.queue_s is not None and response.placement == PLACEMENT_LOCAL:
-                        busy_s[ask.key[0]] = response.predicted_delay_s
-            return responses
-
-        self.books.reserved_keys += reserved
+    def choose(self, context: Context) -> tuple[int, float]:
+        if not context.candidates:
+            return LOCAL, 1.0
         try:
-            yield decide
-        finally:
-            self.books.reserved_keys -= reserved
+            return self._policy.choose(context)
+        except Exception as error:
+            self._listener.policy_failed(error)
+            return REJECT, 1.0  # which no policy may choose, so it is overruled
 
-    def _admit(self, ask: Ask, now_s: float) -> tuple[Task, bool]:
-        """The request's task, and whether it needs a decision. If not, it has its reply."""
-        task = self.books.remember(ask.key, ask.service, ask.deadline_s, now_s)
-        if task.asked is not None:
-            return task, False
-        task.asked, task.node_decides = ask.identity, ask.will_not_report
-        task.deadline_s, task.due_s = ask.deadline_s, now_s + ask.deadline_s
-        self.books.totals.open_tasks += not task.counted
-        if task.counted or task.node is not None:
-            self.decider.acknowledge(task, ask)
-            return task, False
-        task.terminal_hz = ask.state.speed_hz or 0.0
-        return task, True
+    def commit(self, context: Context, place: int, share: float) -> Assignment:
+        assignment = context.assignment
+        place, share = commit.checked(context, place, share)
+        if place >= 0 and self._always_schedule:
+            place = OFFLOAD
+        if not context.request.brief:
+            assignment.fallbacks = commit.soonest_others(context, place)
+        if context.request.explain:
+            self._explain(context)
+        if place == OFFLOAD:
+            self._scheduler.add(context)
+            if self._scheduler.closes_s <= context.arrival_s:
+                self._close_window(context)
+        else:
+            commit.book(context, place, share)
+            commit.conclude(context, context.arrival_s)
+            self._listener.decided(context)
+        return assignment
 
-    def _decide(self, run: Sequence[Ask], now_s: float) -> list[DecideResponse]:
+    def _new_assignment(self, request: TaskRequest) -> Assignment:
+        priority, demand = request.priority, self.site.demand
+        if priority is None:
+            size_bytes, deadline_s = request.size_bytes, request.deadline_s
+            mean_bytes = demand.mean_size_bytes or size_bytes
+            mean_s = demand.mean_deadline_s or deadline_s
+            priority = self._priorities.score(
+                request.service, size_bytes, deadline_s, mean_bytes, mean_s
+            )
+        return Assignment(request.key, priority, self.policy_revision)
+
+    def _answer_again(self, task: Task, request: TaskRequest, now_s: float) -> Assignment | None:
+        """For a task that was answered before, is on a node already, or has ended."""
+        if task.assignment is None and (task.node is not None or task.state is TaskState.ENDED):
+            assignment = self._new_assignment(request)
+            assignment.place(task.node, 1.0, 0.0)
+            if task.node is None:
+                assignment.placement = Placement.REJECT
+            self.site.tasks.ask(request, assignment, task.label, now_s)
+            self.site.tasks.decided(task, assignment.placement, now_s)
+        return task.assignment
+
+    def _explain(self, context: Context) -> None:
+        """Only the latest explanations are kept for retries, since each names every node."""
+        context.assignment.explanations = mask.explain(context)
+        self._explained.append(context.assignment)
+        if len(self._explained) > limits.EXPLAINED_TASKS:
+            self._explained.popleft().explanations = None
+
+    def _close_window(self, asking: Context | None) -> None:
+        now_s = self._scheduler.closes_s
+        for context in self._scheduler.close():
+            commit.conclude(context, now_s)
+            self._listener.decided(context)
+            if context is not asking:
+                self._listener.released(context.assignment, now_s)
+
+    def report(self, reports: Reports, now_s: float) -> None:
         self.advance(now_s)
-        reports = run[0].reports
-        acknowledged = self.books.apply_reports(reports, now_s) if reports else None
-        admitted = [(ask, *self._admit(ask, now_s)) for ask in run]
-        asked = [(task, ask) for ask, task, is_new in admitted if is_new]
-        responses = self.decider.decide(asked, now_s)
-        if len(asked) < len(run):
-            decided = iter(responses)
-            responses = [next(decided) if new else task.response() for _, task, new in admitted]
-        if acknowledged:
-            responses[0].acknowledged.extend(acknowledged)
-        return responses
-
-    def report(self, reports: terminal_pb2.Reports, now_s: float) -> list[int]:
-        checks.nested("reports", reports, checks.reports)
-        self.books.check_room(_reported(reports))
-        self.advance(now_s)
-        return self.books.apply_reports(reports, now_s)
+        self._reconciler.apply_reports(reports, now_s)
 
     # Nodes
 
-    def register(
-        self, spec: node_pb2.NodeSpec, now_s: float, instance: int = 0, interval_s: float = 0.0
-    ) -> int:
-        """Returns the node's incarnation, which is new unless this instance has one already."""
-        checks.nested("node", spec, checks.node_spec)
-        checks.number("heartbeat_interval_s", interval_s)
-        known = self.books.nodes.by_name.get(spec.name)
-        if instance and known and known.instance == instance:
-            return known.incarnation
-        self.books.nodes.check_room(spec)
+    def configure(self, spec: NodeSpec, now_s: float) -> None:
+        """Add a server that has no agent. An agent may take its name, until it leaves."""
+        self._configured[spec.name] = spec
+        self.site.describe(self.site.nodes.add(spec, 0, now_s), spec)
+
+    def register(self, spec: NodeSpec, now_s: float, instance: int, interval_s: float) -> Node:
+        """Start a new incarnation of a node, unless this instance has one already."""
+        known = self.site.nodes.by_name.get(spec.name)
+        if instance and known is not None and known.instance == instance:
+            return known
         self.advance(now_s)
         self._incarnation += 1
-        node = self.books.nodes.enrol(spec, self._incarnation, now_s)
-        node.instance = instance
+        node = self.site.nodes.add(spec, self._incarnation, now_s)
+        self.site.describe(node, spec)
         interval_s = min(interval_s, limits.ASKED_HEARTBEAT_INTERVAL_S)
-        if interval_s > self.settings.heartbeat_interval_s:
-            node.interval_s = interval_s
-            self.books.nodes.heard(node, now_s)
-        return node.incarnation
-
-    def heartbeat_interval_s(self, name: str) -> float:
-        return self.books.nodes.named(name).interval_s or self.settings.heartbeat_interval_s
+        node.instance, node.interval_s = instance, max(interval_s, self._heartbeat_interval_s)
+        node.heard_from(now_s)
+        return node
 
     def _current(self, name: str, incarnation: int) -> Node:
-        node = self.books.nodes.named(name)
+        node = self.site.nodes.named(name)
         if not node.incarnation or incarnation >> 32 != self._incarnation >> 32:
             raise UnknownNode(f"{name!r} has not registered since the controller started")
         if node.incarnation != incarnation:
             raise WrongState(f"another incarnation of {name!r} has registered")
         return node
 
-    def heartbeat(self, request: node_pb2.HeartbeatRequest, now_s: float) -> int:
-        """Returns the highest sequence number applied."""
-        checks.heartbeat(request)
-        node = self._current(request.node.name, request.incarnation)
-        if request.sequence > node.sequence:
-            self.books.nodes.check_room(request.node)
-            self.advance(now_s)
-            node.sequence = request.sequence
-            self.books.apply_heartbeat(node, request, now_s)
-            self.books.nodes.heard(node, now_s)
-        return node.sequence
+    def heartbeat(self, beat: Heartbeat, now_s: float) -> Node:
+        self.advance(now_s)
+        node = self._current(beat.spec.name, beat.incarnation)
+        if beat.sequence > node.sequence:
+            node.sequence = beat.sequence
+            room = limits.REMEMBERED_TASKS - self.reserved_tasks
+            self._reconciler.apply_heartbeat(node, beat, room, now_s)
+        return node
 
     def leave(self, name: str, incarnation: int, now_s: float) -> None:
-        checks.name("node", name)
-        node = self._current(name, incarnation)
         self.advance(now_s)
-        self._remove(node, now_s)
+        self._remove(self._current(name, incarnation), now_s)
 
     def _remove(self, node: Node, now_s: float) -> None:
-        if node.spec.name in self._configured:
-            self.books.nodes.enrol(self._configured[node.spec.name], 0, now_s)
+        if node.name in self._configured:
+            self.configure(self._configured[node.name], now_s)
         else:
-            self.books.nodes.remove(node)
+            self.site.nodes.remove(node)
 
     def probed(self, name: str, healthy: bool) -> None:
         """A configured node's health probe has answered."""
-        node = self.books.nodes.named(name)
-        if not node.incarnation:
-            self.books.nodes.probed(node, healthy)
-
-    # Operators
+        node = self.site.nodes.named(name)
+        node.probe_fails = not healthy and not node.incarnation
 
     def drain(self, name: str, draining: bool) -> None:
-        checks.name("node", name)
-        self.books.nodes.drain(name, draining)
+        self.site.nodes.drain(name, draining)
 
-    def status(self, now_s: float) -> operator_pb2.StatusResponse:
+    # Time
+
+    @property
+    def window_closes_s(self) -> float:
+        return self._scheduler.closes_s
+
+    def advance(self, now_s: float) -> None:
+        """Let time pass. Every event does this first."""
+        if self._scheduler.closes_s <= now_s:
+            self._close_window(None)
+        self.site.tasks.expire(now_s)
+        if now_s >= self._clean_up_s:
+            self._clean_up(now_s)
+
+    def _clean_up(self, now_s: float) -> None:
+        """Remove nodes that have been silent for ten minutes, and services that no node offers."""
+        self._clean_up_s, site = now_s + _CLEAN_UP_S, self.site
+        for node in site.nodes.long_silent(now_s):
+            self._remove(node, now_s)
+        for service in site.nodes.forget_unoffered(now_s):
+            site.run_times.forget(service)
+        site.totals.keep_services(site.nodes.services)
+
+    def stalled(self, since_s: float, now_s: float) -> None:
+        """The controller heard nothing between these times, so no node was silent in them."""
+        for node in self.site.nodes.by_name.values():
+            if node.silent_after_s >= since_s:
+                node.silent_after_s += now_s - since_s
+
+    def snapshot(self, now_s: float) -> list[NodeLoad]:
         self.advance(now_s)
-        totals, looks = self.books.totals, self.books.nodes.look(now_s)
-        counts = totals.by_outcome()
-        reported = sum(counts.values()) - counts[UNREPORTED]
-        status = operator_pb2.StatusResponse(
-            epoch=self.epoch,
-            policy=self.decider.policy.name,
-            policy_revision=self.decider.policy.revision,
-            outcomes=operator_pb2.OutcomeCounts(**counts),
-            load_cv=load_cv(looks),
-            decisions=totals.decisions.total(),
-            fallbacks=totals.fallbacks,
-            open_tasks=totals.open_tasks,
-            window_s=self.settings.window_s,
-            learned=self.books.learner.learned(),
-        )
-        if reported:
-            status.drop_rate = (reported - counts["on_time"]) / reported
-        if any(counts.values()):
-            status.unreported_share = counts[UNREPORTED] / sum(counts.values())
-        rows = looks[["load", "tasks", "masked"]].tolist()
-        for node in self.books.nodes.by_name.values():
-            load, tasks, masked = rows[node.handle]
-            status.nodes.add(
-                node=node.spec,
-                masked=masked,
-                load_ratio=load,
-                tasks=tasks,
-                configured=not node.incarnation,
-            )
-        return status
+        return [NodeLoad(node, now_s) for node in self.site.nodes.by_name.values()]
+
+    def sample_load(self, now_s: float) -> None:
+        self.site.totals.load_cv_sum += load_cv(self.snapshot(now_s))
+        self.site.totals.load_cv_samples += 1

@@ -1,21 +1,39 @@
 """Policies: the built-in rules, bundles, and users' own."""
 
+from typing import NamedTuple
+
 from offramp.errors import OfframpError, UsageError, suggest
 from offramp.imports import import_object, names_object
-from offramp_controller.core.policy import Choice, NamedPolicy, Policy, View, revision_of
-from offramp_controller.policies.bundle import SHIPPED, Bundle, Provider, bundle_path
+from offramp_controller.core.decision.context import Chooser
+from offramp_controller.policies.bundle import SHIPPED, Bundle, Provider, bundle_path, revision_of
+from offramp_controller.policies.learned import chooser_for
 from offramp_controller.policies.rules import RECORDED, RECORDED_NEEDS_A_TRACE, RULES, Rule
-from offramp_controller.policies.runners import runner
+from offramp_controller.policies.view import Choice, Policy, UserPolicy, View
+from offramp_controller.settings import Weights
 
 __all__ = ["Choice", "Policy", "View"]
 
 
+class NamedPolicy(NamedTuple):
+    policy: Chooser
+    name: str
+    revision: str
+    weights: Weights | None = None  # those that it was trained with
+    rule: Rule | None = None  # if it is a built-in rule
+
+
 def named_rule(rule: Rule) -> NamedPolicy:
-    return NamedPolicy(rule, rule.spec, revision_of(rule.spec.encode()))
+    return NamedPolicy(rule.chooser(), rule.spec, revision_of(rule.spec.encode()), rule=rule)
 
 
 def named_bundle(bundle: Bundle, name: str) -> NamedPolicy:
-    return NamedPolicy(runner(bundle, name), name, bundle.revision, bundle.metadata.weights)
+    """The bundle's policy, once its model has been seen to run."""
+    try:
+        policy = chooser_for(bundle)
+        policy.try_out()
+    except Exception as error:  # ONNX Runtime's errors share no base class
+        raise OfframpError(f"{name} does not run as {bundle.metadata.kind}: {error}") from None
+    return NamedPolicy(policy, name, bundle.revision, bundle.metadata.weights)
 
 
 def _users_policy(spec: str) -> Policy:
@@ -38,7 +56,7 @@ def load_policy(spec: str, *, provider: Provider = "cpu", allow_code: bool = Tru
     if names_object(spec):
         if not allow_code:
             raise UsageError(f"{spec} names code, which is loaded only when the daemon starts")
-        return NamedPolicy(_users_policy(spec), spec, revision_of(spec.encode()))
+        return NamedPolicy(UserPolicy(_users_policy(spec)), spec, revision_of(spec.encode()))
     if spec in SHIPPED or spec.endswith(".onnx") or "/" in spec:
         return named_bundle(Bundle.read(bundle_path(spec), provider), spec)
     raise UsageError(f"unknown policy {spec!r}; {suggest(spec, [*SHIPPED, *RULES])}")

@@ -6,8 +6,6 @@ from typing import Any
 
 from offramp_controller.arrays import Array
 
-NOT_NUMBERS = "the model's scores are not finite numbers"
-
 
 def bound_run(
     session: Any, inputs: dict[str, Array], outputs: dict[str, Array]
@@ -25,8 +23,11 @@ def bound_run(
     for bind, arrays in ((binding.bind_input, inputs), (binding.bind_output, outputs)):
         for name, array in arrays.items():
             bind(name, "cpu", 0, array.dtype.type, array.shape, array.ctypes.data)
+    import onnxruntime
+
+    options = onnxruntime.RunOptions()  # else each run makes its own
     try:
         # The public method only forwards to this, after checks that add a tenth to a small model.
-        return functools.partial(session._sess.run_with_iobinding, binding._iobinding, None)
+        return functools.partial(session._sess.run_with_iobinding, binding._iobinding, options)
     except AttributeError:
-        return functools.partial(session.run_with_iobinding, binding)
+        return functools.partial(session.run_with_iobinding, binding, options)

@@ -1,20 +1,18 @@
 """A bundle: one ONNX file, with what is known about it in its metadata."""
 
+import hashlib
 import json
 import os
 import stat
 from pathlib import Path
-from typing import Annotated, Any, Literal, get_args
+from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
 from offramp.errors import OfframpError
 from offramp.files import read_bytes
 from offramp_controller import toml_files
-from offramp_controller.core.kernels.bilevel_features import TERMINAL_FEATURES
-from offramp_controller.core.kernels.d3qn_features import NODE_FEATURES
-from offramp_controller.core.kernels.paper_states import DEVICE_FEATURES, ROSCO_FEATURES
-from offramp_controller.core.policy import revision_of
+from offramp_controller.core.features.versions import VERSIONS
 from offramp_controller.settings import Model, Weights
 
 FORMAT_VERSION = 1
@@ -27,18 +25,12 @@ Provider = Literal["cpu", "cuda"]
 RoscoKind = Literal["dqn", "ddqn", "ca-rl", "ps-rl", "rosco"]
 Kind = Literal["d3qn", "bilevel", RoscoKind, "bilevel-paper"]
 
-FEATURES: dict[str, tuple[str, ...]] = {
-    "d3qn": NODE_FEATURES,
-    "bilevel": TERMINAL_FEATURES,
-    **dict.fromkeys(get_args(RoscoKind), ROSCO_FEATURES),
-    "bilevel-paper": DEVICE_FEATURES,
-}
-
 
 class Metadata(Model):
     version: int = FORMAT_VERSION
     kind: Kind
     features: tuple[str, ...]
+    feature_version: Annotated[int, Field(ge=1)] = 1
     weights: Weights
     scenario: str
     seed: int
@@ -47,6 +39,10 @@ class Metadata(Model):
     evaluation: dict[str, float] = {}
     terminals: tuple[str, ...] = ()  # those with an agent of their own, in the model's order
     nodes: Annotated[int, Field(ge=1, le=2**16)] | None = None  # that it fits; None: any number
+
+
+def revision_of(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()[:12]
 
 
 def bundle_path(name_or_path: str) -> Path:
@@ -101,7 +97,13 @@ class Bundle:
                 f"{source} has format version {found['version']}, which needs a newer Offramp"
             )
         self.metadata = toml_files.validate(Metadata, found, f"the metadata of {source}")
-        if self.metadata.features != FEATURES[self.metadata.kind]:
+        versions, version = VERSIONS[self.metadata.kind], self.metadata.feature_version
+        if version > len(versions):
+            raise OfframpError(
+                f"{source} has feature version {version}, which needs a newer Offramp"
+            )
+        self.features = versions[version - 1]
+        if self.metadata.features != self.features.names:
             raise OfframpError(f"{source} was trained on other features than this Offramp computes")
 
     @classmethod

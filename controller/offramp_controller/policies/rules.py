@@ -1,15 +1,13 @@
 """The built-in rules, by name."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import partial
 from typing import NamedTuple
 
-import numpy as np
-
 from offramp.errors import UsageError, suggest
-from offramp_controller.core.kernels import rules
-from offramp_controller.core.kernels.records import RULE
-from offramp_controller.core.policy import Choice, View
+from offramp_controller.core.decision.context import Chooser
+from offramp_controller.policies import choosers
 
 
 class Parameter(NamedTuple):
@@ -21,17 +19,17 @@ class Parameter(NamedTuple):
 _PRICE = {"a": Parameter(0, -20, 20), "b": Parameter(0, -5, 5), "c": Parameter(0, -2, 2)}
 _THRESHOLD = {"multiple": Parameter(1, 0.05, 4), "share": Parameter(1, 0.05, 1)}
 
-RULES: dict[str, tuple[int, dict[str, Parameter]]] = {
-    "local": (rules.ALL_LOCAL, {}),
-    "random": (rules.RANDOM, {}),
-    "round-robin": (rules.ROUND_ROBIN, {}),
-    "least-loaded": (rules.LEAST_LOADED, {}),
-    "two-choices": (rules.TWO_CHOICES, {}),
-    "greedy": (rules.PRICED, {}),
-    "priced": (rules.PRICED, _PRICE),
-    "lookahead": (rules.LOOKAHEAD, _PRICE),
-    "softmax": (rules.SOFTMAX, {}),
-    "threshold": (rules.THRESHOLD, _THRESHOLD),
+RULES: dict[str, tuple[Callable[..., Chooser], dict[str, Parameter]]] = {
+    "local": (choosers.Local, {}),
+    "random": (choosers.Random, {}),
+    "round-robin": (choosers.RoundRobin, {}),
+    "least-loaded": (choosers.LeastLoaded, {}),
+    "two-choices": (choosers.TwoChoices, {}),
+    "greedy": (partial(choosers.Cheapest, lookahead=False), {}),
+    "priced": (partial(choosers.Cheapest, lookahead=False), _PRICE),
+    "lookahead": (partial(choosers.Cheapest, lookahead=True), _PRICE),
+    "softmax": (choosers.Softmax, {}),
+    "threshold": (choosers.Threshold, _THRESHOLD),
 }
 
 # The simulator's own rule, which repeats a trace's choices. It is not in RULES, which run anywhere.
@@ -47,11 +45,7 @@ class Rule:
     def __init__(self, name: str, parameters: Mapping[str, float] | None = None) -> None:
         self.name = name
         self.parameters = {key: float(value) for key, value in sorted((parameters or {}).items())}
-        kind, self.tunable = RULES[name]
-        self.record = np.zeros(1, RULE)[0]
-        self.record["kind"] = kind
-        for key, parameter in self.tunable.items():
-            self.record[key] = parameter.default
+        self._make, self.tunable = RULES[name]
         for key, value in self.parameters.items():
             if key not in self.tunable:
                 hint = suggest(key, self.tunable) if self.tunable else "it takes none"
@@ -59,7 +53,6 @@ class Rule:
             if not math.isfinite(value) or (key == "share" and not 0 < value <= 1):
                 wanted = "above 0 and at most 1" if key == "share" else "finite"
                 raise UsageError(f"the parameter {key} of {name} must be {wanted}, found {value}")
-            self.record[key] = value
 
     @classmethod
     def parse(cls, spec: str) -> "Rule":
@@ -78,5 +71,6 @@ class Rule:
     def spec(self) -> str:
         return ",".join([self.name, *(f"{k}={v!r}" for k, v in self.parameters.items())])
 
-    def choose(self, view: View) -> Choice:
-        return Choice(*rules.choose(view.belief, self.record))
+    def chooser(self) -> Chooser:
+        defaults = {key: parameter.default for key, parameter in self.tunable.items()}
+        return self._make(**defaults | self.parameters)

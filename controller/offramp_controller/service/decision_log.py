@@ -14,7 +14,8 @@ from queue import SimpleQueue
 
 from offramp.errors import OfframpError
 from offramp.words import PLACEMENTS
-from offramp_controller.core.decider import Placed
+from offramp_controller.core.decision.context import Context
+from offramp_controller.core.tasks.task import Task
 from offramp_controller.service.log_file import LogFile
 
 log = logging.getLogger("offramp")
@@ -26,29 +27,33 @@ _GATHER_S = 0.02
 _STOP_S = 5.0
 _encode = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 
+Entry = tuple[Task, float, float]  # with its arrival, and its work as declared or estimated
 
-def _line(placed: Placed, origin_s: float) -> str:
-    terminal, incarnation, task_id = placed.key
-    predicted_s = placed.predicted_delay_s
+
+def _line(entry: Entry, origin_s: float) -> str:
+    task, arrival_s, work_cycles = entry
+    assignment = task.assignment
+    assert assignment
+    predicted_s = assignment.predicted_delay_s
     return _encode(
         {
             "version": FORMAT_VERSION,
-            "time": round(origin_s + placed.arrival_s, 6) if origin_s else placed.arrival_s,
-            "terminal": terminal,
-            "task_id": task_id,
-            "service": placed.service,
-            "size": placed.size_bytes,
-            "work": placed.work_cycles,
-            "deadline": placed.deadline_s,
-            "priority": placed.priority,
-            "node": placed.node or None,
-            "placement": PLACEMENTS[placed.placement],
-            "terminal_incarnation": str(incarnation),
-            "work_declared": placed.work_declared,
-            "cpu_share": placed.cpu_share or None,
+            "time": round(origin_s + arrival_s, 6) if origin_s else arrival_s,
+            "terminal": task.key.terminal,
+            "task_id": task.key.task_id,
+            "service": task.service,
+            "size": task.size_bytes,
+            "work": work_cycles,
+            "deadline": task.deadline_s,
+            "priority": assignment.priority,
+            "node": assignment.node.name if assignment.node else None,
+            "placement": PLACEMENTS[assignment.placement],
+            "terminal_incarnation": str(task.key.incarnation),
+            "work_declared": task.declared_cycles > 0.0,
+            "cpu_share": assignment.cpu_share or None,
             "predicted_delay_s": predicted_s if 0.0 < predicted_s < math.inf else None,
-            "fell_back": placed.fell_back,
-            "policy_revision": placed.policy_revision,
+            "fell_back": assignment.overruled,
+            "policy_revision": assignment.policy_revision,
         }
     )
 
@@ -62,7 +67,7 @@ class DecisionLog:
         except OSError as error:
             raise OfframpError(f"cannot open the decision log {path}: {error.strerror}") from None
         self._origin_s = origin_s
-        self._waiting: SimpleQueue[Placed | None] = SimpleQueue()
+        self._waiting: SimpleQueue[Entry | None] = SimpleQueue()
         self._shed = self._unwritten = 0  # one counter for each thread
         self._writer = threading.Thread(target=self._write_all, name="offramp-log", daemon=True)
         self._writer.start()
@@ -71,10 +76,10 @@ class DecisionLog:
     def lost_lines(self) -> int:
         return self._shed + self._unwritten
 
-    def add(self, placed: Placed) -> None:
+    def add(self, context: Context) -> None:
         """The caller keeps calls from overlapping."""
         if self._waiting.qsize() < WAITING_LINES:
-            self._waiting.put(placed)
+            self._waiting.put((context.task, context.arrival_s, context.work_cycles))
         else:
             self._shed += 1
 
@@ -85,17 +90,17 @@ class DecisionLog:
                 time.sleep(_GATHER_S)
             while len(entries) < _LINES_PER_WRITE and not self._waiting.empty():
                 entries.append(self._waiting.get())
-            self._write([placed for placed in entries if placed])
+            self._write([entry for entry in entries if entry])
             if None in entries:
                 self._file.close()
                 return
 
-    def _write(self, entries: list[Placed]) -> None:
+    def _write(self, entries: list[Entry]) -> None:
         if not entries:
             return
         file, origin_s = self._file, self._origin_s()
         was_failing = file.error is not None
-        lines = "".join([_line(placed, origin_s) + "\n" for placed in entries])
+        lines = "".join([_line(entry, origin_s) + "\n" for entry in entries])
         self._unwritten += file.append(lines.encode())
         if file.error and not was_failing:
             log.warning("the decision log %s is losing lines: %s", file.path, file.error.strerror)

@@ -10,7 +10,7 @@ _THRESHOLDS = 5000, 1, 10
 
 @contextmanager
 def prompt() -> Iterator[None]:
-    """Enter it once all is loaded: else each full collection walks every object of numba's."""
+    """Enter it once all is loaded: else each full collection walks every object loaded."""
     usual = gc.get_threshold()
     gc.freeze()
     gc.set_threshold(*_THRESHOLDS)

@@ -1,6 +1,5 @@
 """The daemon's Prometheus metrics. No label holds a task's or a terminal's name."""
 
-import copy
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import accumulate
 
@@ -17,7 +16,7 @@ from offramp.installs import VERSION
 from offramp.v1 import task_pb2
 from offramp.v1.operator_pb2 import NodeStatus
 from offramp.words import MASK_REASONS, PLACEMENTS
-from offramp_controller.core.totals import OTHER_SERVICE, OUTCOME_WORDS, Histogram
+from offramp_controller.core.tasks.totals import OTHER_SERVICE, OUTCOME_WORDS, Histogram
 from offramp_controller.service.daemon import Daemon
 
 
@@ -31,7 +30,7 @@ def labelled(
 
 def histogram(name: str, documentation: str, values: Histogram) -> Metric:
     bounds = [*map(str, values.bounds), "+Inf"]
-    buckets = list(zip(bounds, accumulate(values.counts), strict=True))
+    buckets = list(zip(bounds, accumulate(map(int, values.counts)), strict=True))
     return HistogramMetricFamily(name, documentation, buckets, values.total)
 
 
@@ -64,17 +63,23 @@ class DaemonMetrics(Collector):
         return list(self._families())
 
     def _families(self) -> Iterator[Metric]:
-        with self._daemon.locked() as (controller, now_s):
-            status = controller.status(now_s)
-            totals = copy.deepcopy(controller.books.totals)
-            latency_s = copy.deepcopy(self._daemon.latency_s)
-            services = [*controller.books.nodes.services, OTHER_SERVICE]
+        with self._daemon.locked() as (frontend, now_s):
+            status = frontend.status(now_s)
+            totals = frontend.site.totals.copy()
+            latency_s = self._daemon.latency_s.copy()
+            services = [*frontend.site.nodes.services, OTHER_SERVICE]
 
         yield labelled(
             CounterMetricFamily(
                 "offramp_tasks", "Tasks by how they ended.", labels=["outcome", "service"]
             ),
-            {(o, s): totals.outcomes[o, s] for o in OUTCOME_WORDS for s in services},
+            {
+                (word, service): totals.outcomes[service][outcome]
+                if service in totals.outcomes
+                else 0
+                for outcome, word in enumerate(OUTCOME_WORDS)
+                for service in services
+            },
         )
         yield GaugeMetricFamily(
             "offramp_open_tasks", "Decided tasks with no outcome yet.", totals.open_tasks
@@ -84,7 +89,7 @@ class DaemonMetrics(Collector):
                 "offramp_decisions", "Decisions by where the task was sent.", labels=["placement"]
             ),
             {
-                (word,): totals.decisions[placement]
+                (word,): int(totals.decisions[placement])
                 for placement, word in PLACEMENTS.items()
                 if placement != task_pb2.PLACEMENT_DEFERRED
             },
@@ -121,7 +126,7 @@ class DaemonMetrics(Collector):
         yield CounterMetricFamily(
             "offramp_fallbacks",
             "Decisions that a rule made because the policy failed or chose against the mask.",
-            totals.fallbacks,
+            totals.overruled,
         )
         yield CounterMetricFamily(
             "offramp_decision_log_lost_lines",

@@ -25,7 +25,7 @@ from offramp.v1 import (
     terminal_pb2_grpc,
 )
 from offramp.v1.terminal_pb2 import DecideResponse
-from offramp_controller.core.refusals import BadRequest, LimitReached, UnknownNode, WrongState
+from offramp_controller.errors import BadRequest, LimitReached, UnknownNode, WrongState
 from offramp_controller.service import ownership
 from offramp_controller.service.daemon import Daemon
 
@@ -155,10 +155,10 @@ class Terminals(terminal_pb2_grpc.TerminalServiceServicer):
             later: SimpleQueue[DecideResponse] = SimpleQueue()
             requests = request.requests[:]
             ownership.check_requests(caller(), *requests)
-            responses, waiting = self._daemon.decide_batch(requests, later.put)
+            response, waiting = self._daemon.decide_batch(requests, later.put)
             for _ in range(waiting):
                 later.get()
-            return terminal_pb2.DecideBatchResponse(responses=responses)
+            return response
 
     def DecideStream(
         self, request_iterator: Iterator[terminal_pb2.DecideStreamRequest], context: Context
@@ -174,9 +174,9 @@ class Terminals(terminal_pb2_grpc.TerminalServiceServicer):
         self, request: terminal_pb2.ReportOutcomesRequest, context: Context
     ) -> terminal_pb2.ReportOutcomesResponse:
         ownership.check_reports(caller(), request.reports)
-        with self._calls, self._daemon.locked() as (controller, now_s):
+        with self._calls, self._daemon.locked() as (frontend, now_s):
             return terminal_pb2.ReportOutcomesResponse(
-                acknowledged=controller.report(request.reports, now_s), epoch=controller.epoch
+                acknowledged=frontend.report(request.reports, now_s), epoch=frontend.epoch
             )
 
 
@@ -195,32 +195,22 @@ class Nodes(node_pb2_grpc.NodeServiceServicer):
         self, request: node_pb2.RegisterRequest, context: Context
     ) -> node_pb2.RegisterResponse:
         ownership.check_node(caller(), request.node.name)
-        with self._daemon.locked() as (controller, now_s):
-            return node_pb2.RegisterResponse(
-                incarnation=controller.register(
-                    request.node, now_s, request.instance, request.heartbeat_interval_s
-                ),
-                heartbeat_interval_s=controller.heartbeat_interval_s(request.node.name),
-                epoch=controller.epoch,
-            )
+        with self._daemon.locked() as (frontend, now_s):
+            return frontend.register(request, now_s)
 
     @_refusing
     def Heartbeat(
         self, request: node_pb2.HeartbeatRequest, context: Context
     ) -> node_pb2.HeartbeatResponse:
         ownership.check_node(caller(), request.node.name)
-        with self._daemon.locked() as (controller, now_s):
-            return node_pb2.HeartbeatResponse(
-                acknowledged=controller.heartbeat(request, now_s),
-                heartbeat_interval_s=controller.heartbeat_interval_s(request.node.name),
-                epoch=controller.epoch,
-            )
+        with self._daemon.locked() as (frontend, now_s):
+            return frontend.heartbeat(request, now_s)
 
     @_refusing
     def Leave(self, request: node_pb2.LeaveRequest, context: Context) -> node_pb2.LeaveResponse:
         ownership.check_node(caller(), request.node)
-        with self._daemon.locked() as (controller, now_s):
-            controller.leave(request.node, request.incarnation, now_s)
+        with self._daemon.locked() as (frontend, now_s):
+            frontend.leave(request.node, request.incarnation, now_s)
         return node_pb2.LeaveResponse()
 
 
@@ -231,8 +221,8 @@ class Operators(operator_pb2_grpc.OperatorServiceServicer):
     def Status(
         self, request: operator_pb2.StatusRequest, context: Context
     ) -> operator_pb2.StatusResponse:
-        with self._daemon.locked() as (controller, now_s):
-            status = controller.status(now_s)
+        with self._daemon.locked() as (frontend, now_s):
+            status = frontend.status(now_s)
         status.replay_clock = self._daemon.replaying
         return status
 
@@ -252,8 +242,8 @@ class Operators(operator_pb2_grpc.OperatorServiceServicer):
     def DrainNode(
         self, request: operator_pb2.DrainNodeRequest, context: Context
     ) -> operator_pb2.DrainNodeResponse:
-        with self._daemon.locked() as (controller, _):
-            controller.drain(request.node, not request.resume)
+        with self._daemon.locked() as (frontend, _):
+            frontend.drain(request.node, not request.resume)
         return operator_pb2.DrainNodeResponse()
 
 

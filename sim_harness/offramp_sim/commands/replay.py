@@ -19,7 +19,7 @@ from offramp_controller.service.metrics_port import serve_metrics
 from offramp_sim.commands.options import takes_run
 from offramp_sim.commands.simulate import print_result, result
 from offramp_sim.replay import harness
-from offramp_sim.replay.metrics import Seen
+from offramp_sim.replay.metrics import HarnessMetrics
 from offramp_sim.run import Run
 
 
@@ -68,7 +68,10 @@ def replay(
     if speed is not None and not 1e-4 <= speed <= 1e4:
         raise UsageError(f"--speed must be from 0.0001 to 10000, found {speed:g}")
     credentials = Credentials(tls_ca, token_file)
-    seen, registry = Seen([service.name for service in run.scenario.services]), CollectorRegistry()
+    seen, registry = (
+        HarnessMetrics([service.name for service in run.scenario.services]),
+        CollectorRegistry(),
+    )
     registry.register(seen)
     with ExitStack() as stack:
         if metrics:

@@ -7,8 +7,8 @@ import typer
 
 from offramp.flags import JsonFlag
 from offramp.output import print_json, print_table, printable
-from offramp_controller.core.policy import revision_of
 from offramp_controller.policies import load_policy
+from offramp_controller.policies.bundle import revision_of
 from offramp_controller.policies.rules import RECORDED
 from offramp_sim.commands.options import POLICY_HELP, takes_run
 from offramp_sim.engine import simulation

@@ -9,9 +9,10 @@ import numpy as np
 from offramp.errors import OfframpError
 from offramp.words import OUTCOMES
 from offramp_controller.arrays import Array
-from offramp_controller.core.kernels.records import LOCAL, REJECT
-from offramp_sim.kernels.records import ON_TIME, REFUSED
+from offramp_controller.core.decision.context import LOCAL, REJECT
+from offramp_controller.core.enums import Outcome
 from offramp_sim.scenario.model import Scenario
+from offramp_sim.scenario.site import site_terminals
 
 _PRIORITY_BINS = 4096
 _DELAY_BINS_PER_OCTAVE = 2048  # the 99th percentile is right to 0.04%
@@ -56,7 +57,7 @@ class Figures:
 
 
 def delays_s(tasks: Array) -> Array:
-    on_time = tasks["outcome"] == ON_TIME
+    on_time = tasks["outcome"] == Outcome.ON_TIME
     return np.where(on_time, tasks["end_s"] - tasks["arrival_s"], tasks["deadline_s"])
 
 
@@ -66,16 +67,16 @@ def _ratio(energy_j: Array, local_j: Array) -> Array:
 
 
 class Tally:
-    """`joules_per_cycle` lists the nodes, then the terminals."""
+    """Adds up arrays of TASK_RECORD."""
 
-    def __init__(self, scenario: Scenario, joules_per_cycle: Array) -> None:
+    def __init__(self, scenario: Scenario) -> None:
+        nodes, terminals = scenario.each_node, site_terminals(scenario)
         self._scenario = scenario
-        self._node_j = joules_per_cycle[: -scenario.terminal_count]
-        self._terminal_j = joules_per_cycle[-scenario.terminal_count :]
-        self._transmit_w = np.repeat(
-            [group.transmit_power_w for group in scenario.terminals],
-            [group.count for group in scenario.terminals],
+        self._node_j = np.array([node.joules_per_declared_cycle(node.speed_hz) for node in nodes])
+        self._terminal_j = np.array(
+            [group.joules_per_declared_cycle(hz) for group, hz in terminals]
         )
+        self._transmit_w = np.array([group.transmit_power_w for group, _ in terminals])
         self._sums: dict[str, float] = defaultdict(float)
         self._hash = hashlib.sha256()
         self._delay_bins = np.zeros(128 * _DELAY_BINS_PER_OCTAVE, np.int64)
@@ -89,7 +90,7 @@ class Tally:
         costs: Array = (
             weights.delay * delay_ratio
             + weights.energy * _ratio(tasks["device_j"] + tasks["server_j"], local_j)
-            + weights.drop * (tasks["outcome"] != ON_TIME)
+            + weights.drop * (tasks["outcome"] != Outcome.ON_TIME)
             + weights.load * tasks["penalty"]
             - self._scenario.slack_bonus * tasks["priority"] * (1.0 - delay_ratio)
         )
@@ -104,8 +105,8 @@ class Tally:
             "server": tasks["server_j"],
             "cost": self.costs(tasks),
             "local": tasks["ran_on"] == LOCAL,
-            "refusals": tasks["attempt"] == REFUSED,
-            "fallbacks": tasks["fell_back"],
+            "refusals": tasks["refusals"],
+            "fallbacks": tasks["overruled"],
             "violations": tasks["violation"],
             **{word: tasks["outcome"] == outcome for outcome, word in OUTCOMES.items()},
             **self.printed(tasks),

@@ -1,76 +1,124 @@
-"""Runs a policy in a simulated world, in process."""
+"""Drives the controller through a simulated world, in process.
+
+A lockstep replay sends a daemon the same events over the wire, and gets the same decisions.
+"""
 
 from collections.abc import Callable
+from typing import final
 
-import numpy as np
+from librt.vecs import append
 
 from offramp.output import note
 from offramp_controller.arrays import Array
-from offramp_controller.by_reference import Follower
-from offramp_controller.core.belief import grown, new_belief
-from offramp_controller.core.kernels.records import LOCAL, RULE, Record
-from offramp_controller.core.kernels.rules import EXTERNAL
-from offramp_controller.core.policy import Policy, View, ask
-from offramp_controller.policies.rules import Rule
+from offramp_controller.core.controller import Controller, Listener
+from offramp_controller.core.decision.context import LOCAL, REJECT, Chooser, Context
+from offramp_controller.core.decision.result import Assignment
+from offramp_controller.core.enums import Placement
+from offramp_controller.policies.view import Policy, UserPolicy
+from offramp_sim.engine.attempts import Attempts
 from offramp_sim.engine.figures import Figures
-from offramp_sim.engine.world import World, terminal_name
-from offramp_sim.kernels import loop
+from offramp_sim.engine.reports import Round
+from offramp_sim.engine.task import SimTask
+from offramp_sim.engine.world import Event, World
 from offramp_sim.run import Run
 from offramp_sim.scenario.site import site_settings
 
-_CALLER_CHOOSES = np.zeros(1, RULE)[0]
-_CALLER_CHOOSES["kind"] = EXTERNAL
+
+@final
+class _Terminals(Listener):
+    """Acts on the controller's assignments. A node's handle is its index in the scenario."""
+
+    def __init__(self, attempts: Attempts) -> None:
+        self._attempts = attempts
+        self._warned = False
+
+    def act(self, task: SimTask, assignment: Assignment, now_s: float) -> None:
+        if assignment.placement is Placement.DEFERRED:
+            return
+        for node in assignment.fallbacks:
+            task.fallbacks = append(task.fallbacks, LOCAL if node is None else node.handle)
+        task.window, task.overruled = assignment.window, assignment.overruled
+        place = LOCAL if assignment.placement is Placement.LOCAL else REJECT
+        if assignment.node is not None:
+            place = assignment.node.handle
+        self._attempts.dispatch(task, place, assignment.cpu_share or 1.0, now_s)
+
+    def released(self, assignment: Assignment, now_s: float) -> None:
+        self.act(self._attempts.task(int(assignment.key.task_id)), assignment, now_s)
+
+    def policy_failed(self, error: Exception) -> None:
+        if not self._warned:
+            note(f"The policy failed, so a rule answers each time that it does: {error!r}")
+        self._warned = True
 
 
+@final
 class Simulation:
-    """A world and the controller's belief about it, stepped from one decision to the next."""
+    """Either `play` a policy, or `step` from one decision to the next."""
 
     def __init__(self, run: Run, on_retire: Callable[[Array], None] | None = None) -> None:
         self.run = run
         self.world = World(run, on_retire)
-        self._truth = Follower()
-        count, services = self.world.truth.offers.shape
-        self.belief = new_belief(
-            site_settings(run.scenario, run.seed, run.placement), count, services
-        )
-        self.belief.nodes[:] = self.world.truth.queues[:count]
-        self.belief.nodes["silent_after_s"] = -np.inf  # until it registers
-        self.belief.offers[:] = self.world.truth.offers
+        self._terminals = _Terminals(self.world.attempts)
+        settings = site_settings(run.scenario, run.seed, run.placement)
+        self.controller = Controller(settings, self._terminals, 0, self.world.names)
+        self._registered: dict[str, tuple[int, int]] = {}  # by node: its starts and incarnation
+        self._context: Context | None = None
 
-    def step(self, node: int = LOCAL, share: float = 1.0, rule: Record = _CALLER_CHOOSES) -> bool:
-        """Carry out the choice for the task in view, if any, and bring the next into view.
+    def _deliver(self, reports: Round, now_s: float) -> None:
+        for beat in reports.heartbeats:
+            starts, incarnation = self._registered.get(beat.spec.name, (0, 0))
+            if starts != beat.incarnation:
+                incarnation = self.controller.register(beat.spec, now_s, 0, 0.0).incarnation
+                self._registered[beat.spec.name] = beat.incarnation, incarnation
+            beat.incarnation = incarnation
+            self.controller.heartbeat(beat, now_s)
+        self.controller.report(reports.reports, now_s)
 
-        False: there are no more. Given a rule, it makes all the remaining choices itself.
-        """
+    def _run_to_arrival(self) -> bool:
+        """False: there are no more tasks."""
         while True:
-            status = loop.resume(self._truth(self.world.truth), self.belief, rule, node, share)
-            if status == loop.FEED:
-                self.world.feed()
-            elif status == loop.GROW:
-                self.world.make_room()
-                self.belief = grown(self.belief)
-            else:
-                return bool(status == loop.CHOOSE)
+            event, now_s = self.world.next_event(self.controller.window_closes_s)
+            if event is Event.NO_MORE_TASKS:
+                return False
+            self.controller.advance(now_s)
+            if event is Event.ARRIVAL:
+                return True
+            if event is Event.REPORTS:
+                self._deliver(self.world.take_round(), now_s)
+
+    def play(self, policy: Chooser) -> Figures:
+        self.controller.use_policy(policy, "", None)
+        while self._run_to_arrival():
+            task, request = self.world.arrive()
+            now_s = task.arrival_s
+            self._terminals.act(task, self.controller.decide(request, now_s), now_s)
+        return self.world.finish()
+
+    def step(self, place: int = LOCAL, share: float = 1.0) -> bool:
+        """Carry out the choice for `context`, if any, and mask the next task. False: none came."""
+        if (context := self._context) is not None:
+            assignment = self.controller.commit(context, place, share)
+            self._terminals.act(self.task, assignment, context.arrival_s)
+        self._context = None
+        if self._run_to_arrival():
+            task, request = self.world.arrive()
+            self._context = self.controller.mask(request, task.arrival_s)
+        return self._context is not None
 
     @property
-    def terminal(self) -> int:
-        """The terminal of the task in view."""
-        truth = self.world.truth
-        return int(truth.tasks["terminal"][truth.world["arrived"][0] - 1])
+    def context(self) -> Context:
+        """Of the task that waits for a choice."""
+        assert self._context is not None
+        return self._context
+
+    @property
+    def task(self) -> SimTask:
+        return self.world.attempts.task(self.world.arrived - 1)
 
 
-def simulate(run: Run, policy: Policy, on_retire: Callable[[Array], None] | None = None) -> Figures:
-    """`on_retire` is shown every task once it has ended, as arrays of SIM_TASK in order."""
-    simulation = Simulation(run, on_retire)
-    if type(policy) is Rule:
-        simulation.step(rule=policy.record)
-        return simulation.world.finish()
-    node, share, warned = LOCAL, 1.0, False
-    while simulation.step(node, share):
-        node, share, error = ask(
-            policy, View(simulation.belief, terminal_name(simulation.terminal))
-        )
-        if error and not warned:
-            note(f"The policy failed, so a rule answers each time that it does: {error!r}")
-            warned = True
-    return simulation.world.finish()
+def simulate(
+    run: Run, policy: Chooser | Policy, on_retire: Callable[[Array], None] | None = None
+) -> Figures:
+    chooser = policy if isinstance(policy, Chooser) else UserPolicy(policy)
+    return Simulation(run, on_retire).play(chooser)

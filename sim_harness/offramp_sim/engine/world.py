@@ -1,178 +1,253 @@
-"""Builds the true world of a run, and keeps it supplied with tasks and room."""
+"""A simulated site through time: tasks arrive, nodes change, and reports fall due.
+
+It knows nothing of a controller. Its driver asks for each event, and tells it each decision.
+"""
 
 import math
-import zlib
 from collections.abc import Callable
+from enum import Enum
+from typing import Final, final
 
-import numpy as np
+from librt.vecs import vec
 
 from offramp.errors import OfframpError
 from offramp_controller.arrays import Array
-from offramp_controller.core.belief import copy_rows
-from offramp_controller.core.kernels.records import HELD, NODE, SLICES
-from offramp_controller.core.nodes import write_spec
+from offramp_controller.core.enums import Outcome
+from offramp_controller.core.events import Links, TaskKey, TaskRequest
+from offramp_controller.core.nodes.load import coefficient_of_variation
+from offramp_sim.engine.attempts import Attempts
 from offramp_sim.engine.figures import Figures, Tally
-from offramp_sim.kernels import events, records
-from offramp_sim.kernels.records import Truth
+from offramp_sim.engine.hosts import SimNode, SimTerminal
+from offramp_sim.engine.links import LinkModel
+from offramp_sim.engine.reports import Reporting, Round
+from offramp_sim.engine.task import RecordWriter, SimTask, workload_rows
 from offramp_sim.run import Run
-from offramp_sim.scenario.site import generator, site_nodes
-from offramp_sim.workload import tasks as workload
+from offramp_sim.scenario.site import real_nodes, site_nodes, site_terminals
+from offramp_sim.workload.tasks import chunks
 
-_LINK_MODELS = {
-    "fixed": records.FIXED_LINKS,
-    "rosco": records.ROSCO_LINKS,
-    "bilevel": records.BILEVEL_LINKS,
-    "measured": records.MEASURED_LINKS,
-}
-_CPUS = {"parallel": records.PARALLEL_CPU, "shares": records.SHARED_CPU, "none": records.NO_CPU}
-_ACTIONS = {"fail": records.FAIL, "recover": records.RECOVER, "slow": records.SLOW}
-_MOST_SLOTS = 1e9
+_MOST_SLOTS: Final = 1e9
+_RETIRE_EVERY: Final = 128  # arrivals; so that the tasks in memory fit the processor's cache
+_TALLIED_TOGETHER: Final = 4096  # always so many, so that sums round alike whoever drives
 
 
-def terminal_name(index: int) -> str:
-    return f"terminal-{index}"
+class Event(Enum):
+    """What `next_event` stops for. Events at one instant happen in this order."""
+
+    TIME_UP = 0
+    REPORTS = 1  # take them with `take_round`
+    ARRIVAL = 2  # let the task arrive with `arrive`
+    NO_MORE_TASKS = 3
 
 
-def _world_record(run: Run, nodes: int) -> Array:
-    scenario = run.scenario
-    control, links = scenario.control, scenario.links
-    if run.duration_s / min(scenario.slot_s, scenario.report_interval_s) > _MOST_SLOTS:
-        raise OfframpError(
-            f"a run of {run.duration_s:g} s has over a billion slots; "
-            "lengthen slot_s, or check that the times are in seconds"
-        )
-    gain_low, gain_high = links.gain.bounds
-    step = links.gain.step or 0.0
-    uncertain = scenario.tasks.work_error or control.report_lag_s or control.decision_lag_s
-    traced = run.trace and "uplink" in run.trace.fields
-    values = {
-        "seed": run.seed,
-        "nodes": nodes,
-        "slot_s": scenario.slot_s,
-        "duration_s": run.duration_s,
-        "report_interval_s": scenario.report_interval_s,
-        "report_lag_s": control.report_lag_s,
-        "decision_lag_s": control.decision_lag_s,
-        "deadline_cut_s": control.decision_lag_s * control.lag_off_deadline,
-        "exact": not (uncertain or scenario.events),
-        "gathered_s": -1.0,
-        "link_model": _LINK_MODELS["measured" if traced else links.model],
-        "bandwidth_hz": links.bandwidth_hz
-        / (scenario.terminal_count if links.model == "rosco" else 1),
-        "noise": links.noise,
-        "gain_low": gain_low,
-        "gain_span": step * links.gain.steps or gain_high - gain_low,
-        "gain_step": step,
-    }
-    world = np.zeros(1, records.WORLD)
-    for name, value in values.items():
-        world[name] = value
-    return world
-
-
-def _place_terminals(run: Run, queues: Array, hosts: Array) -> None:
-    scenario, first = run.scenario, 0
-    cycles_each = run.expected_tasks / scenario.terminal_count * scenario.tasks.mean_work_cycles
-    queues["discipline"], queues["cores"], queues["cancels"] = SLICES, 1, 1
-    for group in scenario.terminals:
-        queue, host = queues[first : first + group.count], hosts[first : first + group.count]
-        first += group.count
-        low, high = group.speed_hz.bounds
-        speeds = np.linspace(low, high, group.count) if group.count > 1 else [(low + high) / 2]
-        queue["speed_hz"] = np.divide(speeds, group.work_factor)
-        queue["energy_j_per_cycle"] = [group.joules_per_declared_cycle(hz) for hz in speeds]
-        host["cpu"], host["transmit_power_w"] = _CPUS[group.cpu], group.transmit_power_w
-        sized_j = (group.battery_factor or 0.0) * cycles_each * queue["energy_j_per_cycle"]
-        full_j = group.battery_j or np.where(sized_j > 0, sized_j, math.inf)
-        host["battery_j"] = host["full_battery_j"] = full_j
-
-
-def _changes(run: Run, names: list[str]) -> Array:
-    scenario = run.scenario
-    rows = [
-        (node.joins_at_s, 1.0, index, records.RECOVER)
-        for index, node in enumerate(scenario.each_node)
-    ] + [(e.at_s, e.factor, names.index(e.node), _ACTIONS[e.action]) for e in scenario.events]
-    return np.array(sorted(rows, key=lambda row: row[0]), records.CHANGE)
-
-
+@final
 class World:
-    """The truth of one run. Tasks whose story has been told move on to the tally."""
+    """`on_retire` is shown every task once it has ended, in order, as arrays of TASK_RECORD."""
 
-    def __init__(self, run: Run, on_retire: Callable[[Array], None] | None = None) -> None:
-        scenario = run.scenario
-        self.specs = [node.spec() for node in site_nodes(scenario, run.seed)]
-        self.services = [service.name for service in scenario.services]
-        names, terminals = [spec.name for spec in self.specs], scenario.terminal_count
-        count = len(names)
-        queues = np.zeros(count + terminals, NODE)
-        hosts = np.zeros(count + terminals, records.HOST)
-        offers = np.zeros((count, len(self.services)), np.bool_)
-        channels = np.zeros((terminals, count))
-        for node, spec in enumerate(self.specs):
-            write_spec(queues[node], spec, spec.speed_hz)
-            offers[node, [self.services.index(offer.service) for offer in spec.services]] = True
-            # Channels follow a node's name, so that reordering the nodes changes nothing.
-            hosts["key"][node] = zlib.crc32(spec.name.encode())
-            random, links = generator(run.seed, "channel", spec.name), scenario.links
-            if links.model == "rosco":
-                channels[:, node] = 10 ** (links.snr_db.draw(random, terminals) / 10)
-            else:
-                channels[:, node] = links.uplink_bits_per_s.draw(random, terminals)
-        hosts["own_speed_hz"], hosts["down_since_s"] = queues["speed_hz"], -math.inf
-        _place_terminals(run, queues[count:], hosts[count:])
-        self.truth = Truth(
-            world=_world_record(run, count),
-            queues=queues,
-            held=np.zeros((len(queues), 32), HELD),
-            hosts=hosts,
-            offers=offers,
-            channels=channels,
-            tasks=np.zeros(0, records.SIM_TASK),
-            changes=_changes(run, names),
-        )
-        self.tally = Tally(scenario, queues["energy_j_per_cycle"].copy())
-        self._on_retire = on_retire
-        self.chunks = workload.chunks(scenario, run.seed, run.trace)
+    def __init__(
+        self, run: Run, on_retire: Callable[[Array], None] | None = None, incarnation: int = 0
+    ) -> None:
+        scenario, control = run.scenario, run.scenario.control
+        if run.duration_s / min(scenario.slot_s, scenario.report_interval_s) > _MOST_SLOTS:
+            raise OfframpError(
+                f"a run of {run.duration_s:g} s has over a billion slots; "
+                "lengthen slot_s, or check that the times are in seconds"
+            )
+        real, declared = real_nodes(scenario, run.seed), site_nodes(scenario, run.seed)
+        self.nodes = [SimNode(index, node, declared[index]) for index, node in enumerate(real)]
+        cycles = run.expected_tasks / scenario.terminal_count * scenario.tasks.mean_work_cycles
+        self.terminals = [
+            SimTerminal(index, group, speed_hz, cycles)
+            for index, (group, speed_hz) in enumerate(site_terminals(scenario))
+        ]
+        self.names = [node.name for node in self.nodes]
+        self.links = LinkModel(run, self.names)
+        self.attempts = Attempts(scenario, self.nodes, self.terminals)
+        self.reporting = Reporting(self.attempts, incarnation)
+        self.tally = Tally(scenario)
+        self.chunks = chunks(scenario, run.seed, run.trace)
         if run.uplinks and not (run.trace and "uplink" in run.trace.fields):
-            self.chunks = run.uplinks.fill(self.chunks, terminals, run.seed)
+            self.chunks = run.uplinks.fill(self.chunks, scenario.terminal_count, run.seed)
+        self.arrived = 0
+        self.all_arrived = False
+        self.reports_by_itself = True  # else the driver gathers them
+        self._on_retire = on_retire
+        self._retired = RecordWriter(_TALLIED_TOGETHER)
+        self._rows = vec[float]()  # of the workload's present chunk
+        self._row = self._row_count = 0
+        self._next: SimTask | None = None
+        self._incarnation = incarnation
+        self._duration_s = run.duration_s
+        self._slot_s = scenario.slot_s
+        self._report_lag_s = control.report_lag_s
+        self._deadline_cut_s = control.decision_lag_s if control.lag_off_deadline else 0.0
+        joins = [(node.joins_at_s, i, "recover", 1.0) for i, node in enumerate(scenario.each_node)]
+        events = [(e.at_s, self.names.index(e.node), e.action, e.factor) for e in scenario.events]
+        # The next change of a node is the last in the list.
+        self._changes = sorted([*joins, *events], key=lambda change: change[0])[::-1]
+        self._samples = 0
+        self._cv_sum = 0.0
+        self._rounds = 0
+        self._round: Round | None = None  # gathered, and on its way
+        self._round_arrives_s = 0.0
 
-    def _retire(self, tasks: Array) -> None:
-        if len(tasks):
-            self.tally.add(tasks)
-            if self._on_retire:
-                self._on_retire(tasks)
+    # Events
 
-    def feed(self) -> None:
-        """Slide the tasks in memory on by one chunk."""
-        world, tasks = self.truth.world[0], self.truth.tasks
-        chunk = next(self.chunks, None)
-        if chunk is None:
-            world["last_chunk"] = 1
-            return
-        retired = int(world["oldest"])
-        self._retire(tasks[:retired])
-        # As bytes, since numpy copies structured rows field by field.
-        joined = np.concatenate([tasks[retired:].view(np.uint8), chunk.view(np.uint8)])
-        self.truth = self.truth._replace(tasks=joined.view(records.SIM_TASK))
-        world["rows"], world["oldest"] = len(self.truth.tasks), 0
-        world["first_handle"] += retired
-        world["arrived"] -= retired
+    def _next_task(self) -> SimTask | None:
+        while self._next is None and not self.all_arrived:
+            if self._row < self._row_count:
+                self._next = SimTask(self._rows, self._row)
+                self._row += 1
+            elif (chunk := next(self.chunks, None)) is not None:
+                self._rows, self._row, self._row_count = workload_rows(chunk), 0, len(chunk)
+            else:
+                self.all_arrived = True
+        return self._next
 
-    def make_room(self) -> None:
-        while events.cramped(self.truth):
-            old = self.truth.held
-            held = np.zeros((len(old), 2 * old.shape[1]), HELD)
-            copy_rows(old, held, self.truth.queues["count"])
-            self.truth = self.truth._replace(held=held)
+    def next_arrival_s(self) -> float:
+        task = self._next_task()
+        return math.inf if task is None else task.arrival_s
+
+    def _next_change_s(self) -> float:
+        return self._changes[-1][0] if self._changes else math.inf
+
+    def _next_sample_s(self) -> float:
+        sample_s = (self._samples + 1) * self._slot_s
+        return sample_s if sample_s <= self._duration_s * (1.0 + 1e-12) else math.inf
+
+    def _next_report_s(self) -> float:
+        if self._round is not None:
+            return self._round_arrives_s
+        return (
+            self._rounds * self.attempts.report_interval_s if self.reports_by_itself else math.inf
+        )
+
+    def next_own_event_s(self) -> float:
+        """When anything next happens, other than an arrival."""
+        first_s = min(self.attempts.next_retry_s, self._next_change_s())
+        return min(first_s, min(self._next_sample_s(), self._next_report_s()))
+
+    def next_event(self, until_s: float) -> tuple[Event, float]:
+        """Run to the next thing that the driver must handle, or to `until_s`."""
+        event, event_s = Event.ARRIVAL, self.next_arrival_s()
+        if event_s == math.inf:
+            event, event_s = (
+                Event.NO_MORE_TASKS,
+                self._duration_s if until_s == event_s else event_s,
+            )
+        while True:
+            now_s = self.next_own_event_s()
+            if until_s <= min(now_s, event_s):
+                return Event.TIME_UP, until_s
+            if event_s < now_s:
+                return event, event_s
+            if now_s == self.attempts.next_retry_s:
+                self.attempts.retry()
+            elif now_s == self._next_change_s():
+                self._change()
+            elif now_s == self._next_sample_s():
+                self._sample_load(now_s)
+            elif self._round is None:
+                # The nodes' first report is their registration, which precedes the first task.
+                self._round_arrives_s = now_s + (self._report_lag_s if self._rounds else 0.0)
+                self._round = self.reporting.gather(self.nodes, now_s)
+                self._rounds += 1
+            else:
+                return Event.REPORTS, now_s
+
+    def _change(self) -> None:
+        now_s, index, action, factor = self._changes.pop()
+        node = self.nodes[index]
+        self.attempts.advance(node.queue, now_s)
+        if action == "fail":
+            self.attempts.crash(node, now_s)
+            self.reporting.forget(node)
+        elif action == "slow":
+            node.change_speed(factor)
+        elif not node.up:
+            node.up, node.starts = True, node.starts + 1
+
+    def _sample_load(self, now_s: float) -> None:
+        live = [node.queue for node in self.nodes if node.up]
+        for queue in live:
+            self.attempts.advance(queue, now_s)
+        self._samples += 1
+        self._cv_sum += coefficient_of_variation([queue.load_ratio for queue in live])
+
+    def take_round(self) -> Round:
+        gathered, self._round = self._round, None
+        assert gathered is not None
+        return gathered
+
+    def arrive(self) -> tuple[SimTask, TaskRequest]:
+        """Let the next task arrive. Returns it, and what its terminal asks the controller."""
+        attempts = self.attempts
+        task, self._next = self._next_task(), None
+        assert task is not None
+        self.arrived += 1
+        if self.arrived % _RETIRE_EVERY == 0:
+            self._retire_ended()
+        attempts.tasks.append(task)
+        self.reporting.pending.append(task)
+        terminal = self.terminals[task.terminal]
+        attempts.advance(terminal.queue, task.arrival_s)
+        state = terminal.state(attempts.work_declared)
+        state.channel_gain = self.links.channel_gain(task)
+        task.local_allowed = terminal.has_cpu and terminal.battery_j > 0.0
+        task.key = key = TaskKey(terminal.name, self._incarnation, str(task.handle))
+        task.uplinks = self.links.uplinks(task)
+        links = Links(self.names, task.uplinks)
+        service = attempts.services[task.service]
+        deadline_s = max(task.deadline_s - self._deadline_cut_s, 0.01 * task.deadline_s)
+        request = TaskRequest(key, service, task.size_bytes, deadline_s, state, links)
+        request.work_cycles = task.work_cycles if attempts.work_declared else 0.0
+        request.priority, request.can_run_locally = task.priority, terminal.has_cpu
+        request.brief = attempts.exact  # no node will refuse it
+        return task, request
+
+    # Results
 
     @property
     def load_cv(self) -> float:
-        world = self.truth.world[0]
-        return float(world["cv_sum"] / max(world["samples"], 1))
+        return self._cv_sum / max(self._samples, 1)
+
+    def _retire_ended(self) -> None:
+        """Record the oldest tasks, as far as they have ended, and discard them."""
+        attempts, ended = self.attempts, 0
+        for task in attempts.tasks:
+            if task.outcome is Outcome.UNSPECIFIED:
+                break
+            self._retired.add(task)
+            ended += 1
+            if self._retired.count == _TALLIED_TOGETHER:
+                self._tally()
+        if ended:
+            attempts.tasks = attempts.tasks[ended:]
+            attempts.first_handle += ended
+
+    def _tally(self) -> None:
+        if self._retired.count:
+            self.tally.add(rows := self._retired.take())
+            if self._on_retire is not None:
+                self._on_retire(rows)
+
+    def run_out(self) -> float:
+        """End every task that has been decided. Returns a time by which all have ended."""
+        end_s = 0.0
+        while self.attempts.next_retry_s < math.inf:
+            self.attempts.retry()
+        self.attempts.advance_all(math.inf)
+        for task in self.reporting.pending:
+            end_s = max(end_s, task.end_s)
+        return max(end_s, max([node.queue.clock_s for node in self.nodes]))
+
+    def last_rounds(self, end_s: float) -> list[Round]:
+        """What is left to report after `run_out`."""
+        on_its_way = [] if self._round is None else [self.take_round()]
+        return [*on_its_way, self.reporting.gather(self.nodes, end_s)]
 
     def finish(self) -> Figures:
-        """Run out the tasks still held, and add everything up. Call it once."""
-        events.run_out(self.truth)
-        self._retire(self.truth.tasks)
+        """Call it once, at the end."""
+        self.run_out()
+        self._retire_ended()
+        self._tally()
         return self.tally.figures(self.load_cv)

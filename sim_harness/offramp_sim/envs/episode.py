@@ -7,12 +7,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from offramp.errors import OfframpError, UsageError
-from offramp_controller.arrays import Array
-from offramp_controller.core.policy import Choice, View
+from offramp_controller.core.enums import Outcome
+from offramp_controller.policies import Choice, View
 from offramp_sim.engine.figures import Figures
+from offramp_sim.engine.hosts import terminal_name
 from offramp_sim.engine.simulation import Simulation
-from offramp_sim.engine.world import terminal_name
-from offramp_sim.kernels.records import OPEN
+from offramp_sim.engine.task import RecordWriter, SimTask
 from offramp_sim.run import Run, build_run
 from offramp_sim.seeds import TRAINING_SEEDS
 
@@ -54,10 +54,8 @@ class Episode:
     """It stops where `simulate` asks a policy: at each task that has an eligible node."""
 
     def __init__(self, run: Run) -> None:
-        self._retired: list[Array] = []
-        self._simulation = Simulation(run, self._retired.append)
-        self._open: list[int] = []  # tasks that have arrived and are not yet charged
-        self._arrived = 0
+        self._simulation = Simulation(run)
+        self._open: list[SimTask] = []  # have arrived, and are not yet charged
         self.figures: Figures | None = None  # set at the end
         self._advance(Choice.local())
         if self.figures:
@@ -66,9 +64,9 @@ class Episode:
     def _advance(self, choice: Choice) -> None:
         simulation = self._simulation
         while simulation.step(*choice):
-            if simulation.belief.task["options"][0]:
-                self.view = View(simulation.belief, terminal_name(simulation.terminal))
-                self.task = int(self.view.task["handle"])
+            self._open.append(simulation.task)
+            if simulation.context.candidates:
+                self.view, self.task = View(simulation.context), simulation.task.handle
                 return
             choice = Choice.local()
         self.figures = simulation.world.finish()
@@ -76,26 +74,15 @@ class Episode:
     def decide(self, choice: Choice) -> tuple[Ended, ...]:
         """Move on to the next decision. Returns the tasks whose cost has become certain."""
         self._advance(choice)
-        world = self._simulation.world
-        if self.figures:
-            arrived, blocks = self.figures.tasks, self._retired
-        else:
-            arrived, blocks = self.task, [*self._retired, world.truth.tasks]
-        self._open += range(self._arrived, arrived)
-        self._arrived = arrived
-        ended = tuple(each for block in blocks for each in self._charge(block))
-        self._retired.clear()
-        return ended
-
-    def _charge(self, block: Array) -> list[Ended]:
-        """`block` holds consecutive tasks."""
-        rows = np.array(self._open, np.int64) - block["handle"][0]
-        rows = rows[(rows >= 0) & (rows < len(block))]
-        rows = rows[block["outcome"][rows] != OPEN]
-        if not len(rows):
-            return []
-        tasks = block.take(rows)
-        numbers, costs = tasks["handle"].tolist(), self._simulation.world.tally.costs(tasks)
-        self._open = sorted(set(self._open).difference(numbers))
-        names = map(terminal_name, tasks["terminal"].tolist())
-        return [Ended(*row) for row in zip(numbers, names, costs.tolist(), strict=True)]
+        ended = [task for task in self._open if task.outcome is not Outcome.UNSPECIFIED]
+        if not ended:
+            return ()
+        self._open = [task for task in self._open if task.outcome is Outcome.UNSPECIFIED]
+        writer = RecordWriter(len(ended))
+        for task in ended:
+            writer.add(task)
+        costs = self._simulation.world.tally.costs(writer.take()).tolist()
+        return tuple(
+            Ended(task.handle, terminal_name(task.terminal), cost)
+            for task, cost in zip(ended, costs, strict=True)
+        )

@@ -10,7 +10,7 @@ from pettingzoo import ParallelEnv  # type: ignore[import-untyped]
 
 from offramp.errors import UsageError
 from offramp_controller.arrays import Array
-from offramp_sim.engine.world import terminal_name
+from offramp_sim.engine.hosts import terminal_name
 from offramp_sim.envs.episode import NOT_RUNNING, Episode, run_of, seeded
 from offramp_sim.envs.problems import LocalShare
 from offramp_sim.envs.single import observation_box, share_box

@@ -5,7 +5,7 @@ from typing import Any
 
 from offramp.errors import OfframpError
 from offramp_controller.arrays import Array
-from offramp_controller.core.policy import Choice, View
+from offramp_controller.policies import Choice, View
 from offramp_sim.envs.problems import LocalShare, NodeChoice
 
 Agent = Callable[[Array, Array], Any]  # from an observation and its mask to an action

@@ -10,8 +10,9 @@ import numpy as np
 
 from offramp.errors import OfframpError, UsageError
 from offramp_controller.arrays import Array
-from offramp_controller.core.kernels.bilevel_features import TERMINAL_FEATURES, terminal_features
-from offramp_controller.core.policy import Choice, View
+from offramp_controller.core.features.bilevel import TERMINAL_FEATURES, TerminalFeatures
+from offramp_controller.policies import Choice, View
+from offramp_controller.policies.learned import ModelInput
 
 BOUND = 4.0  # of every observed value, either way
 _TASK_WIDTH = 5
@@ -47,7 +48,7 @@ class NodeChoice:
         values = np.zeros(self.width)
         values[:_TASK_WIDTH] = (
             task["priority"],
-            math.log(deadline_s / view.belief.site["mean_deadline_s"][0]),
+            math.log(deadline_s / view.context.site.demand.mean_deadline_s),
             task["local_allowed"],
             task["local_delay_s"] / deadline_s,
             task["local_cost"],
@@ -85,9 +86,7 @@ class LocalShare:
     width = len(TERMINAL_FEATURES)
 
     def observation(self, view: View) -> Array:
-        values = np.zeros(self.width, np.float32)
-        terminal_features(view.belief, values)
-        return values
+        return ModelInput(TerminalFeatures(), self.width).read(view.context)
 
     def mask(self, view: View) -> Array:
         return np.array([view.local_allowed, len(view.options) > 0])

@@ -10,8 +10,8 @@ from gymnasium import spaces
 
 from offramp.errors import UsageError
 from offramp_controller.arrays import Array
-from offramp_controller.core.kernels.records import LOCAL
-from offramp_controller.core.policy import Choice
+from offramp_controller.core.decision.context import LOCAL
+from offramp_controller.policies import Choice
 from offramp_sim.envs.episode import NOT_RUNNING, Episode, run_of, seeded
 from offramp_sim.envs.problems import BOUND, LocalShare, NodeChoice
 from offramp_sim.run import Run
@@ -92,10 +92,10 @@ class NodeChoiceEnv(_SiteEnv):
         """The choice's marginal cost. A forbidden choice pays the dearest, so that none gains."""
         if not self._pays_ahead:
             return 0.0
-        options = episode.view.options  # observing them worked out their marginal costs
-        costs = dict(zip(options["node"].tolist(), options["marginal_cost"].tolist(), strict=True))
-        if episode.view.local_allowed:
-            costs[LOCAL] = episode.view.task["local_cost"]
+        view = episode.view
+        costs = dict(zip(view.options["node"].tolist(), view.marginal_costs(), strict=True))
+        if view.local_allowed:
+            costs[LOCAL] = view.task["local_cost"]
         return float(costs.get(choice.node, max(costs.values())))
 
 

@@ -13,10 +13,8 @@ import numpy as np
 
 from offramp.errors import OfframpError
 from offramp_controller.arrays import Array
-from offramp_controller.core.kernels.records import LINK, TASK
+from offramp_sim.engine.task import SimTask, workload_rows
 from offramp_sim.engine.world import World
-from offramp_sim.kernels.records import NO_CPU, PARALLEL_CPU, SLOW
-from offramp_sim.kernels.terminals import arrive
 from offramp_sim.run import Run
 
 _BLOCK_TASKS = 8192
@@ -77,29 +75,29 @@ def most_on_time(chances: Chances, cores: Array) -> float:
     return float(-result.fun)
 
 
-def _chances(world: World) -> tuple[Chances, int]:
-    """Let the tasks in memory arrive. Returns their chances, and how many need no host's time."""
-    truth = world.truth
-    tasks, nodes = truth.tasks, len(truth.offers)
-    request, links = np.zeros(1, TASK)[0], np.zeros(nodes, LINK)
-    rates = np.empty((len(tasks), nodes))
-    for row in range(len(tasks)):
-        arrive(truth, request, links)
-        rates[row] = links["uplink_bits_per_s"]
-    speeds_hz = truth.queues["speed_hz"].copy()
-    for change in truth.changes[truth.changes["action"] == SLOW]:
-        own_hz = truth.hosts["own_speed_hz"][change["node"]]
-        speeds_hz[change["node"]] = max(speeds_hz[change["node"]], own_hz * change["factor"])
-    own = nodes + tasks["terminal"]
-    cpus = truth.hosts["cpu"][own]
-    hosts = np.column_stack([np.tile(np.arange(nodes), (len(tasks), 1)), own])
-    allowed = np.column_stack([truth.offers[:, tasks["service"]].T, cpus != NO_CPU])
+def _chances(run: Run, world: World, tasks: Array) -> tuple[Chances, int]:
+    """The tasks' chances, and how many need no host's time. Hosts are nodes, then terminals."""
+    nodes, terminals = len(world.nodes), world.terminals
+    rows = workload_rows(tasks)
+    rates = np.array([world.links.uplinks(SimTask(rows, row)) for row in range(len(tasks))])
+    speeds_hz = np.array([node.own_speed_hz for node in world.nodes])
+    for event in run.scenario.events:
+        if event.action == "slow":
+            node = world.nodes[world.names.index(event.node)]
+            speeds_hz[node.index] = max(speeds_hz[node.index], node.own_speed_hz * event.factor)
+    speeds_hz = np.append(speeds_hz, [terminal.queue.speed_hz for terminal in terminals])
+    has_cpu, has_queue = np.array([(t.has_cpu, t.has_queue) for t in terminals])[
+        tasks["terminal"]
+    ].T
+    offers = [[s in node.spec.speeds_hz for node in world.nodes] for s in world.attempts.services]
+    hosts = np.column_stack([np.tile(np.arange(nodes), (len(tasks), 1)), nodes + tasks["terminal"]])
+    allowed = np.column_stack([np.array(offers)[tasks["service"]], has_cpu])
     bits, never_s = 8 * tasks["size_bytes"][:, None], np.full_like(rates, np.inf)
     to_nodes_s = np.divide(bits, rates, out=never_s, where=rates > 0)
     upload_s = np.column_stack([to_nodes_s, np.zeros(len(tasks))])
     run_s = tasks["real_cycles"][:, None] / speeds_hz[hosts]
     possible = allowed & (upload_s + run_s <= tasks["deadline_s"][:, None])
-    free = possible[:, -1] & (cpus == PARALLEL_CPU)
+    free = possible[:, -1] & ~has_queue
     task, place = np.nonzero(possible & ~free[:, None])
     arrival_s = tasks["arrival_s"][task]
     return Chances(
@@ -113,12 +111,11 @@ def _chances(world: World) -> tuple[Chances, int]:
 
 def hindsight_drop_rate(run: Run) -> float:
     world = World(run)
+    cores = np.array([node.queue.cores for node in world.nodes] + [1.0] * len(world.terminals))
     tasks, on_time = 0, 0.0
     for chunk in world.chunks:
         for start in range(0, len(chunk), _BLOCK_TASKS):
-            world.truth = world.truth._replace(tasks=chunk[start : start + _BLOCK_TASKS])
-            world.truth.world["arrived"] = 0
-            chances, free = _chances(world)
-            on_time += free + most_on_time(chances, world.truth.queues["cores"])
+            chances, free = _chances(run, world, chunk[start : start + _BLOCK_TASKS])
+            on_time += free + most_on_time(chances, cores)
         tasks += len(chunk)
     return max(1.0 - on_time / tasks, 0.0) if tasks else 0.0

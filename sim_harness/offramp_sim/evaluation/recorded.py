@@ -10,7 +10,7 @@ from dataclasses import replace
 import numpy as np
 
 from offramp.errors import OfframpError, UsageError
-from offramp_controller.core.kernels.records import LOCAL, REJECT
+from offramp_controller.core.decision.context import LOCAL, REJECT
 from offramp_controller.policies.rules import RECORDED
 from offramp_sim.engine.figures import Figures
 from offramp_sim.engine.simulation import Simulation

@@ -10,8 +10,7 @@ from offramp.errors import OfframpError
 from offramp.files import cache_folder, write_atomically
 from offramp.output import note
 from offramp_controller.arrays import Array
-from offramp_controller.core.policy import NamedPolicy
-from offramp_controller.policies import named_rule
+from offramp_controller.policies import NamedPolicy, named_rule
 from offramp_controller.policies.rules import Rule
 from offramp_sim.engine.simulation import simulate
 from offramp_sim.run import Run
@@ -47,14 +46,15 @@ def _tune(rule: Rule, run: Run) -> dict[str, float]:
     if scenario.eligibility:  # each seed draws other services onto the nodes
         seeds = max(seeds, _SEEDS)
     runs = [short.with_seed(seed) for seed in TUNING_SEEDS[:seeds]]
-    if run.trace and seeds > 1 and simulate(runs[0], rule) == simulate(runs[1], rule):
+    untuned = rule.chooser()
+    if run.trace and seeds > 1 and simulate(runs[0], untuned) == simulate(runs[1], untuned):
         runs = runs[:1]  # with this trace, the seed changes nothing
 
     def parameters(values: Array) -> dict[str, float]:
         return {key: round(float(v), 3) for key, v in zip(rule.tunable, values, strict=True)}
 
     def cost(values: Array) -> float:
-        trial = Rule(rule.name, parameters(values))
+        trial = Rule(rule.name, parameters(values)).chooser()
         return float(np.mean([simulate(each, trial).cost for each in runs]))
 
     table = np.array(list(rule.tunable.values()), float)
@@ -64,8 +64,8 @@ def _tune(rule: Rule, run: Run) -> dict[str, float]:
 
 def tuned(policy: NamedPolicy, run: Run, quiet: bool = False) -> NamedPolicy:
     """`policy`, tuned for `run` if it is a rule with parameters and was given none."""
-    rule = policy.policy
-    if not isinstance(rule, Rule) or not rule.tunable or rule.parameters:
+    rule = policy.rule
+    if rule is None or not rule.tunable or rule.parameters:
         return policy
     folder = cache_folder("tuning")
     path = folder / f"{rule.name}-{run.digest}.json" if folder else None

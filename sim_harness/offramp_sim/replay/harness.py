@@ -9,13 +9,13 @@ from offramp.errors import OfframpError
 from offramp.output import note
 from offramp.v1.operator_pb2 import StatusRequest, StatusResponse
 from offramp.v1.operator_pb2_grpc import OperatorServiceStub
-from offramp_controller.core.totals import OUTCOME_WORDS
+from offramp_controller.core.tasks.totals import OUTCOME_WORDS
 from offramp_controller.policies import named_rule
 from offramp_controller.policies.rules import RULES, Rule
 from offramp_sim.engine.figures import Figures
 from offramp_sim.evaluation.tuning import tuned
 from offramp_sim.replay.lockstep import Lockstep, reset
-from offramp_sim.replay.metrics import Seen
+from offramp_sim.replay.metrics import HarnessMetrics
 from offramp_sim.replay.wall_clock import Timing, WallClock
 from offramp_sim.run import Run
 
@@ -37,8 +37,8 @@ class Replayed:
 
 def _rule_parameters(policy: str, run: Run) -> dict[str, float]:
     """What `simulate` would tune for the daemon's policy."""
-    rule = tuned(named_rule(Rule(policy)), run).policy if policy in RULES else None
-    return rule.parameters if isinstance(rule, Rule) else {}
+    rule = tuned(named_rule(Rule(policy)), run).rule if policy in RULES else None
+    return rule.parameters if rule else {}
 
 
 def _check_clock(status: StatusResponse, target: str, lockstep: bool) -> None:
@@ -55,11 +55,11 @@ def replay(
     run: Run,
     target: str,
     speed: float | None,
-    seen: Seen | None = None,
+    metrics: HarnessMetrics | None = None,
     credentials: Credentials = NO_CREDENTIALS,
 ) -> Replayed:
     """On the wall clock, `speed` times as fast as the scenario; in lockstep if it is None."""
-    seen = seen or Seen([service.name for service in run.scenario.services])
+    metrics = metrics or HarnessMetrics([service.name for service in run.scenario.services])
     with connect(target, credentials) as channel:
 
         def status() -> StatusResponse:
@@ -71,9 +71,9 @@ def replay(
             reset(channel, run, {})  # to learn the policy as it was started, not as last tuned
             reset(channel, run, _rule_parameters(status().policy, run))
             before = status()
-            figures, timing = Lockstep(channel, run, seen).run(), None
+            figures, timing = Lockstep(channel, run, metrics).run(), None
         else:
-            figures, timing = WallClock(channel, run, seen, speed).run()
+            figures, timing = WallClock(channel, run, metrics, speed).run()
             window_s = run.scenario.control.window_s / speed
             if figures.tasks_per_window and not math.isclose(window_s, before.window_s):
                 note(

@@ -8,30 +8,33 @@ import math
 from collections import deque
 from concurrent.futures import Executor, Future
 
-import numpy as np
-
-from offramp_sim.replay.metrics import Seen
+from offramp_sim.engine.reports import Round
+from offramp_sim.replay.metrics import HarnessMetrics
 from offramp_sim.replay.reporter import Reporter
-from offramp_sim.replay.reports import News
 from offramp_sim.replay.site import Site
 
 _TURNS = 8  # in an interval
 
 
-class Rounds:
+class HeartbeatSchedule:
     """Times are the scenario's. `thread` makes the calls, one after another."""
 
-    def __init__(self, site: Site, seen: Seen, reporter: Reporter, thread: Executor) -> None:
-        self._site, self._seen, self._reporter, self._thread = site, seen, reporter, thread
-        world = site.world.truth.world[0]
-        self._turn_s = float(world["report_interval_s"]) / _TURNS
-        self._lag_s = float(world["report_lag_s"])
-        self._node_turns = np.arange(len(site.names)) % _TURNS
+    def __init__(
+        self,
+        site: Site,
+        lag_s: float,
+        metrics: HarnessMetrics,
+        reporter: Reporter,
+        thread: Executor,
+    ) -> None:
+        self._site, self._metrics, self._reporter, self._thread = site, metrics, reporter, thread
+        interval_s = site.world.attempts.report_interval_s
+        self._turn_s, self._lag_s = interval_s / _TURNS, min(lag_s, 0.9 * interval_s)
         self._turns = 0  # taken so far
         self._gathers_s = self._turn_s
-        self._on_its_way: deque[tuple[float, News]] = deque()  # each with the time to send it
+        self._on_its_way: deque[tuple[float, Round]] = deque()  # each with the time to send it
         self._calls: deque[Future[None]] = deque()
-        site.report_on_demand()
+        site.world.reports_by_itself = False
 
     @property
     def next_s(self) -> float:
@@ -41,16 +44,18 @@ class Rounds:
     def _gather(self, now_s: float) -> None:
         """Take every turn that is due, in one report."""
         due = max(int(now_s / self._turn_s) - self._turns, 1)
-        news = self._site.news_from((self._node_turns - self._turns) % _TURNS < due, now_s)
+        world = self._site.world
+        nodes = [node for node in world.nodes if (node.index - self._turns) % _TURNS < due]
+        gathered = world.reporting.gather(nodes, now_s)
         self._turns += due
         self._gathers_s = (self._turns + 1) * self._turn_s
-        self._seen.add_news(news, self._site.world.load_cv)
-        self._on_its_way.append((now_s + self._lag_s, news))
+        self._metrics.add_round(gathered, self._site.speed, world.load_cv)
+        self._on_its_way.append((now_s + self._lag_s, gathered))
 
     def _send(self, now_s: float) -> None:
         while self._on_its_way and self._on_its_way[0][0] <= now_s:
-            _, news = self._on_its_way.popleft()
-            self._calls.append(self._thread.submit(self._reporter.send, news))
+            _, gathered = self._on_its_way.popleft()
+            self._calls.append(self._thread.submit(self._reporter.send, gathered))
 
     def advance(self, now_s: float) -> None:
         """The site must have been run to `now_s`. It raises the error of any call that failed."""

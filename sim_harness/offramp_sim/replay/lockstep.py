@@ -10,10 +10,10 @@ from offramp.v1 import replay_pb2, task_pb2, terminal_pb2
 from offramp.v1.replay_pb2_grpc import ReplayServiceStub
 from offramp.v1.terminal_pb2_grpc import TerminalServiceStub
 from offramp_sim.engine.figures import Figures
-from offramp_sim.kernels import events
-from offramp_sim.replay.metrics import Seen
+from offramp_sim.engine.reports import Round
+from offramp_sim.engine.world import Event
+from offramp_sim.replay.metrics import HarnessMetrics
 from offramp_sim.replay.reporter import CALL_TIMEOUT_S, Reporter
-from offramp_sim.replay.reports import News
 from offramp_sim.replay.site import Site
 from offramp_sim.run import Run
 
@@ -36,8 +36,8 @@ def reset(channel: grpc.Channel, run: Run, rule_parameters: Mapping[str, float])
 class Lockstep:
     """The daemon must have been `reset` for this run."""
 
-    def __init__(self, channel: grpc.Channel, run: Run, seen: Seen) -> None:
-        self._site, self._seen = Site(run), seen
+    def __init__(self, channel: grpc.Channel, run: Run, metrics: HarnessMetrics) -> None:
+        self._site, self._metrics = Site(run), metrics
         self._reporter = Reporter(channel)
         self._terminals = TerminalServiceStub(channel)
         self._clock = ReplayServiceStub(channel)
@@ -49,7 +49,7 @@ class Lockstep:
             group.cpu == "shares" or group.battery_j or group.battery_factor
             for group in scenario.terminals
         )
-        self._batch = max(_BATCH_LINKS // len(self._site.names), 1) if independent else 1
+        self._batch = max(_BATCH_LINKS // len(self._site.world.nodes), 1) if independent else 1
 
     def _advance(self, now_s: float) -> None:
         self._now_s = max(now_s, self._now_s)
@@ -61,38 +61,38 @@ class Lockstep:
 
     def _decide(self) -> None:
         batch = terminal_pb2.DecideBatchRequest()
-        arrival_s, other_s = self._site.next_s()
-        while arrival_s < other_s and len(batch.requests) < self._batch:
+        world = self._site.world
+        other_s = world.next_own_event_s()
+        while (arrival_s := world.next_arrival_s()) < other_s and len(batch.requests) < self._batch:
             request = self._site.request()
             request.clock_s = self._now_s = arrival_s
             batch.requests.append(request)
-            arrival_s, _ = self._site.next_s()
         began_s = time.monotonic()
         responses = self._terminals.DecideBatch(batch, timeout=CALL_TIMEOUT_S).responses
-        self._seen.add_call(time.monotonic() - began_s, len(responses))
+        self._metrics.add_call(time.monotonic() - began_s, len(responses))
         for request, response in zip(batch.requests, responses, strict=True):
             if response.placement == task_pb2.PLACEMENT_DEFERRED:
                 self._closes_s = response.closes_clock_s
             else:
                 self._site.act(response, request.clock_s)
 
-    def _send(self, news: News) -> None:
-        self._reporter.send(news)
-        self._seen.add_news(news, self._site.world.load_cv)
+    def _send(self, gathered: Round) -> None:
+        self._reporter.send(gathered)
+        self._metrics.add_round(gathered, 1.0, self._site.world.load_cv)
 
     def run(self) -> Figures:
+        world = self._site.world
         while True:
-            kind, now_s = self._site.next_event(self._closes_s)
-            if kind == events.NO_MORE_TASKS:
+            event, now_s = world.next_event(self._closes_s)
+            if event == Event.NO_MORE_TASKS:
                 break
-            if kind == events.ARRIVAL:
+            if event == Event.ARRIVAL:
                 self._decide()
                 continue
             self._advance(now_s)
-            if kind == events.REPORT:
-                self._send(self._site.news())
-        rounds, end_s = self._site.last_news()
-        self._advance(end_s)
-        for news in rounds:
-            self._send(news)
-        return self._site.world.finish()
+            if event == Event.REPORTS:
+                self._send(world.take_round())
+        self._advance(end_s := world.run_out())
+        for gathered in world.last_rounds(end_s):
+            self._send(gathered)
+        return world.finish()

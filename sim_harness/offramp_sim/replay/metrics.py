@@ -1,6 +1,5 @@
 """What the harness's terminals have seen so far, as Prometheus metrics."""
 
-import copy
 import threading
 from collections import Counter
 from collections.abc import Iterable, Sequence
@@ -10,13 +9,13 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.registry import Collector
 
 from offramp.words import OUTCOMES
-from offramp_controller.core.totals import DELAY_BOUNDS_S, Histogram
+from offramp_controller.core.tasks.totals import DELAY_BOUNDS_S, Histogram
 from offramp_controller.service.daemon import LATENCY_BOUNDS_S
 from offramp_controller.service.metrics import histogram, labelled
-from offramp_sim.replay.reports import News
+from offramp_sim.engine.reports import Round
 
 
-class Seen(Collector):
+class HarnessMetrics(Collector):
     """Times are as on the wire, so that they compare with the daemon's."""
 
     def __init__(self, services: Sequence[str]) -> None:
@@ -27,12 +26,12 @@ class Seen(Collector):
         self._calls_s = Histogram(LATENCY_BOUNDS_S)
         self._energy_j = self._load_cv = 0.0
 
-    def add_news(self, news: News, load_cv: float) -> None:
+    def add_round(self, gathered: Round, speed: float, load_cv: float) -> None:
         with self._lock:
             self._load_cv = load_cv
-            for report in news.reports.reports[:]:
+            for report in gathered.reports.reports:
                 self._outcomes[OUTCOMES[report.outcome], report.service] += 1
-                self._delays_s.observe(report.delay_s)
+                self._delays_s.observe(report.delay_s / speed)
                 self._energy_j += report.energy_j
 
     def add_call(self, duration_s: float, tasks: int) -> None:
@@ -41,9 +40,8 @@ class Seen(Collector):
 
     def collect(self) -> Iterable[Metric]:
         with self._lock:
-            outcomes, delays_s, calls_s = copy.deepcopy(
-                (self._outcomes, self._delays_s, self._calls_s)
-            )
+            outcomes = self._outcomes.copy()
+            delays_s, calls_s = self._delays_s.copy(), self._calls_s.copy()
         tasks = CounterMetricFamily(
             "offramp_harness_tasks", "Tasks by how they ended.", labels=["outcome", "service"]
         )

@@ -1,62 +1,52 @@
 """Sends the site's heartbeats and outcome reports to the daemon."""
 
-from dataclasses import dataclass
-
 import grpc
 
 from offramp.v1 import node_pb2, terminal_pb2
 from offramp.v1.node_pb2_grpc import NodeServiceStub
 from offramp.v1.terminal_pb2_grpc import TerminalServiceStub
 from offramp_controller.core import limits
-from offramp_sim.replay.reports import Heartbeat, News
+from offramp_controller.core.events import Heartbeat
+from offramp_sim.engine.reports import Round
+from offramp_sim.replay import wire
 
 CALL_TIMEOUT_S = 60.0
 
 
-@dataclass
-class _Registration:
-    restarts: int
-    incarnation: int
-    sequence: int = 0
-
-
 class Reporter:
-    def __init__(self, channel: grpc.Channel, interval_s: float = 0.0) -> None:
+    """`speed` is scenario seconds per second on the wire."""
+
+    def __init__(self, channel: grpc.Channel, speed: float = 1.0, interval_s: float = 0.0) -> None:
         self.interval_s = interval_s  # between heartbeats: as asked for, then as the daemon says
+        self._speed = speed
         self._nodes = NodeServiceStub(channel)
         self._terminals = TerminalServiceStub(channel)
-        self._registered: dict[str, _Registration] = {}
+        self._registered: dict[str, tuple[int, int]] = {}  # by node: its starts and incarnation
 
-    def _beat(self, heartbeat: Heartbeat) -> None:
-        request = heartbeat.request
-        known = self._registered.get(request.node.name)
-        if known is None or known.restarts != heartbeat.restarts:
+    def _beat(self, beat: Heartbeat) -> None:
+        request = wire.heartbeat(beat, self._speed)
+        starts, request.incarnation = self._registered.get(beat.spec.name, (0, 0))
+        if starts != beat.incarnation:
             reply = self._nodes.Register(
                 node_pb2.RegisterRequest(node=request.node, heartbeat_interval_s=self.interval_s),
                 timeout=CALL_TIMEOUT_S,
             )
-            known = _Registration(heartbeat.restarts, reply.incarnation)
-            self._registered[request.node.name] = known
-            self.interval_s = reply.heartbeat_interval_s
-        known.sequence += 1
-        request.incarnation, request.sequence = known.incarnation, known.sequence
+            self._registered[beat.spec.name] = beat.incarnation, reply.incarnation
+            request.incarnation, self.interval_s = reply.incarnation, reply.heartbeat_interval_s
         self._nodes.Heartbeat(request, timeout=CALL_TIMEOUT_S)
 
-    def send(self, news: News) -> None:
-        for heartbeat in news.heartbeats:
-            self._beat(heartbeat)
-        reports = news.reports
+    def send(self, gathered: Round) -> None:
+        for beat in gathered.heartbeats:
+            self._beat(beat)
+        reports = gathered.reports
         for start in range(0, len(reports.reports), limits.REPORTS_PER_CALL):
-            part = terminal_pb2.Reports(
-                sender=reports.sender,
-                sender_incarnation=reports.sender_incarnation,
-                reports=reports.reports[start : start + limits.REPORTS_PER_CALL],
-            )
-            request = terminal_pb2.ReportOutcomesRequest(reports=part)
+            part = reports.reports[start : start + limits.REPORTS_PER_CALL]
+            message = wire.reports(reports, part, self._speed)
+            request = terminal_pb2.ReportOutcomesRequest(reports=message)
             self._terminals.ReportOutcomes(request, timeout=CALL_TIMEOUT_S)
 
     def leave(self) -> None:
         while self._registered:
-            name, known = self._registered.popitem()
-            request = node_pb2.LeaveRequest(node=name, incarnation=known.incarnation)
+            name, (_, incarnation) = self._registered.popitem()
+            request = node_pb2.LeaveRequest(node=name, incarnation=incarnation)
             self._nodes.Leave(request, timeout=CALL_TIMEOUT_S)

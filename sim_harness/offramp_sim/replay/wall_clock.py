@@ -16,9 +16,9 @@ from offramp.v1.terminal_pb2 import DecideRequest, DecideResponse
 from offramp.v1.terminal_pb2_grpc import TerminalServiceStub
 from offramp_controller.service.gc_tuning import prompt
 from offramp_sim.engine.figures import Figures
-from offramp_sim.kernels import events
-from offramp_sim.replay.heartbeat_schedule import Rounds
-from offramp_sim.replay.metrics import Seen
+from offramp_sim.engine.world import Event
+from offramp_sim.replay.heartbeat_schedule import HeartbeatSchedule
+from offramp_sim.replay.metrics import HarnessMetrics
 from offramp_sim.replay.reporter import CALL_TIMEOUT_S, Reporter
 from offramp_sim.replay.site import Site
 from offramp_sim.run import Run
@@ -62,17 +62,6 @@ def _unaided(request: DecideRequest) -> DecideResponse:
     )
 
 
-def _rehearse(run: Run) -> None:
-    """Load every kernel now, so that none does while the clock runs."""
-    site = Site(run)
-    while (kind := site.next_event(math.inf)[0]) == events.REPORT:
-        site.news()
-    if kind == events.ARRIVAL:
-        arrival_s, _ = site.next_s()
-        site.act(_unaided(site.request()), arrival_s)
-    site.last_news()
-
-
 @contextmanager
 def _quick_turns() -> Iterator[None]:
     """Python would let a call's thread wait up to 5 ms while the world is being played."""
@@ -85,11 +74,13 @@ def _quick_turns() -> Iterator[None]:
 
 
 class WallClock:
-    def __init__(self, channel: grpc.Channel, run: Run, seen: Seen, speed: float) -> None:
-        _rehearse(run)
-        self._site, self._seen, self._speed = Site(run, speed), seen, speed
+    def __init__(
+        self, channel: grpc.Channel, run: Run, metrics: HarnessMetrics, speed: float
+    ) -> None:
+        self._report_lag_s = run.scenario.control.report_lag_s
+        self._site, self._metrics, self._speed = Site(run, speed), metrics, speed
         self._reporter = Reporter(
-            channel, min(run.scenario.report_interval_s / speed, _LONGEST_REPORT_S)
+            channel, speed, min(run.scenario.report_interval_s / speed, _LONGEST_REPORT_S)
         )
         self._terminals = TerminalServiceStub(channel)
         self._answered: SimpleQueue[Future[_Answered]] = SimpleQueue()
@@ -142,7 +133,7 @@ class WallClock:
         return self._arrivals_s[0] + calls * patience_s * self._speed
 
     def _act(self, answered: _Answered, now_s: float) -> None:
-        self._seen.add_call(answered.call_s, len(answered.responses))
+        self._metrics.add_call(answered.call_s, len(answered.responses))
         self._shed += answered.shed * len(answered.responses)
         for arrival_s, response in zip(answered.arrivals_s, answered.responses, strict=True):
             self._site.act(response, now_s)
@@ -157,20 +148,18 @@ class WallClock:
             self._jitter_s += 0.05 * (abs(error_s) - self._jitter_s)
 
     def _register(self) -> None:
-        self._site.next_event(math.inf)
-        self._reporter.send(self._site.news())
-        world = self._site.world.truth.world[0]
-        world["exact"] = 0  # calls take time, so a node may rightly refuse a task
-        world["report_interval_s"] = self._reporter.interval_s * self._speed
-        world["report_lag_s"] = min(world["report_lag_s"], 0.9 * world["report_interval_s"])
+        world = self._site.world
+        world.next_event(math.inf)
+        self._reporter.send(world.take_round())
+        world.attempts.exact = False  # calls take time, so a node may rightly refuse a task
+        world.attempts.report_interval_s = self._reporter.interval_s * self._speed
 
-    def _play(self, callers: ThreadPoolExecutor, reports: Rounds) -> None:
-        site, started_s = self._site, time.monotonic()
-        world = site.world.truth.world[0]
+    def _play(self, callers: ThreadPoolExecutor, reports: HeartbeatSchedule) -> None:
+        world, started_s = self._site.world, time.monotonic()
         answered: list[Future[_Answered]] = []
-        while not (world["last_chunk"] and world["oldest"] == world["rows"]):
+        while not world.all_arrived or world.reporting.pending:
             now_s = (time.monotonic() - started_s) * self._speed
-            while (event := site.next_event(now_s))[0] != events.TIME_UP:
+            while (event := world.next_event(now_s))[0] is not Event.TIME_UP:
                 self._arrive(event[1], now_s)
             self._in_flight -= len(answered)
             if now_s >= self._sends_s():
@@ -178,7 +167,8 @@ class WallClock:
             while answered:
                 self._act(answered.pop(0).result(), now_s)
             reports.advance(now_s)
-            wakes_s = min(*site.next_s(), self._sends_s(), reports.next_s)
+            wakes_s = min(world.next_arrival_s(), world.next_own_event_s())
+            wakes_s = min(wakes_s, self._sends_s(), reports.next_s)
             wait_s = started_s + wakes_s / self._speed - time.monotonic()
             with suppress(Empty):
                 answered.append(self._answered.get(timeout=max(wait_s, 0.0)))
@@ -191,7 +181,12 @@ class WallClock:
         callers, reporter = ThreadPoolExecutor(_CALLS_IN_FLIGHT), ThreadPoolExecutor(1)
         try:
             with prompt(), _quick_turns():
-                self._play(callers, Rounds(self._site, self._seen, self._reporter, reporter))
+                self._play(
+                    callers,
+                    HeartbeatSchedule(
+                        self._site, self._report_lag_s, self._metrics, self._reporter, reporter
+                    ),
+                )
         finally:
             callers.shutdown(cancel_futures=True)
             reporter.shutdown(cancel_futures=True)

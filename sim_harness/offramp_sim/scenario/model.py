@@ -69,6 +69,7 @@ class Tasks(Model):
     deadline_s: Amount
     priority: Annotated[Distribution, AfterValidator(_within_unit)] | None = None  # unset: R7
     work_error: Annotated[float, Field(ge=0, le=3)] = 0.0
+    work_declared: bool = True  # else the controller estimates it from run times
 
     @model_validator(mode="after")
     def _has_work(self) -> Self:
@@ -95,6 +96,7 @@ class Processor(Model):
 
     count: Count = 1
     work_factor: Positive = 1.0  # the cycles that it spends on one declared cycle
+    speed_declared: bool = True  # else the controller estimates it from run times
     kappa: NonNegative | None = None  # energy per cycle is κ × speed² (R10, R13)
     energy_j_per_cycle: NonNegative | None = None
 
@@ -121,7 +123,7 @@ class Terminals(Processor):
         return self
 
 
-class Node(Processor):
+class Nodes(Processor):
     name: Name | None = None  # unset: node-0, node-1, ...; numbered if count is above 1
     speed_hz: Positive
     cores: Annotated[int, Field(ge=1, le=4096)] = 1
@@ -172,7 +174,7 @@ class Control(Model):
     lag_off_deadline: bool = True  # terminals take the decision lag off the deadline they send
 
 
-class Event(Model):
+class NodeEvent(Model):
     at_s: NonNegative
     node: Name
     action: Literal["fail", "recover", "slow"]
@@ -195,20 +197,20 @@ class Scenario(Model):
     tasks: Tasks
     services: tuple[Service, ...] = Field(default=(Service(name="default"),), min_length=1)
     terminals: tuple[Terminals, ...] = Field(min_length=1)
-    nodes: tuple[Node, ...] = Field(min_length=1)
+    nodes: tuple[Nodes, ...] = Field(min_length=1)
     links: Links = Links()
     weights: Weights = Weights()
     slack_bonus: NonNegative = 0.0  # times priority × slack / deadline comes off a task's cost
     priority: PriorityScore = PriorityScore()
     control: Control = Control()
-    events: tuple[Event, ...] = ()
+    events: tuple[NodeEvent, ...] = ()
     printed: Printed = Printed()
     trace: TraceFormat = TraceFormat()
 
     @property
-    def each_node(self) -> list[Node]:
+    def each_node(self) -> list[Nodes]:
         """The nodes one by one, each with its name."""
-        nodes: list[Node] = []
+        nodes: list[Nodes] = []
         for group in self.nodes:
             for i in range(group.count):
                 name = group.name or f"node-{len(nodes)}"
@@ -244,6 +246,13 @@ class Scenario(Model):
     @property
     def report_interval_s(self) -> float:
         return self.control.report_interval_s or self.slot_s
+
+    @property
+    def is_exact(self) -> bool:
+        """Whether the controller can know every node's queue exactly."""
+        lagged = self.control.report_lag_s or self.control.decision_lag_s
+        declared = self.tasks.work_declared and all(node.speed_declared for node in self.nodes)
+        return declared and not (lagged or self.tasks.work_error or self.events)
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:

@@ -5,10 +5,10 @@ import zlib
 import numpy as np
 
 from offramp_controller import toml_files
-from offramp_controller.core.kernels.records import FULL_LOAD_DEADLINES
+from offramp_controller.core.decision.mask import FULL_LOAD_DEADLINES
 from offramp_controller.service.config import Config, ConfiguredNode
 from offramp_controller.settings import PlacementName, PriorityScore, Settings
-from offramp_sim.scenario.model import Scenario, load_scenario
+from offramp_sim.scenario.model import Scenario, Terminals, load_scenario
 
 
 def generator(seed: int, *purpose: str) -> np.random.Generator:
@@ -30,7 +30,7 @@ def _services_by_node(scenario: Scenario, seed: int) -> list[tuple[str, ...]]:
     return [tuple(names[service] for service in np.flatnonzero(row)) for row in offers]
 
 
-def site_nodes(scenario: Scenario, seed: int) -> list[ConfiguredNode]:
+def real_nodes(scenario: Scenario, seed: int) -> list[ConfiguredNode]:
     """Speeds and energies are per declared cycle, so they include each node's `work_factor`."""
     nodes, usual_s = [], FULL_LOAD_DEADLINES * scenario.tasks.deadline_s.expected
     for node, services in zip(scenario.each_node, _services_by_node(scenario, seed), strict=True):
@@ -38,7 +38,7 @@ def site_nodes(scenario: Scenario, seed: int) -> list[ConfiguredNode]:
         capacity_hz = speed_hz * node.cores
         fields = {
             "name": node.name,
-            "services": services,
+            "services": tuple(dict.fromkeys(services)),
             "speed_hz": speed_hz,
             "cores": node.cores,
             "queue_limit_cycles": node.queue_limit_s and node.queue_limit_s * capacity_hz,
@@ -50,6 +50,25 @@ def site_nodes(scenario: Scenario, seed: int) -> list[ConfiguredNode]:
         }
         nodes.append(toml_files.validate(ConfiguredNode, fields, f"node {node.name!r}"))
     return nodes
+
+
+def site_nodes(scenario: Scenario, seed: int) -> list[ConfiguredNode]:
+    """The nodes as they declare themselves. Without a speed, none can state a limit in cycles."""
+    undeclared = dict.fromkeys(("speed_hz", "queue_limit_cycles", "full_load_cycles"))
+    return [
+        real if node.speed_declared else real.model_copy(update=undeclared)
+        for node, real in zip(scenario.each_node, real_nodes(scenario, seed), strict=True)
+    ]
+
+
+def site_terminals(scenario: Scenario) -> list[tuple[Terminals, float]]:
+    """Each terminal's group and speed. A group's speeds are evenly spaced over its range."""
+    terminals = []
+    for group in scenario.terminals:
+        low, high = group.speed_hz.bounds
+        speeds = np.linspace(low, high, group.count) if group.count > 1 else [(low + high) / 2]
+        terminals += [(group, float(speed_hz)) for speed_hz in speeds]
+    return terminals
 
 
 def priority_score(scenario: Scenario) -> PriorityScore:
@@ -74,6 +93,7 @@ def site_settings(scenario: Scenario, seed: int, placement: PlacementName = "pol
         window_s=scenario.control.window_s,
         temperature_bytes=scenario.control.temperature_bytes,
         heartbeat_interval_s=scenario.report_interval_s,
+        grace_s=scenario.control.decision_lag_s + 3 * scenario.report_interval_s,  # none is lost
         seed=seed,
     )
 

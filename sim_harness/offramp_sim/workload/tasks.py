@@ -4,15 +4,18 @@ from collections.abc import Iterator, Mapping
 
 import numpy as np
 
-from offramp_controller.arrays import Array
-from offramp_sim.kernels.records import SIM_TASK
+from offramp_controller.arrays import Array, record
+from offramp_controller.core.decision.priority import PriorityScorer
 from offramp_sim.scenario.distributions import unit_lognormal
 from offramp_sim.scenario.model import Scenario
 from offramp_sim.scenario.site import generator, priority_score
 from offramp_sim.traces.trace import Trace
 
 CHUNK_TASKS = 8192
-_UNDECIDED = -99
+WORKLOAD = record(
+    "arrival_s size_bytes work_cycles real_cycles deadline_s priority uplink_bits_per_s",
+    "handle terminal service",
+)
 
 
 def _bursty_times(scenario: Scenario, random: np.random.Generator) -> Iterator[Array]:
@@ -76,8 +79,8 @@ def _complete(scenario: Scenario, given: Mapping[str, Array], seed: int, chunk: 
     def random(field: str) -> np.random.Generator:
         return generator(seed, field, str(chunk))
 
-    tasks = np.zeros(count, SIM_TASK)
-    tasks["arrival_s"], tasks["node"] = given["time"], _UNDECIDED
+    tasks = np.zeros(count, WORKLOAD)
+    tasks["arrival_s"] = given["time"]
     terminals = random("terminal").integers(scenario.terminal_count, size=count)
     tasks["terminal"] = given.get("terminal", terminals)
     popularity = np.array([service.popularity for service in scenario.services])
@@ -106,20 +109,18 @@ def _complete(scenario: Scenario, given: Mapping[str, Array], seed: int, chunk: 
     elif spec.priority:
         tasks["priority"] = spec.priority.draw(random("priority"), count)
     else:
-        score = priority_score(scenario)
-        levels = np.array([score.levels[service.name] for service in scenario.services])
-        tasks["priority"] = score.score(
-            levels[tasks["service"]],
-            tasks["size_bytes"],
-            tasks["deadline_s"],
-            spec.size_bytes.expected,
-            spec.deadline_s.expected,
+        names = [service.name for service in scenario.services]
+        tasks["priority"] = PriorityScorer(priority_score(scenario)).score_all(
+            [names[service] for service in tasks["service"].tolist()],
+            tasks["size_bytes"].tolist(),
+            tasks["deadline_s"].tolist(),
+            (spec.size_bytes.expected, spec.deadline_s.expected),
         )
     return tasks
 
 
 def chunks(scenario: Scenario, seed: int, trace: Trace | None = None) -> Iterator[Array]:
-    """Arrays of SIM_TASK in time order, with handles that count from 0."""
+    """Arrays of WORKLOAD in time order, with handles that count from 0."""
     source = trace.chunks(CHUNK_TASKS) if trace else _synthetic(scenario, seed)
     first = 0
     for number, given in enumerate(source):

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from offramp.channel import open_channel
 from offramp.v1 import agent_pb2, node_pb2, operator_pb2, replay_pb2, terminal_pb2
 from real_site import PATIENCE_S, dead_address, start_agent
-from stories import ended, held, key, reports, request, spec
+from stories import Calls, ended, held, key, reports, request, spec
 
 EXAMPLES = int(os.environ.get("OFFRAMP_EXAMPLES", 40))
 REFUSALS = {"INVALID_ARGUMENT", "NOT_FOUND", "FAILED_PRECONDITION", "RESOURCE_EXHAUSTED"}
@@ -96,10 +96,14 @@ def send(channel, name, message):
 
 
 def snapshot(daemon):
-    with daemon.locked() as (controller, now_s):
-        books, status = controller.books, controller.status(now_s).SerializeToString()
-        tasks = {key: repr(task) for key, task in books.tasks.by_key.items()}
-        return now_s, status, tasks, [array.tobytes() for array in books.nodes.belief]
+    with daemon.locked() as (frontend, now_s):
+        site, status = frontend.site, frontend.status(now_s).SerializeToString()
+        tasks = {key: (t.state, t.node, t.due_s, [*t.left]) for key, t in site.tasks.by_key.items()}
+        nodes = [
+            (n.sequence, n.silent_after_s, n.demand.count, [j.left_cycles for j in n.queue.jobs])
+            for n in site.nodes.by_name.values()
+        ]
+        return now_s, status, tasks, nodes, site.demand.count, site.work_error
 
 
 @pytest.mark.parametrize("name", [name for name in METHODS if name != "Run"])
@@ -112,7 +116,7 @@ def test_any_call_to_the_daemon_is_served_or_refused_whole(serve, name, tmp_path
     @given(st.data())
     def check(data):
         daemon.reset(replay_pb2.ResetRequest())
-        message = good_messages(daemon.controller.register(spec("a"), 0.0))[name]
+        message = good_messages(Calls(daemon.frontend).register(spec("a"), 0.0))[name]
         for task_id in (1, 2):
             daemon.decide(request(task_id, can_run_locally=False), print)
         for _ in range(data.draw(st.integers(0, 4))):

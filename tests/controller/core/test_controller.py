@@ -4,10 +4,10 @@ import math
 
 import pytest
 
-from offramp.v1 import task_pb2
+from offramp.v1 import node_pb2, task_pb2
 from offramp.v1.terminal_pb2 import GivenUp, Link, TerminalState
-from offramp_controller.core import checks
-from offramp_controller.core.refusals import BadRequest, UnknownNode, WrongState
+from offramp_controller.core import enums
+from offramp_controller.errors import BadRequest, UnknownNode, WrongState
 from stories import (
     EDGE,
     FAILED,
@@ -30,7 +30,7 @@ def masks(reply):
 
 def test_a_burst_between_heartbeats_is_spread_and_passes_no_limit():
     story = Story(spec("a", queue_limit_cycles=25), spec("b", queue_limit_tasks=3))
-    replies = story.controller.decide_batch([request(i) for i in range(7)], [0.0] * 7)
+    replies = story.controller.decide_batch([request(i) for i in range(7)], 0.0)
     assert story.booked() == {"a": 2, "b": 3}
     assert [reply.placement for reply in replies[5:]] == [LOCAL, LOCAL]
     assert story.decide(7, can_run_locally=False).placement == REJECT
@@ -175,7 +175,7 @@ def test_a_bad_request_names_its_field_and_changes_nothing(fields, named):
     before = story.status()
     batch = [request(2, reports=reports(1, 1)), request(3, **fields)]
     with pytest.raises(BadRequest) as refusal:
-        story.controller.decide_batch(batch, [0.0, 0.0])
+        story.controller.decide_batch(batch, 0.0)
     assert refusal.value.field == f"requests[1].{named}"
     assert story.status() == before
 
@@ -274,7 +274,7 @@ def test_failing_nodes_are_set_aside_for_a_growing_time_but_never_most_of_them()
     assert aside() == ["a"]
 
 
-def test_the_site_grows_past_its_first_arrays():
+def test_a_service_of_one_node_among_many_goes_to_that_node():
     story = Story(*(spec(f"n{i}", services=["detect", f"s{i}"]) for i in range(40)))
     for task_id in range(100):
         assert story.decide(task_id, service="s39", deadline_s=5000).node == "n39"
@@ -287,7 +287,7 @@ def test_a_node_may_ask_for_a_longer_heartbeat_interval_but_not_a_shorter_one():
         story.specs[name] = spec(name)
         story.incarnations[name] = story.controller.register(spec(name), 0.0, interval_s=asked_s)
         story.beat(name)
-    assert [story.controller.heartbeat_interval_s(name) for name in story.specs] == [10, 1]
+    assert [node.interval_s for node in story.controller.site.nodes.by_name.values()] == [10, 1]
     story.now = 30.0
     assert [bool(status.masked) for status in story.status().nodes] == [False, True]
     story.now = 36.0
@@ -310,20 +310,45 @@ def test_a_batch_gets_the_replies_that_its_tasks_would_get_one_by_one(policy):
     requests = [asked(i) for i in range(100)]
     nodes = spec("a"), spec("b", queue_limit_tasks=5)
     alone, together = (Story(*nodes, policy=policy, window_s=0).controller for _ in range(2))
-    with together.batch(asks := checks.batch(requests)) as decide:
-        replies = decide(asks, 1.0)
+    replies = together.decide_batch(requests, 1.0)
     assert replies == [alone.decide(each, 1.0) for each in requests]
     assert len({reply.node for reply in replies}) > 1
     assert together.status(1.0) == alone.status(1.0)
 
 
-def test_calls_decided_together_are_refused_one_by_one(monkeypatch):
-    monkeypatch.setattr("offramp_controller.core.limits.REMEMBERED_TASKS", 3)
-    story = Story("a")
-    requests = [request(1), request(1, work_cycles=5), request(2), request(3), request(4)]
-    answers = story.controller.decide_each([checks.decide(each) for each in requests], 0.0)
-    kinds = [type(answer).__name__ for answer in answers]
-    assert kinds == [*("DecideResponse", "BadRequest"), *["DecideResponse"] * 2, "LimitReached"]
-    assert [answers[i].key.task_id for i in (0, 2, 3)] == ["1", "2", "3"]
-    assert story.booked() == {"a": 3}
-    assert story.controller.books.reserved_keys == 0
+def test_a_request_that_is_repeated_once_its_task_is_forgotten_gets_a_new_decision():
+    story = Story("a", heartbeat_interval_s=1)
+    story.decide(1, deadline_s=20)
+    story.now = 31.0
+    story.beat("a")
+    assert story.decide(1, deadline_s=20).node == "a"
+    assert (story.outcomes(), story.status().open_tasks) == ({"unreported": 1}, 1)
+    story.report(1, 1)
+    assert story.outcomes() == {"unreported": 1, "on_time": 1}
+
+
+def test_a_task_that_a_node_still_lists_is_remembered_past_its_grace_period():
+    story = Story(spec("a", cancels_running=False), heartbeat_interval_s=1)
+    first = story.decide(1, deadline_s=1, work_cycles=100)
+    for story.now in (0.5, 9.0, 18.0):
+        story.beat("a", held=[held(1, served_s=story.now, deadline_s=1 - story.now)])
+    assert story.decide(1, work_cycles=100) == first
+    assert (story.outcomes(), story.booked()) == ({"unreported": 1}, {"a": 1})
+    story.beat("a")
+    story.now = 29.0
+    story.status()
+    assert not story.controller.site.tasks.by_key
+
+
+@pytest.mark.parametrize(
+    ("own", "wire", "prefix"),
+    [
+        (enums.Placement, task_pb2.Placement, "PLACEMENT_"),
+        (enums.Outcome, task_pb2.Outcome, "OUTCOME_"),
+        (enums.MaskReason, task_pb2.MaskReason, "MASK_REASON_"),
+        (enums.Discipline, node_pb2.Discipline, "DISCIPLINE_"),
+    ],
+)
+def test_the_cores_enums_have_the_protocols_numbers(own, wire, prefix):
+    sent = {name.removeprefix(prefix): number for name, number in wire.items() if number}
+    assert {member.name: member.value for member in own if member > 0} == sent

@@ -19,10 +19,11 @@ from offramp.v1.node_pb2_grpc import NodeServiceStub
 from offramp.v1.terminal_pb2_grpc import TerminalServiceStub
 from offramp.wire import MAX_MESSAGE_BYTES
 from offramp_controller.core import limits
-from offramp_controller.core.policy import Choice, NamedPolicy
-from offramp_controller.core.refusals import BadRequest, LimitReached
-from offramp_controller.core.tasks import Tasks
-from offramp_controller.core.totals import OTHER_SERVICE, Totals
+from offramp_controller.core.tasks.sequences import SeenSequences
+from offramp_controller.core.tasks.totals import OTHER_SERVICE
+from offramp_controller.errors import BadRequest, LimitReached
+from offramp_controller.policies import Choice, NamedPolicy
+from offramp_controller.policies.view import UserPolicy
 from offramp_controller.service import servicers
 from real_site import PATIENCE_S, status, until
 from stories import EDGE, LOCAL, NODE, Story, ended, held, request, spec
@@ -38,7 +39,7 @@ def test_a_full_memory_refuses_new_tasks_but_takes_retries_reports_and_heartbeat
         story.decide(3)
     assert story.decide(0) == replies[0]
     story.beat("a", held=[held(0), held("new")], ended=[ended(1), ended("other")])
-    assert (story.booked(), len(story.controller.books.tasks.by_key)) == ({"a": 2}, 3)
+    assert (story.booked(), len(story.controller.site.tasks.by_key)) == ({"a": 2}, 3)
     story.report(1, 1)
     story.now = 11.0
     story.controller.advance(story.now)
@@ -54,7 +55,7 @@ def test_ended_tasks_with_far_deadlines_take_no_lasting_memory():
             story.now += 0.1
             story.decide(i, deadline_s=86_400)
             story.report(i + 10**6, i)  # numbered from before this controller started
-        # Python's attribute cache, which is bounded, keeps names that kernel calls look up.
+        # Python's attribute cache, which is bounded, keeps the names that compiled code looks up.
         getattr(sys, "_clear_internal_caches", sys._clear_type_cache)()
         return tracemalloc.get_traced_memory()[0]
 
@@ -74,18 +75,18 @@ def test_a_standby_forgets_the_tasks_that_its_nodes_have_finished():
     story.decide(2)
     story.now = 11.0
     assert story.status().open_tasks == 1
-    assert [key[2] for key in story.controller.books.tasks.by_key] == ["2", "3"]
+    assert [key.task_id for key in story.controller.site.tasks.by_key] == ["2", "3"]
 
 
 @given(st.sampled_from([0, 10**6, 2**64 - 300]), st.lists(st.integers(1, 200)))
 def test_each_report_number_is_new_once_in_any_order(start, offsets):
-    tasks, seen = Tasks(Totals(), 1.0), set()
+    sequences, seen = SeenSequences(), set()
     for offset in offsets:
-        assert tasks.is_new_report("camera", 0, start + offset) == (offset not in seen)
+        assert sequences.is_new(start + offset) == (offset not in seen)
         seen.add(offset)
 
 
-def test_a_heartbeat_cannot_overfill_a_ledger_or_evict_a_booking(monkeypatch):
+def test_a_heartbeat_cannot_overfill_a_queue_or_evict_a_booking(monkeypatch):
     monkeypatch.setattr(limits, "ENTRIES_PER_NODE", 4)
     story = Story("a")
     story.decide("booked")
@@ -110,10 +111,10 @@ def test_nodes_and_services_are_limited_and_their_room_comes_back(monkeypatch):
     for story.now in (100.0, 701.0):
         with pytest.raises(LimitReached, match="2 services"):
             story.register(spec("c", ["new"]))
-        story.controller.forget_silent_nodes(story.now)
+        story.controller.advance(story.now)
     story.register(spec("c", ["new"]))
     assert [story.decide(s, service=s).node for s in ("new", "detect", "old")] == ["c", "b", ""]
-    assert story.controller.books.totals.outcomes == {("on_time", OTHER_SERVICE): 1}
+    assert story.controller.site.totals.outcomes == {OTHER_SERVICE: [0, 1, 0, 0, 0]}
     assert not story.status().learned
 
 
@@ -141,13 +142,13 @@ def test_only_the_latest_explanations_are_kept(monkeypatch):
     assert all(story.decide(i, explain=True).explanations for i in range(3))
     assert [bool(story.decide(i).explanations) for i in range(3)] == [False, True, True]
     with pytest.raises(BadRequest, match="at most 2 with explain"):
-        story.controller.decide_batch([request(i, explain=True) for i in "xyz"], [0.0] * 3)
+        story.controller.decide_batch([request(i, explain=True) for i in "xyz"], 0.0)
 
 
 def test_a_site_of_4096_nodes_takes_a_batch_of_4096_tasks():
     story = Story(*map(str, range(4096)))
     batch = [request(i, links=[terminal_pb2.Link(node=str(i))]) for i in range(4096)]
-    replies = story.controller.decide_batch(batch, [0.0] * 4096)
+    replies = story.controller.decide_batch(batch, 0.0)
     assert [reply.node for reply in replies] == list(story.specs)
 
 
@@ -172,15 +173,15 @@ def test_a_long_batch_lets_other_calls_in(serve):
             overtaken.wait(0.002)
             return Choice.local()
 
-    daemon.controller.use_policy(NamedPolicy(Slow(), "slow", "1"))
+    daemon.frontend.use_policy(NamedPolicy(UserPolicy(Slow()), "slow", "1"))
     with ThreadPoolExecutor(1) as pool:
         batch = pool.submit(daemon.decide_batch, [request(i) for i in range(4096)], print)
         until(lambda: decided)
         daemon.decide(request(1, terminal="other"), print)
         overtaken.set()
-        assert [reply.placement for reply in batch.result()[0]] == [LOCAL] * 4096
+        assert [reply.placement for reply in batch.result()[0].responses] == [LOCAL] * 4096
     assert decided.index("other") < 4096
-    assert daemon.controller.books.reserved_keys == 0
+    assert daemon.frontend.controller.reserved_tasks == 0
 
 
 def test_each_wave_of_overload_is_shed_while_heartbeats_are_taken(serve, monkeypatch):

@@ -13,12 +13,10 @@ from stories import DEFERRED, EDGE, LOCAL, REJECT, Story, spec
 
 def place(story, tasks):
     """The replies to tasks that share a window, in the order of their placement."""
-    placed = []
-    story.controller.decider.on_release = lambda task, _: placed.append(task.response())
     for name, fields in tasks.items():
         assert story.decide(name, **fields).placement == DEFERRED
     story.controller.advance(story.now + 1)
-    return placed
+    return [story.controller.reply(each, None) for each in story.releases.assignments]
 
 
 def test_a_worked_example():

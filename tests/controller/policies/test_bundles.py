@@ -8,8 +8,10 @@ import pytest
 
 from manual import ROOT
 from offramp.errors import OfframpError
-from offramp_controller.core.kernels.d3qn_features import NODE_FEATURES
-from offramp_controller.policies import load_policy
+from offramp_controller.core.features.base import FeatureSet
+from offramp_controller.core.features.d3qn import NODE_FEATURES
+from offramp_controller.core.features.versions import VERSIONS
+from offramp_controller.policies import Choice, load_policy
 from offramp_controller.policies.bundle import METADATA_KEY, SHIPPED, Bundle, bundle_path
 from offramp_sim.engine.simulation import simulate
 from offramp_sim.evaluation.tuning import tuned
@@ -78,15 +80,43 @@ def test_a_bad_bundle_is_refused_with_its_cause(tmp_path):
         load_policy(str(tmp_path / "cut.onnx"))
 
 
-def test_a_rule_answers_when_the_model_gives_nan(monkeypatch):
-    def poisoned(belief, features, costs, mask):
-        features[:] = np.nan
-        return belief.task[0]["options"]
-
-    policy, run = load_policy("d3qn").policy, built_in(duration_s=0.02)
-    monkeypatch.setattr("offramp_controller.core.kernels.d3qn_features.inputs", poisoned)
-    figures, _ = play(run, policy)
+def test_a_rule_answers_when_the_model_gives_nan(tmp_path):
+    """The square root of the negated costs is a number in the trial run, where they are all 0."""
+    model = onnx.load(bundle_path("d3qn"))
+    for node in model.graph.node:
+        node.input[:] = ["poisoned" if name == "costs" else name for name in node.input]
+    model.graph.node.insert(0, onnx.helper.make_node("Neg", ["costs"], ["negated"]))
+    model.graph.node.insert(1, onnx.helper.make_node("Sqrt", ["negated"], ["poisoned"]))
+    onnx.save(model, tmp_path / "poisoned.onnx")
+    figures, _ = play(built_in(duration_s=0.02), str(tmp_path / "poisoned.onnx"))
     assert (figures.fallbacks, figures.violations) == (figures.tasks, 0)
+
+
+def test_a_bundle_gets_the_version_of_the_features_that_it_was_trained_on(tmp_path):
+    with pytest.raises(OfframpError, match="feature version 2, which needs a newer Offramp"):
+        load_policy(altered(tmp_path, feature_version=2))
+    first, later = VERSIONS["d3qn"][0], FeatureSet((*NODE_FEATURES, "new"))
+    run = built_in(duration_s=0.1)
+    before = play(run, "d3qn")[0]
+    VERSIONS["d3qn"].append(later)
+    try:
+        assert Bundle.read(bundle_path("d3qn")).features is first
+        assert play(run, "d3qn")[0] == before
+        newer = altered(tmp_path, feature_version=2, features=later.names)
+        assert Bundle.read(bundle_path(newer)).features is later
+    finally:
+        VERSIONS["d3qn"].remove(later)
+
+
+def test_a_policy_cannot_write_to_its_view():
+    class Meddler:
+        def choose(self, view):
+            for part, field in ((view.task, "local_allowed"), (view.options, "node")):
+                with pytest.raises(ValueError, match="read-only"):
+                    part[field] = 1
+            return Choice.on(view.options["node"][0])
+
+    assert play(built_in(duration_s=0.01), Meddler())[0].fallbacks == 0
 
 
 def test_a_daemon_says_when_its_nodes_do_not_fit_a_bundle_and_serves_it_when_they_do(serve, caplog):
@@ -98,4 +128,4 @@ def test_a_daemon_says_when_its_nodes_do_not_fit_a_bundle_and_serves_it_when_the
         daemon = serve(policy=path, nodes=nodes).daemon
         said = f"fits a site of {fits} nodes, and this one has {count}" in caplog.text
         daemon.decide(request(1), print)
-        assert (said, daemon.controller.books.totals.fallbacks) == (fallbacks, fallbacks)
+        assert (said, daemon.frontend.site.totals.overruled) == (fallbacks, fallbacks)

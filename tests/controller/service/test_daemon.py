@@ -24,7 +24,7 @@ from offramp_controller.service.config import Config
 from offramp_controller.service.daemon import Daemon
 from processes import daemon_process
 from real_site import until
-from stories import EDGE, LOCAL, NODE, reports, request, spec
+from stories import EDGE, LOCAL, NODE, Calls, reports, request, spec
 
 SLOW = terminal_pb2.TerminalState(speed_hz=1e-3)
 
@@ -194,7 +194,7 @@ def test_a_stall_of_the_daemon_is_not_taken_for_its_nodes_silence():
     daemon = Daemon(Config(policy="least-loaded"), clock=lambda: now[0])
     try:
         with daemon.locked() as (controller, now_s):
-            controller.register(spec("a"), now_s)
+            Calls(controller).register(spec("a"), now_s)
         now[0] = 5.0
         assert daemon.decide(request(1), print).placement == EDGE
         for step in range(1, 5):
@@ -211,6 +211,6 @@ def test_callers_that_wait_for_the_lock_together_each_get_their_own_answer(serve
     asks = [*map(request, range(20)), request("taken", work_cycles=1)]
     with ThreadPoolExecutor(len(asks)) as pool, daemon.locked():
         *calls, refused = [pool.submit(daemon.decide, ask, print) for ask in asks]
-        until(lambda: len(daemon._calls) == len(asks))
+        until(lambda: all(call.running() for call in (*calls, refused)))
     assert [call.result().key.task_id for call in calls] == [str(i) for i in range(20)]
     assert "another service, size or work" in str(refused.exception())

@@ -168,7 +168,7 @@ def test_the_books_balance_when_callers_cancel_or_never_read(serve):
     with daemon.locked() as (controller, now_s):
         later = controller.status(now_s + 10_000)
         assert (later.outcomes.unreported, later.open_tasks, later.nodes[0].tasks) == (41, 0, 0)
-        assert not controller.books.tasks.by_key
+        assert not controller.site.tasks.by_key
 
 
 def test_a_channel_keeps_dialling_a_controller_that_is_away():

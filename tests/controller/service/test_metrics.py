@@ -11,8 +11,8 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from manual import ROOT
 from offramp_sim.replay.harness import replay
-from offramp_sim.replay.metrics import Seen
-from stories import reports, request
+from offramp_sim.replay.metrics import HarnessMetrics
+from stories import Calls, reports, request
 from worlds import built_in
 
 
@@ -32,7 +32,10 @@ def samples(text):
 def test_the_daemons_metrics_equal_what_the_terminals_saw(serve, program):
     server = serve(policy="greedy", clock="replay", metrics="127.0.0.1:0")
     run = built_in(duration_s=1)
-    seen, harness = Seen([service.name for service in run.scenario.services]), CollectorRegistry()
+    seen, harness = (
+        HarnessMetrics([service.name for service in run.scenario.services]),
+        CollectorRegistry(),
+    )
     harness.register(seen)
     figures = replay(run, server.address, None, seen).figures
     value = server.registry.get_sample_value
@@ -62,7 +65,7 @@ def test_counters_start_at_zero_and_invented_services_add_no_series(serve):
     assert found["offramp_node_load_ratio", name] == 0
     with server.daemon.locked() as (controller, now_s):
         for i in range(1, 50):
-            controller.decide(request(i, service=f"invented-{i}"), now_s)
+            Calls(controller).decide(request(i, service=f"invented-{i}"), now_s)
             controller.report(reports(i, i, service=f"invented-{i}"), now_s)
     assert len(samples(scrape(server))) == len(before)
     labels = {"outcome": "on_time", "service": "(other)"}
@@ -84,7 +87,7 @@ def test_the_manual_has_every_metric_and_the_rules_use_no_other(serve):
     text = scrape(serve(metrics="127.0.0.1:0"))
     served = set(re.findall(r"^# TYPE (\w+)", text, re.MULTILINE))
     harness = CollectorRegistry()
-    harness.register(Seen(["detect"]))
+    harness.register(HarnessMetrics(["detect"]))
     served |= set(re.findall(r"^# TYPE (\w+)", generate_latest(harness).decode(), re.MULTILINE))
     listed = set(re.findall(r"`(offramp_\w+)`", (ROOT / "docs/metrics.md").read_text()))
     assert listed - served <= {name for name in listed if "_process_" in name}  # Linux only

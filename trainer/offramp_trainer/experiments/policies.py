@@ -11,10 +11,8 @@ import numpy as np
 from offramp.files import read_bytes
 from offramp.imports import ModuleSource, names_object
 from offramp_controller.arrays import Array
-from offramp_controller.core.policy import NamedPolicy, revision_of
-from offramp_controller.policies import load_policy, named_bundle
-from offramp_controller.policies.bundle import Bundle, bundle_path
-from offramp_controller.policies.rules import Rule
+from offramp_controller.policies import NamedPolicy, load_policy, named_bundle
+from offramp_controller.policies.bundle import Bundle, bundle_path, revision_of
 from offramp_sim.engine.figures import Figures, PrintedFigures
 from offramp_sim.engine.simulation import simulate
 from offramp_sim.evaluation.tuning import tuned
@@ -34,7 +32,7 @@ class PolicySpec:
         loaded = load_policy(spec)
         if names_object(spec):
             return cls(spec, module=ModuleSource.of(spec.partition(":")[0]))
-        if isinstance(loaded.policy, Rule):
+        if loaded.rule:
             return cls(spec)
         return cls(spec, bundle=read_bytes(bundle_path(spec)))
 

@@ -7,30 +7,30 @@ from typing import Generic, Protocol, TypeVar
 from offramp_sim.run import Run
 
 
-class Seat(Protocol):
-    def move_on(self) -> bool:
-        """Carry out the last choice and bring the next task into view. False: there is none."""
+class Env(Protocol):
+    def step(self) -> bool:
+        """Carry out the last choice, and go on to the next decision. False: there is none."""
 
 
-S = TypeVar("S", bound=Seat)
+E = TypeVar("E", bound=Env)
 
 
-class Seats(Generic[S]):
-    """`seat` is called with each run's number and the run."""
+class VectorEnv(Generic[E]):
+    """`make` is called with each run's number and the run."""
 
-    def __init__(self, seat: Callable[[int, Run], S], runs: Iterator[Run], count: int) -> None:
-        self._coming = (seat(number, run) for number, run in enumerate(runs))
-        self.seats = list(islice(self._coming, count))
+    def __init__(self, make: Callable[[int, Run], E], runs: Iterator[Run], count: int) -> None:
+        self._coming = (make(number, run) for number, run in enumerate(runs))
+        self.envs = list(islice(self._coming, count))
 
-    def move_on(self) -> list[S]:
-        """Bring a task into view in every seat. Returns those that ended, and gave their place."""
+    def step_all(self) -> list[E]:
+        """Bring each environment to a decision. Returns those that ended, and were replaced."""
         going, ended = [], []
-        for first in self.seats:
-            seat: S | None = first
-            while seat and not seat.move_on():
-                ended.append(seat)
-                seat = next(self._coming, None)
-            if seat:
-                going.append(seat)
-        self.seats = going
+        for first in self.envs:
+            env: E | None = first
+            while env and not env.step():
+                ended.append(env)
+                env = next(self._coming, None)
+            if env:
+                going.append(env)
+        self.envs = going
         return ended

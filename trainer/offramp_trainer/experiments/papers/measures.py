@@ -7,8 +7,7 @@ import torch
 
 from offramp.fingerprint import code_digest
 from offramp_controller.arrays import Array
-from offramp_sim.engine.figures import Figures
-from offramp_sim.engine.world import World
+from offramp_sim.engine.figures import Figures, Tally
 from offramp_sim.evaluation.comparison import COMPARED
 from offramp_sim.run import Run
 
@@ -23,7 +22,7 @@ def trainer_code() -> str:
 def rosco_row(run: Run, figures: Figures, tasks: Array) -> Row:
     printed = figures.printed
     high = tasks[np.argsort(-tasks["priority"], kind="stable")[: max(len(tasks) // 4, 1)]]
-    high_delays_s = World(run).tally.printed(high)["printed delay"]
+    high_delays_s = Tally(run.scenario).printed(high)["printed delay"]
     return {key: getattr(figures, key) for key in ("tasks", *COMPARED, "violations")} | {
         "fallback_share": figures.fallbacks / figures.tasks,
         "printed_drop_rate": printed.drop_rate,

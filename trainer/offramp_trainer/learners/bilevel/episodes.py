@@ -1,4 +1,4 @@
-"""Plays whole episodes with the scheduler in the loop, and pays each decision afterwards."""
+"""Plays whole episodes with the scheduler in the loop, and rewards each decision afterwards."""
 
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
@@ -6,22 +6,23 @@ from typing import NamedTuple
 import numpy as np
 
 from offramp_controller.arrays import Array
-from offramp_controller.core.kernels.records import LOCAL, OFFLOAD, Belief
+from offramp_controller.core.decision.context import LOCAL, OFFLOAD
+from offramp_controller.core.features.base import FeatureSet
+from offramp_controller.policies.learned import ModelInput
 from offramp_sim.engine.figures import Figures
 from offramp_sim.engine.simulation import Simulation
 from offramp_sim.run import Run
 from offramp_trainer.learners.bilevel.rewards import printed_reward
-from offramp_trainer.learners.vector_env import Seats
+from offramp_trainer.learners.vector_env import VectorEnv
 
 # From states (B, features), terminals (B,) and masks (B, 2) to actions (B,).
 Act = Callable[[Array, Array, Array], Array]
 
 
 class Problem(NamedTuple):
-    """What the agents see, and what they are paid."""
+    """What the agents see, and how they are rewarded."""
 
-    features: tuple[str, ...]
-    observe: Callable[[Belief, Array], None]
+    features: FeatureSet
     rewards: Callable[[Simulation, Array], Array]  # from an ended run and its tasks, for each task
 
 
@@ -37,7 +38,7 @@ class Episode(NamedTuple):
     printed_reward: float  # of the whole episode
 
 
-class _Seat:
+class _Env:
     def __init__(self, number: int, run: Run) -> None:
         self.number = number
         self._tasks: list[Array] = []
@@ -45,7 +46,7 @@ class _Seat:
         self.steps: list[tuple[Array, int, Array, float]] = []
         self.choice = (LOCAL, 1.0)
 
-    def move_on(self) -> bool:
+    def step(self) -> bool:
         return self.simulation.step(*self.choice)
 
     def episode(self, problem: Problem) -> Episode:
@@ -56,28 +57,29 @@ class _Seat:
         return Episode(states, terminals, masks, actions, rewards, figures, printed)
 
 
-class Episodes(Seats[_Seat]):
+class Episodes(VectorEnv[_Env]):
     """Keeps `count` of the `runs` going. `finished` holds each episode, by its number."""
 
     def __init__(self, problem: Problem, runs: Iterator[Run], count: int) -> None:
-        super().__init__(_Seat, runs, count)
+        super().__init__(_Env, runs, count)
         self._problem = problem
+        self._input = ModelInput(problem.features, len(problem.features.names))
         self.finished: dict[int, Episode] = {}
 
     def step(self, act: Act) -> None:
-        """Make one decision in every world."""
-        for seat in self.move_on():
-            if seat.steps:
-                self.finished[seat.number] = seat.episode(self._problem)
-        if not (seats := self.seats):
+        """Make one decision in every run."""
+        for env in self.step_all():
+            if env.steps:
+                self.finished[env.number] = env.episode(self._problem)
+        if not (envs := self.envs):
             return
-        states = np.empty((len(seats), len(self._problem.features)), np.float32)
-        masks = np.empty((len(seats), 2), np.bool_)
-        for row, seat in enumerate(seats):
-            belief = seat.simulation.belief
-            self._problem.observe(belief, states[row])
-            masks[row] = belief.task["local_allowed"][0], belief.task["options"][0]
-        terminals = np.array([seat.simulation.terminal for seat in seats])
+        states = np.empty((len(envs), len(self._input.array)), np.float32)
+        masks = np.empty((len(envs), 2), np.bool_)
+        for row, env in enumerate(envs):
+            context = env.simulation.context
+            states[row] = self._input.read(context)
+            masks[row] = context.local_allowed, bool(context.candidates)
+        terminals = np.array([env.simulation.task.terminal for env in envs])
         for row, action in enumerate(act(states, terminals, masks).tolist()):
-            seats[row].steps.append((states[row], terminals[row], masks[row], action))
-            seats[row].choice = (LOCAL, action) if action > 0 else (OFFLOAD, 1.0)
+            envs[row].steps.append((states[row], terminals[row], masks[row], action))
+            envs[row].choice = (LOCAL, action) if action > 0 else (OFFLOAD, 1.0)

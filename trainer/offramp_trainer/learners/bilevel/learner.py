@@ -12,10 +12,10 @@ from torch import Tensor
 from torch.nn import functional
 
 from offramp_controller.arrays import Array
-from offramp_controller.core.kernels import bilevel_features
-from offramp_controller.core.kernels.records import LEAST_LOCAL_SHARE
+from offramp_controller.core.decision.commit import LEAST_LOCAL_SHARE
+from offramp_controller.core.features.bilevel import TerminalFeatures
 from offramp_sim.engine.figures import Figures
-from offramp_sim.engine.world import terminal_name
+from offramp_sim.engine.hosts import terminal_name
 from offramp_sim.run import Run
 from offramp_trainer.learners.base import Inputs, Learner, Sites, training_runs
 from offramp_trainer.learners.bilevel.episodes import Episode, Episodes, Problem
@@ -47,9 +47,7 @@ class BilevelSettings:
 class Bilevel(Learner):
     kind = "bilevel"
     outputs = ("action",)
-    problem = Problem(
-        bilevel_features.TERMINAL_FEATURES, bilevel_features.terminal_features, own_rewards
-    )
+    problem = Problem(TerminalFeatures(), own_rewards)
     actor_type: type[Actor] = Actor
     critic_type: type[Critic] = Critic
     model: Actor
@@ -59,7 +57,7 @@ class Bilevel(Learner):
     ) -> None:
         self.settings = settings
         self.terminals = tuple(map(terminal_name, range(settings.own_agents)))
-        agents, inputs = 1 + settings.own_agents, len(self.problem.features)
+        agents, inputs = 1 + settings.own_agents, len(self.problem.features.names)
         self.model = self.actor_type(agents, inputs, settings.width).to(device)
         self._critic = self.critic_type(agents, inputs, settings.width).to(device)
         self._online = torch.nn.ModuleList([self.model, self._critic])
@@ -165,7 +163,7 @@ class Bilevel(Learner):
 
     def played(self, runs: Sequence[Run]) -> list[Episode]:
         episodes = Episodes(self.problem, iter(runs), len(runs))
-        while episodes.seats:
+        while episodes.envs:
             episodes.step(self._act)
         return [episodes.finished[number] for number in sorted(episodes.finished)]
 

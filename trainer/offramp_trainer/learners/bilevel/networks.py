@@ -6,7 +6,7 @@ from itertools import pairwise
 import torch
 from torch import Tensor, nn
 
-from offramp_controller.core.kernels.records import LEAST_LOCAL_SHARE
+from offramp_controller.core.decision.commit import LEAST_LOCAL_SHARE
 
 OFFLOAD_ACTION = -1.0
 

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from offramp_controller.arrays import Array
-from offramp_controller.core.kernels.paper_states import DEVICE_FEATURES, device_state
-from offramp_controller.core.kernels.records import LEAST_LOCAL_SHARE
+from offramp_controller.core.decision.commit import LEAST_LOCAL_SHARE
+from offramp_controller.core.features.papers import DeviceState
 from offramp_trainer.learners.bilevel.episodes import Episode, Problem
 from offramp_trainer.learners.bilevel.learner import Bilevel, BilevelSettings
 from offramp_trainer.learners.bilevel.networks import Actor, Critic
@@ -56,7 +56,7 @@ class PlainCritic(Critic):
 
 class BilevelPaper(Bilevel):
     kind = "bilevel-paper"
-    problem = Problem(DEVICE_FEATURES, device_state, global_rewards)
+    problem = Problem(DeviceState(), global_rewards)
     actor_type, critic_type = PlainActor, PlainCritic
 
     def _explore(self, states: Array, terminals: Array, masks: Array) -> Array:

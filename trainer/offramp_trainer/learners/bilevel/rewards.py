@@ -1,14 +1,11 @@
-"""What each decision of an ended episode is paid: Offramp's reward, and the paper's."""
+"""The reward for each decision of an ended episode: Offramp's, and the paper's."""
 
 import numpy as np
 
 from offramp_controller.arrays import Array
-from offramp_controller.core.kernels.records import HELD
 from offramp_sim.engine.figures import Figures
 from offramp_sim.engine.simulation import Simulation
-from offramp_trainer.kernels.harm import harms
-
-_NEIGHBOURS = 24  # the tasks around an offload that are run again without it
+from offramp_trainer.learners.bilevel.externality import externalities
 
 
 def own_rewards(simulation: Simulation, tasks: Array) -> Array:
@@ -17,15 +14,18 @@ def own_rewards(simulation: Simulation, tasks: Array) -> Array:
     That is its task's cost, and for an offload also what the task cost the others on its
     node. What a local task costs its terminal's later tasks is left to the discounted return.
     """
-    world, site = simulation.world, simulation.belief.site[0]
-    costs = world.tally.costs(tasks) - site["load_weight"] * tasks["penalty"]
-    held = np.zeros(_NEIGHBOURS, HELD)
-    for handle, node in enumerate(world.truth.queues[: len(world.specs)].copy()):
-        here = tasks["ran_on"] == handle
-        harm = np.zeros(here.sum())
-        harms(site, node, held, tasks[here], harm)
-        costs[here] += harm
-    rewards: Array = -costs / max(site["delay_weight"] + site["drop_weight"], 1e-9)
+    world, weights = simulation.world, simulation.controller.site.weights
+    costs = world.tally.costs(tasks) - weights.load * tasks["penalty"]
+    ready_s, due_s = (
+        tasks["decided_s"] + tasks["upload_s"],
+        tasks["arrival_s"] + tasks["deadline_s"],
+    )
+    rest = [tasks[field] for field in ("deadline_s", "priority", "share")]
+    jobs = np.column_stack([tasks["real_cycles"], ready_s, due_s, *rest])
+    for node in world.nodes:
+        here = tasks["ran_on"] == node.index
+        costs[here] += externalities(weights, node.queue, jobs[here].tolist())
+    rewards: Array = -costs / max(weights.delay + weights.drop, 1e-9)
     return rewards
 
 
@@ -48,8 +48,10 @@ def global_rewards(simulation: Simulation, tasks: Array) -> Array:
     world, scenario = simulation.world, simulation.run.scenario
     each = _deadline_terms(tasks) - world.tally.printed(tasks)["printed cost"]
     epochs = (tasks["arrival_s"] / scenario.slot_s).astype(np.int64)
-    terminals, alpha = world.truth.queues[len(world.specs) :], scenario.printed.alpha
-    per_cycle = (1 - alpha) * terminals["energy_j_per_cycle"] + alpha / terminals["speed_hz"]
-    unit = scenario.tasks.mean_work_cycles * per_cycle.mean()
+    alpha = scenario.printed.alpha
+    per_cycle = [
+        (1 - alpha) * t.energy_j_per_cycle + alpha / t.queue.speed_hz for t in world.terminals
+    ]
+    unit = scenario.tasks.mean_work_cycles * np.mean(per_cycle)
     rewards: Array = np.bincount(epochs, each)[epochs] / unit
     return rewards

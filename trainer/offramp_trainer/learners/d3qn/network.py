@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from offramp_controller.core.kernels.d3qn_features import NODE_FEATURES
+from offramp_controller.core.features.d3qn import NODE_FEATURES
 
 
 class Network(nn.Module):

@@ -17,10 +17,10 @@ from offramp_trainer.learners.base import (
     training_runs,
     validation_runs,
 )
-from offramp_trainer.learners.rosco.kernels import dqn
+from offramp_trainer.learners.rosco import dqn
+from offramp_trainer.learners.rosco.env import RoscoEnv, first_running, random_states
 from offramp_trainer.learners.rosco.network import Network
 from offramp_trainer.learners.rosco.settings import RoscoSettings
-from offramp_trainer.learners.rosco.world import World, first_running, random_states
 
 _SAMPLED_STATES = 300  # of each site, to standardise the inputs
 _NEAR_TIE = 1e-4  # of the size of the values
@@ -34,7 +34,7 @@ class Played(NamedTuple):
 
 
 class Rosco(Learner):
-    """It has a world for each of `sites`, and these take turns to make a decision.
+    """It has an environment for each of `sites`, and these take turns to make a decision.
 
     So the replay memory always holds every site, however long an episode is.
     """
@@ -67,26 +67,26 @@ class Rosco(Learner):
             training_runs(site, np.random.default_rng([seed, update, 1 + number]))
             for number, site in enumerate(sites)
         ]
-        self._worlds = [first_running(runs) for runs in self._runs]
+        self._envs = [first_running(runs) for runs in self._runs]
 
     def copy_to_targets(self) -> None:
         self._target[:] = self._weights
 
     def _act(self, turn: int, action: int) -> float:
         """Store the transition, and return its whole reward, whatever part is learnt from."""
-        settings, world, width = self.settings, self._worlds[turn], self._width
-        own, load = world.reward(action)
-        state, before_s = world.state.copy(), world.now_s
-        world.act(action)
-        if world.running:
+        settings, env, width = self.settings, self._envs[turn], self._width
+        own, load = env.reward(action)
+        state, before_s = env.state.copy(), env.now_s
+        env.act(action)
+        if env.running:
             per_slot = settings.discount_per == "slot"
-            steps = (world.now_s - before_s) / world.slot_s if per_slot else 1.0
+            steps = (env.now_s - before_s) / env.slot_s if per_slot else 1.0
             row = self._rows[self._counts[0] % settings.memory]
-            row[:width], row[width : 2 * width] = state, world.state
+            row[:width], row[width : 2 * width] = state, env.state
             row[dqn.ACTION :] = action, own + load * settings.load_term, settings.discount**steps
             self._counts[0] += 1
         else:  # an episode's end is no part of the state, so nothing is learnt from it
-            self._worlds[turn] = first_running(self._runs[turn])
+            self._envs[turn] = first_running(self._runs[turn])
         return own + load
 
     def _learn(self, draws: Array) -> float:
@@ -98,10 +98,10 @@ class Rosco(Learner):
         return dqn.learn(self._shape, self._weights, self._target, self._moments, rows, rate, step)
 
     def step(self, progress: float) -> dict[str, float]:
-        settings, turn = self.settings, self._update % len(self._worlds)
+        settings, turn = self.settings, self._update % len(self._envs)
         epsilon = max(1.0 - progress / settings.exploring, settings.last_epsilon)
         draws = self._random.random(1 + self._shape.actions + settings.batch, np.float32)
-        action, _ = dqn.choose(self._shape, self._weights, self._worlds[turn].state, epsilon, draws)
+        action, _ = dqn.choose(self._shape, self._weights, self._envs[turn].state, epsilon, draws)
         scalars = {"reward": self._act(turn, action), "loss": self._learn(draws[-settings.batch :])}
         self._update += 1
         if self._update % settings.target_every == 0:
@@ -109,15 +109,15 @@ class Rosco(Learner):
         return scalars
 
     def played(self, run: Run) -> Played:
-        world, infeasible, reward = World(run), 0, 0.0
+        env, infeasible, reward = RoscoEnv(run), 0, 0.0
         no_draws = np.zeros(1 + self._shape.actions, np.float32)
-        while world.running:
-            action, preferred = dqn.choose(self._shape, self._weights, world.state, 0.0, no_draws)
-            infeasible += not world.mask[preferred]
-            reward += sum(world.reward(action))
-            world.act(action)
-        figures = world.simulation.world.finish()
-        tasks = np.concatenate(world.ended)
+        while env.running:
+            action, preferred = dqn.choose(self._shape, self._weights, env.state, 0.0, no_draws)
+            infeasible += not env.mask[preferred]
+            reward += sum(env.reward(action))
+            env.act(action)
+        figures = env.simulation.world.finish()
+        tasks = np.concatenate(env.ended)
         return Played(figures, tasks, reward / len(tasks), infeasible / len(tasks))
 
     def play(self, runs: Sequence[Run]) -> list[Figures]:

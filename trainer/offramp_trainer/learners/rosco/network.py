@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from offramp_controller.arrays import Array
-from offramp_controller.core.kernels import paper_states
-from offramp_trainer.learners.rosco.kernels.dqn import Shape
+from offramp_controller.core.features import papers
+from offramp_trainer.learners.rosco.dqn import Shape
 from offramp_trainer.learners.rosco.settings import RoscoSettings
 
 
@@ -21,7 +21,7 @@ class Network(nn.Module):
     def __init__(self, settings: RoscoSettings, nodes: int) -> None:
         super().__init__()
         self._settings, self._nodes = settings, nodes
-        inputs = paper_states.rosco_width(nodes)
+        inputs = papers.rosco_width(nodes)
         self._widths = (inputs, settings.width, settings.width, 1 + nodes + settings.dueling)
         layers = [
             (2 * torch.rand((i + 1) * o) - 1) / math.sqrt(i) for i, o in pairwise(self._widths)
@@ -36,9 +36,9 @@ class Network(nn.Module):
 
     def standardise(self, states: Array) -> None:
         """Scale each part of the state, alike for all nodes. Without priority service, hide R8."""
-        starts = [paper_states.start(part, self._nodes) for part in range(paper_states.MASK + 1)]
-        hidden = None if self._settings.priority else starts[paper_states.HIGHER_LOADS]
-        for first, end in pairwise([*range(paper_states.TASK_PART), *starts, states.shape[1]]):
+        starts = [papers.start(part, self._nodes) for part in range(papers.MASK + 1)]
+        hidden = None if self._settings.priority else starts[papers.HIGHER_LOADS]
+        for first, end in pairwise([*range(papers.TASK_PART), *starts, states.shape[1]]):
             part = states[:, first:end].astype(float)
             mean, spread = float(part.mean()), float(part.std())
             scale = 0.0 if first == hidden else 1.0 / (max(spread, 0.1 * abs(mean)) or 1.0)

@@ -1,0 +1,1 @@
+"""The steps of one decision: the mask, the costs, the check of a choice, and the scheduler."""

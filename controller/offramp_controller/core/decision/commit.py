@@ -1,0 +1,106 @@
+"""The last step of a decision: check the policy's choice against the mask, and book it."""
+
+import math
+from typing import Final
+
+from offramp_controller.core.decision.context import LOCAL, OFFLOAD, REJECT, Candidate, Context
+from offramp_controller.core.decision.result import Assignment
+from offramp_controller.core.enums import Placement
+from offramp_controller.core.nodes.node import Node
+from offramp_controller.core.queues.queue import Queue
+from offramp_controller.core.queues.run import run
+from offramp_controller.core.tasks.totals import add_to
+
+LEAST_LOCAL_SHARE: Final = 0.01
+_MOST_FALLBACKS: Final = 3
+_AT_RISK: Final = 0.9  # of the time left
+
+
+def _candidate(context: Context, place: int) -> Candidate | None:
+    for candidate in context.candidates:
+        if candidate.node.handle == place:
+            return candidate
+    return None
+
+
+def checked(context: Context, place: int, share: float) -> tuple[int, float]:
+    """The choice if the mask allows it, or else the place with the lowest cost."""
+    if not context.candidates and not context.local_allowed:
+        return REJECT, 1.0
+    if place == OFFLOAD:
+        return OFFLOAD if context.candidates else LOCAL, 1.0
+    if place == LOCAL and context.local_allowed and 0.0 < share <= 1.0:
+        return LOCAL, max(share, LEAST_LOCAL_SHARE) if context.terminal.has_queue else 1.0
+    if _candidate(context, place) is None:
+        context.assignment.overruled = True
+        for candidate in context.candidates:
+            candidate.score = -candidate.cost
+        context.local_score = -context.local_cost
+        place = context.best_scored()
+    return place, 1.0
+
+
+def soonest_others(context: Context, place: int) -> tuple[Node | None, ...]:
+    """The allowed places but for `place`, soonest first, with one more than a reply lists."""
+    candidates = context.candidates
+    others: list[Node | None] = []
+    last_s, last = -math.inf, -1
+    while len(others) <= _MOST_FALLBACKS:
+        best_s, best = math.inf, -1
+        for index in range(len(candidates) + int(context.local_allowed)):
+            if index < len(candidates):
+                other, delay_s = candidates[index].node.handle, candidates[index].delay_s
+            else:
+                other, delay_s = LOCAL, context.local_delay_s(1.0)
+            unlisted = delay_s > last_s or (delay_s == last_s and index > last)
+            if other != place and unlisted and delay_s < best_s:
+                best_s, best = delay_s, index
+        if best < 0:
+            break
+        others.append(candidates[best].node if best < len(candidates) else None)
+        last_s, last = best_s, best
+    return tuple(others)
+
+
+def _last_end_s(queue: Queue) -> float:
+    """When the job booked last would end, if its deadline did not stop it."""
+    ahead = queue.copy()
+    ahead.jobs[-1].cancel_s = math.inf
+    run(ahead, math.inf)
+    return ahead.jobs[-1].end_s
+
+
+def book(context: Context, place: int, share: float) -> None:
+    """Carry out a checked choice other than OFFLOAD."""
+    if (candidate := _candidate(context, place)) is not None:
+        node = candidate.node
+        context.task.book(node, context.job(candidate, context.arrival_s))
+        node.last_chosen = context.site.decisions
+        delay_s = 0.0 if context.request.brief else _last_end_s(node.queue) - context.arrival_s
+        context.assignment.place(node, 1.0, delay_s)
+    elif place == LOCAL:
+        context.assignment.place(None, share, context.local_delay_s(share))
+    else:
+        context.assignment.placement = Placement.REJECT
+
+
+def _listed_fallbacks(assignment: Assignment) -> tuple[Node | None, ...]:
+    """Without the scheduler's choice, which may be among them, and no more than a reply lists."""
+    chosen = assignment.node.name if assignment.node else ""
+    others = [other for other in assignment.fallbacks if (other.name if other else "") != chosen]
+    if len(others) > _MOST_FALLBACKS:
+        # A local fallback always works, so it is the one to keep.
+        others.pop(-2 if others[-1] is None else -1)
+    return tuple(others)
+
+
+def conclude(context: Context, now_s: float) -> None:
+    """Complete the assignment of a task that has its place, and count it."""
+    site, task, assignment = context.site, context.task, context.assignment
+    if assignment.fallbacks:
+        assignment.fallbacks = _listed_fallbacks(assignment)
+    if assignment.placement is not Placement.REJECT:
+        assignment.at_risk = assignment.predicted_delay_s > _AT_RISK * (task.due_s - now_s)
+    add_to(site.totals.decisions, assignment.placement, 1)
+    site.totals.overruled += int(assignment.overruled)
+    site.tasks.decided(task, assignment.placement, now_s)

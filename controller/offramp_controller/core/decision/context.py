@@ -1,0 +1,131 @@
+"""All that one decision is made from: the task, its terminal, and the nodes that could take it."""
+
+from typing import Final, final
+
+from mypy_extensions import mypyc_attr
+
+from offramp_controller.core.decision.result import Assignment
+from offramp_controller.core.events import TaskRequest
+from offramp_controller.core.nodes.node import Node
+from offramp_controller.core.nodes.service import Service
+from offramp_controller.core.queues.queue import Job
+from offramp_controller.core.queues.scan import LEAST_FREE_SHARE
+from offramp_controller.core.site import SiteState
+from offramp_controller.core.tasks.task import Task
+
+# A place is a node's handle, or one of these.
+LOCAL: Final = -1
+OFFLOAD: Final = -2  # the scheduler picks the node
+REJECT: Final = -3
+
+
+@final
+@mypyc_attr(acyclic=True)
+class Candidate:
+    """A node as one task sees it. `work_cycles` is the task's work at that node's speed."""
+
+    def __init__(self, node: Node, work_cycles: float, upload_s: float) -> None:
+        queue = node.queue
+        self.node = node
+        self.work_cycles = work_cycles
+        self.upload_s = upload_s
+        self.has_room = queue.has_room(work_cycles)
+        self.run_s = work_cycles / queue.speed_hz
+        self.backlog_s = queue.backlog_s
+        self.load = queue.load_ratio  # before the task is booked
+        self.added_load = work_cycles / queue.full_cycles
+        self.energy_ratio = 0.0  # to the energy of running locally
+        self.delay_s = 0.0  # by the paper's formula (R12)
+        self.cost = 0.0  # likewise, with the delay not capped at the deadline
+        self.score = 0.0  # the policy's; higher is better
+
+
+@final
+@mypyc_attr(acyclic=True, free_list_len=1)
+class Context:
+    def __init__(
+        self,
+        site: SiteState,
+        request: TaskRequest,
+        service: Service,
+        task: Task,
+        assignment: Assignment,
+        now_s: float,
+    ) -> None:
+        terminal, declared = request.terminal, request.work_cycles
+        self.site = site
+        self.request = request
+        self.service = service
+        self.terminal = terminal
+        self.task = task
+        self.assignment = assignment
+        self.arrival_s = now_s
+        self.deadline_s = request.deadline_s
+        self.priority = assignment.priority
+        # These are estimated where they were not declared.
+        self.work_cycles = declared or site.run_times.work_cycles(
+            request.service, request.size_bytes, request.deadline_s
+        )
+        self.terminal_hz = terminal.speed_hz or site.run_times.terminal_hz(
+            request.service, request.key.terminal, declared > 0.0
+        )
+        queue_s = terminal.queue_s
+        self.queue_cycles = terminal.queue_cycles if queue_s is None else queue_s * self.terminal_hz
+        self.local_allowed = request.can_run_locally and terminal.battery_level > 0.0
+        # The mask sets the rest.
+        self.links = request.links
+        self.capable: list[Candidate] = []  # the nodes that would take the task if they had room
+        self.candidates = self.capable  # those that have room: the eligible nodes
+        self.mean_load = 0.0  # of the candidates
+        self.local_cost = 0.0
+        self.local_score = 0.0
+
+    def starts_at_once(self) -> bool:
+        """Whether the terminal has a queue, and would start the task now."""
+        terminal = self.terminal
+        enough_free = terminal.has_queue and terminal.free_share >= LEAST_FREE_SHARE
+        return enough_free and not terminal.waiting_tasks
+
+    def local_delay_s(self, share: float) -> float:
+        """The time to run on the terminal with `share` of its free CPU (R10; B2, divided)."""
+        run_s = self.work_cycles / self.terminal_hz
+        if not self.terminal.has_queue:
+            return run_s
+        if self.starts_at_once():
+            return run_s / (share * self.terminal.free_share)
+        return self.queue_cycles / self.terminal_hz + run_s / share
+
+    def job(self, candidate: Candidate, sent_s: float, share: float = 1.0) -> Job:
+        """The task as it would stand in a candidate's queue."""
+        ready_s, due_s = sent_s + candidate.upload_s, self.arrival_s + self.deadline_s
+        return Job(candidate.work_cycles, ready_s, due_s, self.deadline_s, self.priority, share)
+
+    def best_scored(self) -> int:
+        """The candidate with the highest score, or LOCAL if that is allowed and no worse."""
+        best, best_score = LOCAL, self.local_score
+        for candidate in self.candidates:
+            if candidate.score > best_score or (best == LOCAL and not self.local_allowed):
+                best, best_score = candidate.node.handle, candidate.score
+        return best
+
+    def least_backlog(self) -> Candidate:
+        """The candidate that the scheduler would take now."""
+        best = self.candidates[0]
+        for candidate in self.candidates:
+            if candidate.backlog_s < best.backlog_s:
+                best = candidate
+        return best
+
+    def remote_delay_s(self) -> float:
+        """The expected time of an offload: half a window, upload, least backlog and work."""
+        best = self.least_backlog()
+        return self.site.window_s / 2.0 + best.upload_s + best.backlog_s + best.run_s
+
+
+@mypyc_attr(allow_interpreted_subclasses=True)
+class Chooser:
+    """A policy, as the core calls it."""
+
+    def choose(self, context: Context) -> tuple[int, float]:
+        """A place, and for LOCAL the part of the terminal's free CPU. There is a candidate."""
+        raise NotImplementedError

@@ -1,0 +1,170 @@
+"""What terminals and nodes tell the controller. The protocol's comments describe each field.
+
+Work and speeds are 0 where they were not declared.
+"""
+
+import math
+from typing import Final, final
+
+from librt.vecs import vec
+from mypy_extensions import i64, mypyc_attr, u64
+
+from offramp_controller.core.enums import Discipline, Outcome, Placement
+from offramp_controller.core.rng import mix
+
+DEFAULT_RATE: Final = -1.0  # for a link whose rate the terminal does not know
+
+
+def _text_hash(text: str) -> u64:
+    return u64(i64(hash(text)) & 0x7FFFFFFFFFFFFFFF)
+
+
+@final
+@mypyc_attr(acyclic=True)
+class TaskKey:
+    def __init__(self, terminal: str, incarnation: int, task_id: str) -> None:
+        self.terminal = terminal
+        self.incarnation = incarnation
+        self.task_id = task_id
+        self._hash = int(mix(_text_hash(terminal), _text_hash(task_id) ^ u64(incarnation)) >> 3)
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    def __eq__(self, other: object) -> bool:
+        return (
+            isinstance(other, TaskKey)
+            and self.task_id == other.task_id
+            and self.terminal == other.terminal
+            and self.incarnation == other.incarnation
+        )
+
+
+@final
+@mypyc_attr(acyclic=True, free_list_len=1)
+class TerminalState:
+    def __init__(self) -> None:
+        self.speed_hz = 0.0
+        self.has_queue = False  # without one, each task starts at once at full speed
+        self.free_share = 1.0
+        self.queue_cycles = 0.0
+        self.queue_s: float | None = None  # replaces `queue_cycles`
+        self.waiting_tasks = 0
+        self.battery_level = 1.0
+        self.channel_gain = 1.0
+        self.energy_j_per_cycle = 0.0
+        self.transmit_power_w = 0.0
+
+
+@final
+@mypyc_attr(acyclic=True, free_list_len=1)
+class Links:
+    """The nodes that a terminal reaches, and the rate to each in bits a second."""
+
+    def __init__(self, nodes: list[str], rates: vec[float]) -> None:
+        self.nodes = nodes
+        self.rates = rates
+
+    def by_node(self) -> dict[str, float]:
+        return {node: self.rates[index] for index, node in enumerate(self.nodes)}
+
+
+@final
+@mypyc_attr(acyclic=True, free_list_len=1)
+class TaskRequest:
+    def __init__(
+        self,
+        key: TaskKey,
+        service: str,
+        size_bytes: float,
+        deadline_s: float,
+        terminal: TerminalState,
+        links: Links,
+    ) -> None:
+        self.key = key
+        self.service = service
+        self.size_bytes = size_bytes
+        self.deadline_s = deadline_s
+        self.terminal = terminal
+        self.links = links
+        self.reaches_all = False  # the other nodes too, at the default rate
+        self.work_cycles = 0.0
+        self.priority: float | None = None
+        self.can_run_locally = True
+        self.explain = False
+        self.will_not_report = False
+        self.brief = False  # its terminal would use neither a predicted delay nor fallbacks
+
+
+@final
+@mypyc_attr(acyclic=True)
+class Report:
+    """A terminal's account of one task. `given_up` lists the nodes that it tried and left."""
+
+    def __init__(self, sequence: int, key: TaskKey, service: str, outcome: Outcome) -> None:
+        self.sequence = sequence
+        self.key = key
+        self.service = service
+        self.outcome = outcome
+        self.placement = Placement.UNSPECIFIED
+        self.node = ""
+        self.delay_s = 0.0
+        self.energy_j = 0.0
+        self.run_s: float | None = None
+        self.size_bytes: float | None = None
+        self.given_up: tuple[tuple[str, Outcome], ...] = ()
+
+
+@final
+class Reports:
+    def __init__(self, sender: str, incarnation: int, reports: list[Report]) -> None:
+        self.sender = sender
+        self.incarnation = incarnation
+        self.reports = reports
+
+
+@final
+class NodeSpec:
+    """`speeds_hz` lists the node's services, each with its own speed or else the node's."""
+
+    def __init__(self, name: str, speed_hz: float, speeds_hz: dict[str, float]) -> None:
+        self.name = name
+        self.speed_hz = speed_hz
+        self.speeds_hz = speeds_hz
+        self.address = ""
+        self.cores = 1
+        self.queue_limit_cycles = math.inf
+        self.queue_limit_tasks = 2**32
+        self.full_load_cycles = 0.0
+        self.discipline = Discipline.FIFO
+        self.cancels_running = True
+        self.energy_j_per_cycle = 0.0
+        self.draining = False
+        self.message = b""  # as it was sent; the core does not read it
+
+
+@final
+@mypyc_attr(acyclic=True)
+class Attempt:
+    """A task on a node, as that node reports it."""
+
+    def __init__(self, key: TaskKey, service: str, work_cycles: float, served_s: float) -> None:
+        self.key = key
+        self.service = service
+        self.work_cycles = work_cycles
+        self.served_s = served_s
+        self.size_bytes: float | None = None
+        self.outcome = Outcome.UNSPECIFIED  # while the node holds it, when these apply:
+        self.priority = 0.0
+        self.cpu_share = 1.0
+        self.left_s = 0.0  # until its deadline
+
+
+@final
+class Heartbeat:
+    def __init__(self, spec: NodeSpec, incarnation: int, sequence: int) -> None:
+        self.spec = spec
+        self.incarnation = incarnation
+        self.sequence = sequence
+        self.held: list[Attempt] = []
+        self.ended: list[Attempt] = []

@@ -1,0 +1,35 @@
+"""Each node's load at one moment. Looking works on copies, so it changes no later decision."""
+
+import math
+from typing import final
+
+from offramp_controller.core.enums import MaskReason
+from offramp_controller.core.nodes.node import Node
+from offramp_controller.core.queues.run import advance
+
+
+@final
+class NodeLoad:
+    def __init__(self, node: Node, now_s: float) -> None:
+        queue = node.queue.copy()
+        advance(queue, now_s)
+        self.spec = node.spec
+        self.configured = node.incarnation == 0
+        self.masked = node.health(now_s)
+        self.load_ratio = queue.load_ratio
+        self.tasks = len(queue.jobs)
+
+
+def coefficient_of_variation(values: list[float]) -> float:
+    """The standard deviation over the mean; 0 when all are 0."""
+    total = squares = 0.0
+    for value in values:
+        total, squares = total + value, squares + value * value
+    if total * total == 0.0:
+        return 0.0
+    return math.sqrt(max(len(values) * squares / (total * total) - 1.0, 0.0))
+
+
+def load_cv(loads: list[NodeLoad]) -> float:
+    live = [load.load_ratio for load in loads if load.masked is not MaskReason.SILENT]
+    return coefficient_of_variation(live)

@@ -1,0 +1,52 @@
+"""One incarnation of a node: what it declared, its health, and its believed queue."""
+
+import math
+from typing import Final, final
+
+from offramp_controller.core.enums import MaskReason
+from offramp_controller.core.estimation.demand import NodeDemand
+from offramp_controller.core.events import NodeSpec
+from offramp_controller.core.queues.queue import Queue
+
+MISSED_HEARTBEATS: Final = 3  # before a node is silent
+
+
+@final
+class Node:
+    """A configured node has the incarnation 0, and sends no heartbeats."""
+
+    def __init__(self, handle: int, spec: NodeSpec, incarnation: int, now_s: float) -> None:
+        self.handle = handle  # a small number by which policies name it
+        self.name = spec.name
+        self.spec = spec
+        self.incarnation = incarnation
+        self.instance = 0  # the number that its process registered with
+        self.current = True  # false once it has left or restarted
+        self.queue = Queue(1.0, spec.discipline, now_s)
+        self.demand = NodeDemand()
+        self.last_chosen = 0  # the number of that decision
+        self.sequence = 0  # of its last heartbeat
+        self.heartbeats = 0
+        self.interval_s = 0.0  # between them
+        self.silent_after_s = math.inf
+        self.drained = False  # by an operator
+        self.probe_fails = False
+        self.failures = 0  # in a row
+        self.times_set_aside = 0
+        self.set_aside_until_s = 0.0
+
+    def declared_hz(self, service: str) -> float:
+        return self.spec.speeds_hz.get(service) or 0.0
+
+    def heard_from(self, now_s: float) -> None:
+        self.silent_after_s = now_s + (MISSED_HEARTBEATS + 0.5) * self.interval_s
+
+    def health(self, now_s: float) -> MaskReason:
+        """Why it takes no task at all, or ELIGIBLE."""
+        if now_s > self.silent_after_s:
+            return MaskReason.SILENT
+        if self.drained or self.spec.draining:
+            return MaskReason.DRAINING
+        if self.probe_fails or now_s < self.set_aside_until_s:
+            return MaskReason.UNHEALTHY
+        return MaskReason.ELIGIBLE

@@ -1,0 +1,44 @@
+"""Runs a queue forward, by whichever method is quickest for it. They agree but for rounding."""
+
+import math
+from typing import Final
+
+from offramp_controller.core.enums import Discipline
+from offramp_controller.core.queues import scan
+from offramp_controller.core.queues.event_driven import OrderedRun, SharedRun
+from offramp_controller.core.queues.queue import Queue
+
+_LONGEST_SCANNED: Final = 24  # jobs
+
+
+def run(queue: Queue, until_s: float) -> bool:
+    """`until_s` may be infinite. Ended jobs stay in the queue. False: no job can have ended."""
+    if queue.clock_s <= until_s < queue.steady_until_s:
+        if (job := queue.serving) is not None:
+            cycles = min((until_s - queue.clock_s) * queue.speed_hz, job.left_cycles)
+            job.serve(cycles)
+            queue.backlog_cycles -= cycles
+            queue.busy_s += until_s - queue.clock_s
+        queue.clock_s = until_s
+        return False
+    queue.steady_until_s = -math.inf
+    short, shares = len(queue.jobs) <= _LONGEST_SCANNED, queue.discipline is Discipline.SHARES
+    if len(queue.jobs) == 0:
+        queue.steady_until_s, queue.serving = math.inf, None
+    elif queue.discipline is Discipline.SLICES or (short and (shares or queue.cores > 1.0)):
+        scan.run_any(queue, until_s)
+    elif short:
+        scan.run_one_core(queue, until_s)
+    elif shares:
+        SharedRun(queue).run(until_s)
+    else:
+        OrderedRun(queue).run(until_s)
+    if until_s < math.inf:
+        queue.clock_s = max(queue.clock_s, until_s)
+    return True
+
+
+def advance(queue: Queue, now_s: float) -> None:
+    """Bring a queue up to now, and remove the jobs that have ended."""
+    if now_s > queue.clock_s and run(queue, now_s):
+        queue.remove_ended()

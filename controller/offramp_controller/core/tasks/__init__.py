@@ -1,0 +1,1 @@
+"""The tasks that the controller remembers, and the counts of their outcomes."""

@@ -1,0 +1,197 @@
+"""A task's life in the controller. Only this module changes a task's state or its booking.
+
+    OBSERVED --asked--> DECIDING --> PLACED or REJECTED --outcome, or none in time--> ENDED
+
+An outcome ends a task in any state, and nothing follows ENDED. The rules that it keeps:
+
+- A task is counted once, as it ends. The first outcome stands, whoever reports it.
+- A task that was asked about here and has no outcome a grace period after its deadline is
+  counted as unreported, or as refused if it was rejected.
+- A task is forgotten a grace period after its end or its deadline, whichever is first, unless
+  a node still lists it.
+- A task is booked on at most one node.
+"""
+
+import math
+from collections import deque
+from enum import Enum
+from typing import Final, cast, final
+
+from librt.vecs import append, vec
+from mypy_extensions import mypyc_attr
+
+from offramp_controller.core.decision.result import Assignment
+from offramp_controller.core.enums import Outcome, Placement
+from offramp_controller.core.events import TaskKey, TaskRequest
+from offramp_controller.core.heap import Heap, Item
+from offramp_controller.core.nodes.node import Node
+from offramp_controller.core.queues.queue import Job
+from offramp_controller.core.queues.run import advance
+from offramp_controller.core.tasks.totals import Totals
+
+_ENDED_ATTEMPTS: Final = 16  # remembered for one task
+_EXPIRED_KEYS: Final = 65_536  # remembered, so that a very late report is not counted as well
+
+
+class TaskState(Enum):
+    OBSERVED = 0  # a node or a terminal has mentioned it, but nobody has asked about it here
+    DECIDING = 1  # its place is being chosen, or it waits in a scheduling window
+    PLACED = 2
+    REJECTED = 3
+    ENDED = 4
+
+
+@final
+@mypyc_attr(acyclic=True)
+class Task(Item):
+    """`label` is the service under which it is counted. As an Item, it ranks by its expiry."""
+
+    def __init__(self, key: TaskKey, label: str, now_s: float) -> None:
+        super().__init__(0)
+        self.key = key
+        self.label = label
+        self.state = TaskState.OBSERVED
+        self.deadline_s = 0.0  # until it is known
+        self.due_s = now_s
+        # From its request, if `assignment` is set:
+        self.assignment: Assignment | None = None
+        self.service = ""
+        self.size_bytes = 0.0
+        self.declared_cycles = 0.0
+        self.terminal_hz = 0.0  # as declared
+        self.will_not_report = False
+        # Its attempts:
+        self.node: Node | None = None  # where it is booked
+        self.job: Job | None = None  # in that node's queue, unless it is believed to have ended
+        self.listed_s = -math.inf  # when a heartbeat last listed it
+        self.had_free_core = False  # when it was booked
+        self.left: vec[Node] = vec[Node]()  # the nodes on which its attempts have ended
+        self.timed_on: Node | None = None  # the last node whose run time for it was learned from
+
+    def book(self, node: Node, job: Job) -> None:
+        self.node, self.job = node, job
+        node.queue.add(job)
+        self.had_free_core = float(len(node.queue.jobs)) <= node.queue.cores
+
+    def unbook(self) -> None:
+        """The job stays in its queue, marked as ended, until `Queue.edited`."""
+        if self.job is not None:
+            self.job.ended = True
+        self.node = self.job = None
+
+    def release(self, now_s: float) -> None:
+        """Free its booking, if it has one, between heartbeats."""
+        if (node := self.node) is not None:
+            advance(node.queue, now_s)
+            self.unbook()
+            node.queue.edited()
+
+    def listed(self, now_s: float, left_s: float, served_s: float) -> None:
+        """A node holds it. For a task that was only observed, that shows its deadline."""
+        self.listed_s = now_s
+        if not self.deadline_s:
+            self.deadline_s = max(max(left_s + served_s, abs(left_s)), 1e-6)
+            self.due_s = now_s + max(left_s, 0.0)
+
+    def has_left(self, node: Node) -> bool:
+        return node in self.left
+
+    def left_node(self, name: str) -> Node | None:
+        for node in self.left:
+            if node.name == name:
+                return node
+        return None
+
+    def leave(self, node: Node) -> bool:
+        """Record that its attempt on a node has ended. False: that was known."""
+        if self.has_left(node):
+            return False
+        self.left = append(self.left[1:] if len(self.left) > _ENDED_ATTEMPTS else self.left, node)
+        return True
+
+
+@final
+class TaskTable:
+    def __init__(self, totals: Totals, grace_s: float) -> None:
+        self.by_key: dict[TaskKey, Task] = {}
+        self._totals = totals
+        self._grace_s = grace_s
+        self._expiries = Heap()
+        # Hashes of keys, which take far less memory; and the same, oldest first.
+        self._expired: set[int] = set()
+        self._expired_order: deque[int] = deque()
+
+    def _add(self, key: TaskKey, label: str, now_s: float, deadline_s: float) -> Task:
+        task = self.by_key[key] = Task(key, label, now_s)
+        self._expiries.put(task, now_s + deadline_s + self._grace_s)
+        return task
+
+    def observe(self, key: TaskKey, label: str, now_s: float) -> Task:
+        """Add a task that a report or a heartbeat mentions, and that is not remembered."""
+        task = self._add(key, label, now_s, 0.0)
+        if hash(key) in self._expired:
+            task.state = TaskState.ENDED
+        return task
+
+    def ask(self, request: TaskRequest, assignment: Assignment, label: str, now_s: float) -> Task:
+        """Take in the first request for a task."""
+        key = request.key
+        task = self.by_key.get(key) or self._add(key, label, now_s, request.deadline_s)
+        task.assignment, task.will_not_report = assignment, request.will_not_report
+        task.service, task.size_bytes = request.service, request.size_bytes
+        task.declared_cycles, task.terminal_hz = request.work_cycles, request.terminal.speed_hz
+        task.deadline_s, task.due_s = request.deadline_s, now_s + request.deadline_s
+        if task.state is TaskState.OBSERVED:
+            task.state = TaskState.DECIDING
+            self._totals.open_tasks += 1
+        return task
+
+    def decided(self, task: Task, placement: Placement, now_s: float) -> None:
+        if task.state is TaskState.DECIDING:
+            task.state = TaskState.REJECTED if placement is Placement.REJECT else TaskState.PLACED
+            if task.state is TaskState.REJECTED and task.will_not_report:
+                self.end(task, Outcome.REFUSED, now_s)
+
+    def end(self, task: Task, outcome: Outcome, now_s: float) -> bool:
+        """Count a task's outcome. False: it had one."""
+        if task.state is TaskState.ENDED:
+            return False
+        if task.state is not TaskState.OBSERVED:
+            self._totals.open_tasks -= 1
+        task.state = TaskState.ENDED
+        self._totals.count(task.label, outcome, 1)
+        self.expire_soon(task, now_s)
+        return True
+
+    def expire_soon(self, task: Task, now_s: float) -> None:
+        """Look at it again in a grace period, however far off its deadline is."""
+        if now_s + self._grace_s < task.rank:
+            self._expiries.put(task, now_s + self._grace_s)
+
+    def expire(self, now_s: float) -> None:
+        expiries = self._expiries.items
+        while expiries and expiries[0].rank < now_s:
+            task = cast(Task, expiries[0])
+            keep_until_s = self._keep_until_s(task, now_s)
+            if keep_until_s >= now_s:
+                self._expiries.put(task, keep_until_s)
+            else:
+                self._expiries.remove(task)
+                del self.by_key[task.key]
+
+    def _keep_until_s(self, task: Task, now_s: float) -> float:
+        observed = task.state is TaskState.OBSERVED
+        if task.state is not TaskState.ENDED and not (observed and task.node is None):
+            if task.due_s + self._grace_s >= now_s:
+                return task.due_s + self._grace_s
+            if not observed:
+                self._give_up_on(task, now_s)
+        return -math.inf if task.node is None else task.listed_s + self._grace_s
+
+    def _give_up_on(self, task: Task, now_s: float) -> None:
+        rejected = task.state is TaskState.REJECTED
+        self.end(task, Outcome.REFUSED if rejected else Outcome.UNSPECIFIED, now_s)
+        self._expired.add(hashed := hash(task.key))
+        self._expired_order.append(hashed)
+        if len(self._expired_order) > _EXPIRED_KEYS:
+            self._expired.discard(self._expired_order.popleft())

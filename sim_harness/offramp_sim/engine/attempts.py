@@ -1,0 +1,201 @@
+"""Carries out decisions on the real nodes and terminals, and checks them without the mask.
+
+As the Python terminal does, a task that a node refuses or loses goes on to each of its
+fallbacks in turn, for as long as its deadline lasts.
+"""
+
+import heapq
+import math
+from typing import Final, final
+
+from librt.vecs import append
+
+from offramp_controller.core.decision.context import LOCAL, REJECT
+from offramp_controller.core.enums import Discipline, Outcome
+from offramp_controller.core.events import Attempt
+from offramp_controller.core.nodes.node import MISSED_HEARTBEATS
+from offramp_controller.core.queues.queue import Job, Queue
+from offramp_controller.core.queues.run import run
+from offramp_sim.engine.hosts import SimNode, SimTerminal, declared_backlog_cycles
+from offramp_sim.engine.task import SimTask
+from offramp_sim.scenario.model import Scenario
+
+_ROUNDING: Final = 1e-9
+
+
+@final
+class Attempts:
+    def __init__(
+        self, scenario: Scenario, nodes: list[SimNode], terminals: list[SimTerminal]
+    ) -> None:
+        self.nodes = nodes
+        self.terminals = terminals
+        self.services = [service.name for service in scenario.services]
+        self.work_declared = scenario.tasks.work_declared
+        self.tasks: list[
+            SimTask
+        ] = []  # have arrived, and are not yet retired; with consecutive handles
+        self.first_handle = 0
+        # Whether the controller can know every queue, so that any refusal is its fault.
+        self.exact = scenario.is_exact
+        self.report_interval_s = scenario.report_interval_s
+        self.next_retry_s = math.inf
+        self._lag_s = scenario.control.decision_lag_s
+        self._retries: list[tuple[float, int]] = []  # a heap of times and handles
+
+    def task(self, handle: int) -> SimTask:
+        return self.tasks[handle - self.first_handle]
+
+    def attempt(self, task: SimTask, served_s: float) -> Attempt:
+        """The task as its node would report it."""
+        assert task.key is not None
+        work_cycles = task.work_cycles if self.work_declared else 0.0
+        attempt = Attempt(task.key, self.services[task.service], work_cycles, served_s)
+        attempt.size_bytes = None if self.work_declared else task.size_bytes
+        return attempt
+
+    def dispatch(self, task: SimTask, place: int, share: float, now_s: float) -> None:
+        """Act on a decision. The task's `fallbacks` are set."""
+        while self.next_retry_s <= now_s:
+            self.retry()
+        task.node, task.share, task.decided_s = place, share, now_s
+        live = 0.0
+        for node in self.nodes:
+            self.advance(node.queue, now_s)
+            live += 1.0 if node.up else 0.0
+        if place >= 0:
+            self._first_offload(task, self.nodes[place])
+        elif place == LOCAL:
+            task.violation = not task.local_allowed
+            task.run_s = task.work_cycles / self.terminals[task.terminal].queue.speed_hz
+            self._run_locally(task, share, now_s, now_s + self._lag_s)
+        else:
+            task.violation = task.local_allowed
+            task.ran_on, task.outcome, task.end_s = REJECT, Outcome.REFUSED, now_s + self._lag_s
+        for node in self.nodes:
+            if node.up:
+                load = node.queue.load_ratio
+                task.penalty += load * load / live  # R20
+
+    def _first_offload(self, task: SimTask, node: SimNode) -> None:
+        task.run_s = task.work_cycles / node.queue.speed_hz
+        task.printed_wait_s = node.queue.wait_s(task.priority, task.due_s)
+        task.upload_s = self._offload(task, node, task.decided_s + self._lag_s)
+        noticed_s = node.down_since_s + (MISSED_HEARTBEATS + 2) * self.report_interval_s
+        if task.given_up:
+            lacks_service = self.services[task.service] not in node.spec.speeds_hz
+            task.violation = lacks_service or (
+                self.exact if node.up else task.decided_s > noticed_s
+            )
+
+    def _takes(self, node: SimNode, task: SimTask) -> bool:
+        queue = node.queue
+        after_cycles = declared_backlog_cycles(queue) + task.work_cycles
+        return (
+            self.services[task.service] in node.spec.speeds_hz
+            and len(queue.jobs) < queue.limit_jobs
+            and after_cycles <= queue.limit_cycles * (1.0 + _ROUNDING)
+        )
+
+    def _offload(self, task: SimTask, node: SimNode, start_s: float) -> float:
+        """Returns the time that the upload takes."""
+        upload_s = 8.0 * task.size_bytes / task.uplinks[node.index]
+        if not node.up:
+            self._give_up(task, node, Outcome.FAILED, start_s)
+            return upload_s
+        sender = self.terminals[task.terminal]
+        task.device_j += sender.transmit_power_w * upload_s  # R13
+        sender.battery_j -= sender.transmit_power_w * upload_s
+        if self._takes(node, task):
+            task.ran_on = node.index
+            task.used_share = task.share if node.queue.discipline is Discipline.SHARES else 1.0
+            self._enqueue(task, node.queue, task.share, start_s + upload_s)
+        else:
+            task.refusals += 1
+            node.refused.append(attempt := self.attempt(task, 0.0))
+            attempt.outcome = Outcome.REFUSED
+            self._give_up(task, node, Outcome.REFUSED, start_s + upload_s)
+        return upload_s
+
+    def _run_locally(self, task: SimTask, share: float, now_s: float, start_s: float) -> None:
+        terminal = self.terminals[task.terminal]
+        task.ran_on, task.used_share = LOCAL, 1.0
+        if terminal.has_queue:
+            self.advance(terminal.queue, now_s)
+            self._enqueue(task, terminal.queue, share, start_s)
+        else:
+            end_s = start_s + task.real_cycles / terminal.queue.speed_hz
+            task.served_s = max(min(end_s, task.due_s) - start_s, 0.0)
+            self._end(task, min(end_s, task.due_s), end_s <= task.due_s)
+
+    def _enqueue(self, task: SimTask, queue: Queue, share: float, ready_s: float) -> None:
+        job = Job(task.real_cycles, ready_s, task.due_s, task.deadline_s, task.priority, share)
+        job.work_cycles, job.tag, task.job = task.work_cycles, task.handle, job
+        queue.add(job)
+
+    def _give_up(self, task: SimTask, node: SimNode, outcome: Outcome, at_s: float) -> None:
+        if task.local_allowed and LOCAL not in task.fallbacks:
+            task.fallbacks = append(task.fallbacks, LOCAL)
+        task.ran_on, task.given_up = REJECT, (*task.given_up, (node.name, outcome))
+        heapq.heappush(self._retries, (min(at_s, task.due_s), task.handle))
+        self.next_retry_s = self._retries[0][0]
+
+    def retry(self) -> None:
+        """Take the task that gives up a node at `next_retry_s` to its next place."""
+        now_s, handle = heapq.heappop(self._retries)
+        self.next_retry_s = self._retries[0][0] if self._retries else math.inf
+        task = self.task(handle)
+        if now_s >= task.due_s:
+            task.outcome, task.end_s = Outcome.MISSED, now_s
+        elif len(task.fallbacks) == 0:
+            failed = any(outcome is Outcome.FAILED for _, outcome in task.given_up)
+            task.outcome, task.end_s = Outcome.FAILED if failed else Outcome.REFUSED, now_s
+        else:
+            place, task.fallbacks = task.fallbacks[0], task.fallbacks[1:]
+            if place == LOCAL:
+                self._run_locally(task, 1.0, now_s, now_s)
+            else:
+                self.advance(self.nodes[place].queue, now_s)
+                self._offload(task, self.nodes[place], now_s)
+
+    def crash(self, node: SimNode, now_s: float) -> None:
+        """Its connections break, and what it had yet to report is lost. Its queue is up to date."""
+        if node.up:
+            node.up, node.down_since_s, node.refused = False, now_s, []
+        for job in node.queue.jobs:
+            task = self.task(job.tag)
+            task.server_j += task.used_share * job.done_cycles * node.spec.energy_j_per_cycle
+            task.job, job.ended = None, True
+            self._give_up(task, node, Outcome.FAILED, now_s)
+        node.queue.edited()
+
+    def advance(self, queue: Queue, now_s: float) -> None:
+        """Run a queue up to now, and end the tasks that leave it."""
+        if not run(queue, now_s):
+            return
+        for job in queue.jobs:
+            if job.ended:
+                task = self.task(job.tag)
+                task.job, task.served_s = None, job.done_cycles / queue.speed_hz
+                if task.ran_on == LOCAL:
+                    task.used_share = job.share
+                self._end(task, job.end_s, job.left_cycles == 0.0 and job.end_s <= task.due_s)
+        queue.remove_ended()
+
+    def advance_all(self, now_s: float) -> None:
+        for node in self.nodes:
+            self.advance(node.queue, now_s)
+        for terminal in self.terminals:
+            self.advance(terminal.queue, now_s)
+
+    def _end(self, task: SimTask, end_s: float, on_time: bool) -> None:
+        task.outcome, task.end_s = Outcome.ON_TIME if on_time else Outcome.MISSED, end_s
+        # R10 and R13, times the share as in B1 and B6. A drop is charged in full.
+        cycles = task.used_share * task.real_cycles
+        if task.ran_on == LOCAL:
+            terminal = self.terminals[task.terminal]
+            task.device_j += cycles * terminal.energy_j_per_cycle
+            terminal.battery_j -= cycles * terminal.energy_j_per_cycle
+        else:
+            task.server_j += cycles * self.nodes[task.ran_on].spec.energy_j_per_cycle
+            task.node_must_report = True

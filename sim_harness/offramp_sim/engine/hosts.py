@@ -1,0 +1,83 @@
+"""The simulated nodes and terminals as they really are, which the controller never sees."""
+
+import math
+from typing import final
+
+from offramp.v1 import node_pb2
+from offramp_controller.core.enums import Discipline
+from offramp_controller.core.events import Attempt, TerminalState
+from offramp_controller.core.queues.queue import Queue
+from offramp_controller.core.queues.scan import free_share
+from offramp_controller.service import decoding
+from offramp_controller.service.config import ConfiguredNode
+from offramp_sim.scenario.model import Terminals
+
+
+def terminal_name(index: int) -> str:
+    return f"terminal-{index}"
+
+
+def declared_backlog_cycles(queue: Queue) -> float:
+    """The backlog as its host knows it: declared work, less the work done."""
+    total = 0.0
+    for job in queue.jobs:
+        total += max(job.work_cycles - job.done_cycles, 0.0)
+    return total
+
+
+@final
+class SimNode:
+    def __init__(self, index: int, real: ConfiguredNode, declared: ConfiguredNode) -> None:
+        self.index = index
+        self.name = real.name
+        self.spec = decoding.nested(f"node {real.name!r}", declared.spec(), decoding.node_spec)
+        self.own_speed_hz = real.speed_hz or 0.0
+        self.queue = Queue(self.own_speed_hz, self.spec.discipline, 0.0)
+        self.queue.configure(decoding.node_spec(real.spec()), self.own_speed_hz)
+        self.up = False
+        self.down_since_s = -math.inf
+        self.starts = 0
+        self.refused: list[Attempt] = []  # since its last heartbeat
+
+    def change_speed(self, factor: float) -> None:
+        """A node that declares its speed declares the new one."""
+        self.queue.speed_hz = self.own_speed_hz * factor
+        self.queue.edited()
+        if self.spec.speed_hz:
+            message = node_pb2.NodeSpec.FromString(self.spec.message)
+            message.speed_hz = self.queue.speed_hz
+            self.spec = decoding.node_spec(message)
+
+
+@final
+class SimTerminal:
+    """`cycles` is the work of all the tasks that it can expect."""
+
+    def __init__(self, index: int, group: Terminals, speed_hz: float, cycles: float) -> None:
+        self.name = terminal_name(index)
+        self.has_cpu = group.cpu != "none"
+        self.has_queue = group.cpu == "shares"
+        self.speed_declared = group.speed_declared
+        self.queue = Queue(speed_hz / group.work_factor, Discipline.SLICES, 0.0)
+        self.energy_j_per_cycle = group.joules_per_declared_cycle(speed_hz)
+        self.transmit_power_w = group.transmit_power_w
+        sized_j = (group.battery_factor or 0.0) * cycles * self.energy_j_per_cycle
+        self.full_battery_j = group.battery_j or sized_j or math.inf
+        self.battery_j = self.full_battery_j
+
+    def state(self, work_declared: bool) -> TerminalState:
+        """What it says of itself in a request. Its queue must be up to date."""
+        state, queue = TerminalState(), self.queue
+        state.speed_hz = queue.speed_hz if self.speed_declared else 0.0
+        state.energy_j_per_cycle = self.energy_j_per_cycle
+        state.transmit_power_w = self.transmit_power_w
+        if self.full_battery_j < math.inf:
+            state.battery_level = max(self.battery_j, 0.0) / self.full_battery_j
+        if self.has_queue:
+            state.has_queue, state.free_share = True, free_share(queue)
+            state.waiting_tasks = len([job for job in queue.jobs if not job.started])
+            if work_declared and self.speed_declared:
+                state.queue_cycles = declared_backlog_cycles(queue)
+            else:
+                state.queue_s = declared_backlog_cycles(queue) / queue.speed_hz
+        return state

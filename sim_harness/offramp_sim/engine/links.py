@@ -1,0 +1,74 @@
+"""The rates from a terminal to the nodes. They are the same whatever the policy does."""
+
+import math
+import zlib
+from typing import Final, final
+
+import numpy as np
+from librt.vecs import vec
+from mypy_extensions import i64, u64
+
+from offramp_controller.core.rng import mix, uniform
+from offramp_sim.engine.task import SimTask
+from offramp_sim.run import Run
+from offramp_sim.scenario.site import generator
+
+_LOG_2: Final = math.log(2.0)
+
+
+@final
+class LinkModel:
+    def __init__(self, run: Run, names: list[str]) -> None:
+        links, terminals = run.scenario.links, run.scenario.terminal_count
+        model = "measured" if run.trace and "uplink" in run.trace.fields else links.model
+        self._fixed, self._rosco, self._bilevel = (
+            model == "fixed",
+            model == "rosco",
+            model == "bilevel",
+        )
+        self._seed: u64 = run.seed
+        self._slot_s = run.scenario.slot_s
+        self._bandwidth_hz = links.bandwidth_hz / (terminals if links.model == "rosco" else 1)
+        self._noise = links.noise
+        self._gain_low, gain_high = links.gain.bounds
+        self._gain_step = links.gain.step or 0.0
+        self._gain_span = self._gain_step * links.gain.steps or gain_high - self._gain_low
+        # Draws follow a node's name, so that reordering the nodes changes nothing.
+        self._keys = vec[i64]([zlib.crc32(name.encode()) for name in names])
+        randoms = [generator(run.seed, "channel", name) for name in names]
+        if links.model == "rosco":
+            columns = [10 ** (links.snr_db.draw(random, terminals) / 10) for random in randoms]
+        else:
+            columns = [links.uplink_bits_per_s.draw(random, terminals) for random in randoms]
+        # By terminal, then by node: the mean signal-to-noise ratio, or the fixed rate.
+        self._channels = vec[float](np.column_stack(columns).astype(np.float64).ravel())
+
+    def _random_bits(self, task: SimTask) -> u64:
+        """For one terminal in one slot."""
+        return mix(mix(self._seed, int(task.arrival_s / self._slot_s)), task.terminal)
+
+    def channel_gain(self, task: SimTask) -> float:
+        if not self._bilevel:
+            return 1.0
+        above = uniform(self._random_bits(task)) * self._gain_span
+        if self._gain_step > 0.0:
+            above = math.floor(above / self._gain_step) * self._gain_step
+        return self._gain_low + above
+
+    def uplinks(self, task: SimTask) -> vec[float]:
+        """To each node, in bits a second."""
+        count = len(self._keys)
+        rates = self._channels[i64(task.terminal) * count : i64(task.terminal + 1) * count]
+        if self._rosco:
+            bits = self._random_bits(task)
+            for index in range(count):
+                snr = rates[index] * -math.log(uniform(mix(bits, u64(self._keys[index]))))
+                rates[index] = self._bandwidth_hz * math.log(1.0 + snr) / _LOG_2  # R3
+        elif not self._fixed:
+            rate = task.uplink_bits_per_s
+            if self._bilevel:  # B4, which is printed in bytes
+                snr = task.size_bytes * self.channel_gain(task) / self._noise
+                rate = 8.0 * self._bandwidth_hz * math.log2(1.0 + snr)
+            for index in range(count):
+                rates[index] = rate
+        return rates

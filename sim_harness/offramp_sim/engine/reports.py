@@ -1,0 +1,83 @@
+"""What the simulated nodes and terminals report, as the real ones would."""
+
+from typing import final
+
+from offramp_controller.core.decision.context import LOCAL
+from offramp_controller.core.enums import Outcome, Placement
+from offramp_controller.core.events import Heartbeat, Report, Reports
+from offramp_sim.engine.attempts import Attempts
+from offramp_sim.engine.hosts import SimNode
+from offramp_sim.engine.task import SimTask
+
+
+@final
+class Round:
+    """One round of reports. In place of its incarnation, a heartbeat counts its node's starts."""
+
+    def __init__(self, heartbeats: list[Heartbeat], reports: Reports) -> None:
+        self.heartbeats = heartbeats
+        self.reports = reports
+
+
+@final
+class Reporting:
+    def __init__(self, attempts: Attempts, incarnation: int) -> None:
+        self._attempts = attempts
+        self._incarnation = incarnation
+        self._rounds = 0
+        self._reports = 0
+        self.pending: list[SimTask] = []  # have arrived, and are not yet fully reported
+
+    def forget(self, node: SimNode) -> None:
+        """The node has crashed."""
+        for task in self.pending:
+            if task.ran_on == node.index:
+                task.node_must_report = False
+
+    def gather(self, nodes: list[SimNode], now_s: float) -> Round:
+        """The reports of all terminals, and of those of these nodes that are up."""
+        attempts = self._attempts
+        attempts.advance_all(now_s)
+        self._rounds += 1
+        beats: list[Heartbeat | None] = [None] * len(attempts.nodes)
+        for node in nodes:
+            if node.up:
+                beats[node.index] = first = Heartbeat(node.spec, node.starts, self._rounds)
+                first.ended, node.refused = node.refused, []
+        reports: list[Report] = []
+        for task in self.pending:
+            if task.ran_on >= 0 and (beat := beats[task.ran_on]) is not None:
+                self._list(task, beat, now_s)
+            ended = task.outcome is not Outcome.UNSPECIFIED and task.end_s <= now_s
+            if ended and not task.reported:
+                reports.append(self._report(task))
+        self.pending = [task for task in self.pending if task.node_must_report or not task.reported]
+        heartbeats = [beat for beat in beats if beat is not None]
+        return Round(heartbeats, Reports("harness", self._incarnation, reports))
+
+    def _list(self, task: SimTask, beat: Heartbeat, now_s: float) -> None:
+        if task.node_must_report:
+            beat.ended.append(ended := self._attempts.attempt(task, task.served_s))
+            ended.outcome, task.node_must_report = task.outcome, False
+        elif task.job is not None and task.job.ready_s <= now_s:
+            served_s = task.job.done_cycles / self._attempts.nodes[task.ran_on].queue.speed_hz
+            beat.held.append(held := self._attempts.attempt(task, served_s))
+            held.priority, held.cpu_share = task.priority, task.share
+            held.left_s = task.due_s - now_s
+
+    def _report(self, task: SimTask) -> Report:
+        assert task.key is not None
+        task.reported, self._reports = True, self._reports + 1
+        report = Report(
+            self._reports, task.key, self._attempts.services[task.service], task.outcome
+        )
+        on_time = task.outcome is Outcome.ON_TIME
+        report.delay_s = task.end_s - task.arrival_s if on_time else task.deadline_s
+        report.energy_j, report.given_up = task.device_j + task.server_j, task.given_up
+        if task.ran_on >= 0:
+            report.placement, report.node = Placement.EDGE, self._attempts.nodes[task.ran_on].name
+        elif task.ran_on == LOCAL:
+            report.placement, report.run_s = Placement.LOCAL, task.served_s
+        else:
+            report.placement = Placement.REJECT
+        return report

@@ -1,0 +1,110 @@
+"""A simulated task with all that really happens to it, and its row in an array of records."""
+
+from typing import Final, final
+
+import numpy as np
+from librt.vecs import vec
+from mypy_extensions import i64, mypyc_attr
+from numpy.lib.recfunctions import structured_to_unstructured
+
+from offramp_controller.arrays import Array, record
+from offramp_controller.core.enums import Outcome
+from offramp_controller.core.events import TaskKey
+from offramp_controller.core.queues.queue import Job
+
+UNDECIDED: Final = -99
+
+_FLOATS: Final = (
+    "arrival_s size_bytes work_cycles real_cycles deadline_s priority decided_s share upload_s"
+    " printed_wait_s run_s penalty end_s used_share device_j server_j uplink_bits_per_s"
+)
+_INTS: Final = "handle terminal service node window overruled violation ran_on outcome refusals"
+_WIDTH: Final = 27
+_WORKLOAD_WIDTH: Final = 10
+TASK_RECORD: Final = record(_FLOATS, _INTS)
+_ALL_FLOATS: Final = record(f"{_FLOATS} {_INTS}")
+
+
+@final
+@mypyc_attr(acyclic=True)
+class SimTask:
+    """Made from one of the `workload_rows`."""
+
+    def __init__(self, rows: vec[float], row: i64) -> None:
+        at = row * _WORKLOAD_WIDTH
+        self.arrival_s = rows[at]
+        self.size_bytes = rows[at + 1]
+        self.work_cycles = rows[at + 2]  # as its terminal would declare it
+        self.real_cycles = rows[at + 3]
+        self.deadline_s = rows[at + 4]
+        self.priority = rows[at + 5]
+        self.uplink_bits_per_s = rows[at + 6]  # to every node, on measured links
+        self.handle = int(rows[at + 7])
+        self.terminal = int(rows[at + 8])
+        self.service = int(rows[at + 9])
+        self.due_s = self.arrival_s + self.deadline_s
+        # As it arrives:
+        self.key: TaskKey | None = None
+        self.uplinks: vec[float] = vec[float]()
+        self.local_allowed = False
+        # As it is decided:
+        self.node = UNDECIDED  # or LOCAL, or REJECT
+        self.decided_s = 0.0
+        self.share = 0.0
+        self.window = 0
+        self.fallbacks: vec[i64] = vec[i64]()  # the places that are left to try
+        self.overruled = False
+        self.violation = False
+        self.upload_s = 0.0
+        self.printed_wait_s = 0.0  # R11
+        self.run_s = 0.0  # of its declared work, at full speed
+        self.penalty = 0.0  # L, just after the decision (R20)
+        # As it is tried:
+        self.ran_on = UNDECIDED
+        self.job: Job | None = None  # while it is in a queue
+        self.given_up: tuple[tuple[str, Outcome], ...] = ()
+        self.refusals = 0
+        self.used_share = 0.0
+        self.served_s = 0.0
+        self.device_j = 0.0
+        self.server_j = 0.0
+        self.outcome = Outcome.UNSPECIFIED
+        self.end_s = 0.0
+        self.node_must_report = False  # that it has ended there
+        self.reported = False  # by its terminal
+
+
+def workload_rows(chunk: Array) -> vec[float]:
+    """The numbers of an array of `workload.tasks.WORKLOAD`, which are quicker to read so."""
+    return vec[float](structured_to_unstructured(chunk, np.float64).ravel())
+
+
+@final
+class RecordWriter:
+    """Turns up to `capacity` tasks at a time into an array of TASK_RECORD."""
+
+    def __init__(self, capacity: int) -> None:
+        self._values = vec[float](np.empty(_WIDTH * capacity))
+        self.count: i64 = 0
+
+    def add(self, task: SimTask) -> None:
+        out, at = self._values, _WIDTH * self.count
+        out[at], out[at + 1], out[at + 2] = task.arrival_s, task.size_bytes, task.work_cycles
+        out[at + 3], out[at + 4], out[at + 5] = task.real_cycles, task.deadline_s, task.priority
+        out[at + 6], out[at + 7], out[at + 8] = task.decided_s, task.share, task.upload_s
+        out[at + 9], out[at + 10], out[at + 11] = task.printed_wait_s, task.run_s, task.penalty
+        out[at + 12], out[at + 13] = task.end_s, task.used_share
+        out[at + 14], out[at + 15], out[at + 16] = (
+            task.device_j,
+            task.server_j,
+            task.uplink_bits_per_s,
+        )
+        out[at + 17], out[at + 18], out[at + 19] = task.handle, task.terminal, task.service
+        out[at + 20], out[at + 21], out[at + 22] = task.node, task.window, task.overruled
+        out[at + 23], out[at + 24], out[at + 25] = task.violation, task.ran_on, task.outcome
+        out[at + 26] = task.refusals
+        self.count += 1
+
+    def take(self) -> Array:
+        count, self.count = self.count, 0
+        return np.asarray(self._values).view(_ALL_FLOATS)[:count].astype(TASK_RECORD)

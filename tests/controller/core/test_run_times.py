@@ -1,0 +1,209 @@
+"""What the controller learns when work and speeds are not declared. No clock, no processes."""
+
+import itertools
+
+import numpy as np
+import pytest
+
+from offramp.v1.node_pb2 import HeartbeatRequest, NodeSpec, Offer
+from offramp.v1.task_pb2 import OUTCOME_MISSED, OUTCOME_ON_TIME, PLACEMENT_EDGE, PLACEMENT_LOCAL
+from offramp.v1.terminal_pb2 import DecideRequest, Reports
+from offramp_controller.core import limits
+from offramp_controller.errors import BadRequest
+from offramp_controller.policies import load_policy
+from offramp_controller.settings import Settings
+from stories import Calls
+
+
+def node(name, **fields):
+    return NodeSpec(name=name, services=[Offer(service="blur")], **fields)
+
+
+class Site:
+    """A controller whose tasks run one at a time, each for as long as the test says."""
+
+    def __init__(self, *agents, policy="lookahead", configured=()):
+        settings = Settings(heartbeat_interval_s=1e9)
+        self.controller = Calls.new(settings, load_policy(policy), configured)
+        self.agents = {spec.name: (spec, self.controller.register(spec, 0.0)) for spec in agents}
+        self.now_s, self.numbers = 0.0, itertools.count(1)
+
+    def request(self, size_bytes=1000, **fields):
+        usual = {"terminal": "camera", "service": "blur", "deadline_s": 1.0}
+        fields = usual | {"can_run_locally": False} | fields
+        return DecideRequest(task_id=str(next(self.numbers)), size_bytes=size_bytes, **fields)
+
+    def decide(self, size_bytes=1000, **fields):
+        self.now_s += 10.0
+        return self.controller.decide(self.request(size_bytes, **fields), self.now_s)
+
+    def report(self, reply, outcome=OUTCOME_ON_TIME, **fields):
+        reports = Reports(sender="camera")
+        reports.reports.add(
+            sequence=next(self.numbers),
+            key=reply.key,
+            service="blur",
+            outcome=outcome,
+            placement=reply.placement,
+            node=reply.node,
+            **fields,
+        )
+        self.controller.report(reports, self.now_s)
+
+    def beat(self, name, **fields):
+        spec, incarnation = self.agents[name]
+        beat = HeartbeatRequest(
+            node=spec, incarnation=incarnation, sequence=next(self.numbers), **fields
+        )
+        self.controller.heartbeat(beat, self.now_s)
+
+    def run(self, times_s, size_bytes=1000, **fields):
+        """Decide a task and end it after its place's time, or at its deadline of 1 s."""
+        reply = self.decide(size_bytes, **fields)
+        run_s = times_s[reply.node or "local"]
+        outcome, run_s = OUTCOME_ON_TIME if run_s <= 1.0 else OUTCOME_MISSED, min(run_s, 1.0)
+        if reply.node:
+            attempt = {"key": reply.key, "service": "blur", "outcome": outcome, "served_s": run_s}
+            for _ in range(2):  # as when an acknowledgement is lost
+                self.beat(reply.node, ended=[attempt | {"work_cycles": fields.get("work_cycles")}])
+        self.report(reply, outcome, run_s=run_s)
+        return reply.node or "local"
+
+    def predicted_s(self, name, size_bytes=1000, **fields):
+        links = [{"node": name, "uplink_bits_per_s": 1e18}]
+        return self.decide(size_bytes, links=links, **fields).predicted_delay_s
+
+    @property
+    def learned(self):
+        return self.controller.status(self.now_s).learned
+
+
+@pytest.mark.parametrize(
+    "seconds",
+    [
+        lambda size: 0.05,
+        lambda size: size * 1e-6,
+        lambda size: 0.03 + size * 5e-7,
+        lambda size: (size / 3e5) ** 2,
+    ],
+    ids=["constant", "proportional", "with-overhead", "quadratic"],
+)
+def test_work_and_speeds_are_told_apart_though_large_tasks_go_to_the_fast_node(seconds):
+    site, random = Site(node("fast"), node("slow")), np.random.default_rng(0)
+    for size in random.uniform(1e4, 1e5, 300):
+        run_s = seconds(size) * random.lognormal(0.0, 0.1)
+        links = [{"node": "fast" if size > 5e4 else "slow"}]
+        site.run({"fast": run_s, "slow": 4 * run_s}, size, links=links)
+    for size in (2e4, 9e4):
+        assert site.predicted_s("fast", size) == pytest.approx(seconds(size), rel=0.15)
+        assert site.predicted_s("slow", size) == pytest.approx(4 * seconds(size), rel=0.15)
+    (learned,) = site.learned
+    assert learned.runs == sum(speed.runs for speed in learned.speeds) == 300
+
+
+def test_what_is_declared_stays_as_it_is():
+    site = Site(node("declared", speed_hz=2e9), node("silent"))
+    for _ in range(20):
+        site.run({"declared": 0.9}, work_cycles=1e8, links=[{"node": "declared"}])
+    assert not site.learned
+    exact_s = site.predicted_s("declared", 0, work_cycles=1e8)
+    for name in ("declared", "silent") * 10:
+        site.run({"declared": 0.2, "silent": 0.4}, links=[{"node": name}])
+    assert site.predicted_s("declared", 0, work_cycles=1e8) == pytest.approx(exact_s, rel=1e-9)
+    assert exact_s == pytest.approx(0.05)
+    (learned,) = site.learned
+    assert learned.fixed_cycles == pytest.approx(4e8)  # the declared speed gives it its scale
+    assert [(s.name, s.speed_hz) for s in learned.speeds] == [("silent", pytest.approx(1e9))]
+
+
+def test_a_speed_is_learned_from_declared_work_and_outlasts_a_restart():
+    site = Site(node("a"))
+    site.run({"a": 0.02}, work_cycles=1e8)
+    site.controller.register(node("a"), site.now_s)
+    assert site.predicted_s("a", work_cycles=5e8) == pytest.approx(0.1)
+
+
+@pytest.mark.parametrize("best", ["a", "b", "local"])
+def test_the_only_place_that_meets_the_deadline_is_found(best):
+    site = Site(node("a"), node("b"))
+    times_s = {"a": 5.0, "b": 5.0, "local": 5.0} | {best: 0.5}
+    places = [site.run(times_s, can_run_locally=True) for _ in range(20)]
+    assert places[-10:] == [best] * 10
+
+
+def test_a_node_that_started_cold_is_tried_again():
+    site = Site(node("a"), node("b"))
+    site.run({"a": 0.9}, links=[{"node": "a"}])
+    places = [site.run({"a": 0.05, "b": 0.2}) for _ in range(400)]
+    assert places[:50] == ["b"] * 50
+    assert places[-50:] == ["a"] * 50
+
+
+def test_a_node_that_slows_down_loses_its_tasks():
+    site = Site(node("a"), node("b"))
+    assert [site.run({"a": 0.1, "b": 0.3}) for _ in range(50)][-1] == "a"
+    assert [site.run({"a": 0.9, "b": 0.3}) for _ in range(30)][-1] == "b"
+
+
+def test_a_server_with_no_agent_is_timed_only_by_tasks_that_did_not_queue():
+    site = Site(configured=[node("plain")])
+    first, second = (site.controller.decide(site.request(), 0.0) for _ in range(2))
+    site.report(second, delay_s=0.6)
+    assert not site.learned
+    site.report(first, delay_s=0.3)
+    assert site.predicted_s("plain") == pytest.approx(0.3)
+
+
+def test_a_restarted_controller_books_held_tasks_by_their_size():
+    site = Site(node("a"))
+    keys = [{"terminal": "camera", "task_id": f"old-{n}"} for n in range(5)]
+    ended = [
+        {"key": key, "service": "blur", "outcome": OUTCOME_ON_TIME}
+        | {"size_bytes": 1000 * n, "served_s": 0.1 * n}
+        for n, key in enumerate(keys[1:], 1)
+    ]
+    held = {"key": keys[0], "service": "blur", "size_bytes": 8000, "deadline_s": 5.0}
+    site.beat("a", ended=ended, held=[held])
+    assert site.controller.status(site.now_s).nodes[0].load_ratio == pytest.approx(0.8, rel=0.01)
+
+
+def test_a_batch_does_not_pile_onto_one_idle_terminal():
+    site = Site(node("a", speed_hz=1e9))
+    state = {"speed_hz": 2e9, "free_cpu_share": 1.0, "queue_s": 0.0}
+    fields = {"work_cycles": 2e8, "can_run_locally": True, "terminal_state": state}
+    replies = site.controller.decide_batch([site.request(**fields) for _ in range(6)], 0.0)
+    local_s = [reply.predicted_delay_s for reply in replies if reply.placement == PLACEMENT_LOCAL]
+    assert local_s == pytest.approx([0.1, 0.2, 0.3, 0.4])
+    assert [reply.placement for reply in replies].count(PLACEMENT_EDGE) == 2
+
+
+def test_partial_links_leave_the_other_nodes_reachable():
+    site = Site(node("measured", speed_hz=2e9), node("other", speed_hz=1e9))
+    slow = {"links": [{"node": "measured", "uplink_bits_per_s": 1e4}], "work_cycles": 1e8}
+    assert site.decide(work_cycles=1e8).node == site.decide(**slow).node == "measured"
+    assert site.decide(**slow, links_are_partial=True).node == "other"
+
+
+def test_what_is_learned_is_bounded(monkeypatch):
+    monkeypatch.setattr(limits, "LEARNED_SPEEDS", 3)
+    site = Site(node("a"), policy="local")
+    for number in range(10):
+        site.run({"local": 0.1}, terminal=f"t{number}", can_run_locally=True)
+    reply = site.decide(service="invented", can_run_locally=True)
+    reports = Reports(sender="other")
+    fields = {"outcome": OUTCOME_ON_TIME, "placement": PLACEMENT_LOCAL, "run_s": 0.1}
+    reports.reports.add(sequence=1, key=reply.key, service="invented", **fields)
+    site.controller.report(reports, site.now_s)
+    (learned,) = site.learned
+    assert [speed.name for speed in learned.speeds] == ["t7", "t8", "t9"]
+
+
+def test_absurd_run_times_are_refused_or_leave_decisions_finite():
+    site = Site(node("a"), policy="local")
+    with pytest.raises(BadRequest, match="run_s"):
+        site.report(site.decide(), run_s=float("nan"))
+    with pytest.raises(BadRequest, match="work_cycles"):
+        site.decide(work_cycles=0.0)
+    for size, run_s in itertools.product((0, 1, 1e18), (0.0, 1e-9, 1e18)):
+        site.report(site.decide(size, can_run_locally=True), run_s=run_s)
+        assert 0.0 <= site.predicted_s("a", size) < float("inf")
