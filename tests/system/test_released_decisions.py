@@ -1,0 +1,60 @@
+"""The first release's decisions and features, on the built-in scenarios and on random sites.
+
+For each policy, decisions-1.json has a hash of the places chosen, the drop rate and the cost. It
+also has each feature set's values at one decision of `random`. No node refuses a task in these runs.
+"""
+
+import hashlib
+import json
+
+import pytest
+
+from offramp_controller.core.features.versions import VERSIONS
+from offramp_controller.policies import load_policy
+from offramp_controller.policies.learned import ModelInput
+from offramp_sim.engine.simulation import Simulation
+from offramp_sim.run import Run
+from offramp_sim.scenario.model import Scenario
+from surface import RELEASED
+from worlds import built_in, play
+
+CASES = json.loads((RELEASED / "decisions-1.json").read_text())
+
+
+def run_of(name):
+    about = CASES[name]["run"]
+    if "built_in" in about:
+        return built_in(about["built_in"]).shortened(about["tasks"])
+    scenario = Scenario.model_validate(about["scenario"])
+    return Run(scenario, about["seed"], placement=about["placement"])
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_rules_and_stored_bundles_decide_as_they_did(name):
+    for policy, (places, drop_rate, cost) in CASES[name]["results"].items():
+        is_bundle = policy.endswith(".onnx")
+        figures, tasks = play(run_of(name), str(RELEASED / policy) if is_bundle else policy)
+        # A model's 32-bit sums depend on the processor, so a near tie may go the other way.
+        margin = 0.02 if is_bundle else 1e-6
+        assert (figures.drop_rate, figures.cost) == pytest.approx((drop_rate, cost), abs=margin), (
+            policy
+        )
+        digest = hashlib.sha256(tasks["node"].astype("<i8").tobytes()).hexdigest()
+        assert is_bundle or digest[:16] == places, policy
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_the_first_version_of_each_feature_set_is_as_it_was(name):
+    stored = dict(CASES[name]["features"])
+    simulation, rule, task = (
+        Simulation(run_of(name)),
+        load_policy("random").policy,
+        stored.pop("task"),
+    )
+    simulation.controller.use_policy(rule, "", None)
+    simulation.step()
+    while simulation.task.handle < task:
+        simulation.step(*simulation.controller.choose(simulation.context))
+    for kind, values in stored.items():
+        found = ModelInput(VERSIONS[kind][0], len(values)).read(simulation.context)
+        assert found.tolist() == pytest.approx(values, rel=1e-5, abs=1e-7), kind
