@@ -6,7 +6,7 @@ from offramp.v1 import node_pb2, task_pb2, terminal_pb2
 from offramp_controller.core.controller import Listener
 from offramp_controller.policies import load_policy
 from offramp_controller.service import decoding
-from offramp_controller.service.frontend import Batch, Frontend
+from offramp_controller.service.frontend import DecisionBatch, Frontend
 from offramp_controller.settings import Settings
 
 LOCAL, EDGE = task_pb2.PLACEMENT_LOCAL, task_pb2.PLACEMENT_EDGE
@@ -70,7 +70,7 @@ class Calls:
 
     def decide_batch(self, messages, now_s):
         calls = decoding.batch(messages)
-        with closing(Batch(self.frontend, calls)) as batch:
+        with closing(DecisionBatch(self.frontend, calls)) as batch:
             batch.decide(len(calls), now_s)
             batch.answer()
         return list(batch.response.responses)

@@ -1,7 +1,7 @@
 """The first release's decisions and features, on the built-in scenarios and on random sites.
 
 For each policy, decisions-1.json has a hash of the places chosen, the drop rate and the cost. It
-also has each feature set's values at one decision of `random`. No node refuses a task in these runs.
+also has each feature set's values at one decision of `random`. No node refuses any task.
 """
 
 import hashlib

@@ -11,7 +11,7 @@ The caller checks events for sense, never lets time run backwards, and keeps cal
 """
 
 from collections import deque
-from typing import Final, final
+from typing import Final
 
 from mypy_extensions import mypyc_attr
 
@@ -24,7 +24,7 @@ from offramp_controller.core.decision.scheduler import Scheduler
 from offramp_controller.core.enums import Placement
 from offramp_controller.core.events import Heartbeat, NodeSpec, Reports, TaskRequest
 from offramp_controller.core.nodes.load import NodeLoad, load_cv
-from offramp_controller.core.nodes.node import Node
+from offramp_controller.core.nodes.node import NodeState
 from offramp_controller.core.reconcile import Reconciler
 from offramp_controller.core.site import CostWeights, SiteState
 from offramp_controller.core.tasks.task import Task, TaskState
@@ -42,13 +42,12 @@ class Listener:
         """A task's assignment has become final."""
 
     def released(self, assignment: Assignment, now_s: float) -> None:
-        """So has one that `decide` or `commit` returned as DEFERRED."""
+        """An assignment that `decide` or `commit` returned as DEFERRED has become final."""
 
     def policy_failed(self, error: Exception) -> None:
         """A rule answered instead."""
 
 
-@final
 class Controller:
     """`epoch` is a random number that differs each time the controller starts.
 
@@ -112,10 +111,10 @@ class Controller:
 
     def commit(self, context: Context, place: int, share: float) -> Assignment:
         assignment = context.assignment
-        place, share = commit.checked(context, place, share)
+        place, share = commit.allowed_choice(context, place, share)
         if place >= 0 and self._always_schedule:
             place = OFFLOAD
-        if not context.request.brief:
+        if not context.request.place_only:
             assignment.fallbacks = commit.soonest_others(context, place)
         if context.request.explain:
             self._explain(context)
@@ -177,7 +176,7 @@ class Controller:
         self._configured[spec.name] = spec
         self.site.describe(self.site.nodes.add(spec, 0, now_s), spec)
 
-    def register(self, spec: NodeSpec, now_s: float, instance: int, interval_s: float) -> Node:
+    def register(self, spec: NodeSpec, now_s: float, instance: int, interval_s: float) -> NodeState:
         """Start a new incarnation of a node, unless this instance has one already."""
         known = self.site.nodes.by_name.get(spec.name)
         if instance and known is not None and known.instance == instance:
@@ -191,7 +190,7 @@ class Controller:
         node.heard_from(now_s)
         return node
 
-    def _current(self, name: str, incarnation: int) -> Node:
+    def _current(self, name: str, incarnation: int) -> NodeState:
         node = self.site.nodes.named(name)
         if not node.incarnation or incarnation >> 32 != self._incarnation >> 32:
             raise UnknownNode(f"{name!r} has not registered since the controller started")
@@ -199,7 +198,7 @@ class Controller:
             raise WrongState(f"another incarnation of {name!r} has registered")
         return node
 
-    def heartbeat(self, beat: Heartbeat, now_s: float) -> Node:
+    def heartbeat(self, beat: Heartbeat, now_s: float) -> NodeState:
         self.advance(now_s)
         node = self._current(beat.spec.name, beat.incarnation)
         if beat.sequence > node.sequence:
@@ -212,7 +211,7 @@ class Controller:
         self.advance(now_s)
         self._remove(self._current(name, incarnation), now_s)
 
-    def _remove(self, node: Node, now_s: float) -> None:
+    def _remove(self, node: NodeState, now_s: float) -> None:
         if node.name in self._configured:
             self.configure(self._configured[node.name], now_s)
         else:
@@ -233,7 +232,7 @@ class Controller:
         return self._scheduler.closes_s
 
     def advance(self, now_s: float) -> None:
-        """Let time pass. Every event does this first."""
+        """Let time pass. Each request, report and heartbeat does this first."""
         if self._scheduler.closes_s <= now_s:
             self._close_window(None)
         self.site.tasks.expire(now_s)

@@ -4,7 +4,7 @@ Work and speeds are 0 where they were not declared.
 """
 
 import math
-from typing import Final, final
+from typing import Final
 
 from librt.vecs import vec
 from mypy_extensions import i64, mypyc_attr, u64
@@ -19,7 +19,6 @@ def _text_hash(text: str) -> u64:
     return u64(i64(hash(text)) & 0x7FFFFFFFFFFFFFFF)
 
 
-@final
 @mypyc_attr(acyclic=True)
 class TaskKey:
     def __init__(self, terminal: str, incarnation: int, task_id: str) -> None:
@@ -40,7 +39,6 @@ class TaskKey:
         )
 
 
-@final
 @mypyc_attr(acyclic=True, free_list_len=1)
 class TerminalState:
     def __init__(self) -> None:
@@ -56,9 +54,8 @@ class TerminalState:
         self.transmit_power_w = 0.0
 
 
-@final
 @mypyc_attr(acyclic=True, free_list_len=1)
-class Links:
+class Uplinks:
     """The nodes that a terminal reaches, and the rate to each in bits a second."""
 
     def __init__(self, nodes: list[str], rates: vec[float]) -> None:
@@ -69,7 +66,6 @@ class Links:
         return {node: self.rates[index] for index, node in enumerate(self.nodes)}
 
 
-@final
 @mypyc_attr(acyclic=True, free_list_len=1)
 class TaskRequest:
     def __init__(
@@ -79,7 +75,7 @@ class TaskRequest:
         size_bytes: float,
         deadline_s: float,
         terminal: TerminalState,
-        links: Links,
+        links: Uplinks,
     ) -> None:
         self.key = key
         self.service = service
@@ -93,10 +89,9 @@ class TaskRequest:
         self.can_run_locally = True
         self.explain = False
         self.will_not_report = False
-        self.brief = False  # its terminal would use neither a predicted delay nor fallbacks
+        self.place_only = False  # its terminal would use neither a predicted delay nor fallbacks
 
 
-@final
 @mypyc_attr(acyclic=True)
 class Report:
     """A terminal's account of one task. `given_up` lists the nodes that it tried and left."""
@@ -115,7 +110,6 @@ class Report:
         self.given_up: tuple[tuple[str, Outcome], ...] = ()
 
 
-@final
 class Reports:
     def __init__(self, sender: str, incarnation: int, reports: list[Report]) -> None:
         self.sender = sender
@@ -123,7 +117,6 @@ class Reports:
         self.reports = reports
 
 
-@final
 class NodeSpec:
     """`speeds_hz` lists the node's services, each with its own speed or else the node's."""
 
@@ -143,9 +136,8 @@ class NodeSpec:
         self.message = b""  # as it was sent; the core does not read it
 
 
-@final
 @mypyc_attr(acyclic=True)
-class Attempt:
+class NodeAttempt:
     """A task on a node, as that node reports it."""
 
     def __init__(self, key: TaskKey, service: str, work_cycles: float, served_s: float) -> None:
@@ -160,11 +152,10 @@ class Attempt:
         self.left_s = 0.0  # until its deadline
 
 
-@final
 class Heartbeat:
     def __init__(self, spec: NodeSpec, incarnation: int, sequence: int) -> None:
         self.spec = spec
         self.incarnation = incarnation
         self.sequence = sequence
-        self.held: list[Attempt] = []
-        self.ended: list[Attempt] = []
+        self.held: list[NodeAttempt] = []
+        self.ended: list[NodeAttempt] = []

@@ -1,7 +1,5 @@
 """A binary heap whose items can be moved or removed, which `heapq` does not offer."""
 
-from typing import final
-
 from mypy_extensions import i64, mypyc_attr
 
 
@@ -22,7 +20,6 @@ class Item:
         return self.tie < other.tie if self.tie != other.tie else self.order < other.order
 
 
-@final
 class Heap:
     """`items[0]` is the first."""
 

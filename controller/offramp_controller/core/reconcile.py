@@ -15,13 +15,13 @@ The rules that it keeps:
 In a node's queue, a job's `tag` is the number of the last heartbeat that listed it, or 0.
 """
 
-from typing import Final, final
+from typing import Final
 
 from offramp_controller.core import limits
 from offramp_controller.core.enums import Outcome, Placement
 from offramp_controller.core.estimation.work_curve import RunTime
-from offramp_controller.core.events import Attempt, Heartbeat, Report, Reports, TaskKey
-from offramp_controller.core.nodes.node import Node
+from offramp_controller.core.events import Heartbeat, NodeAttempt, Report, Reports, TaskKey
+from offramp_controller.core.nodes.node import NodeState
 from offramp_controller.core.queues.queue import Job
 from offramp_controller.core.queues.run import advance
 from offramp_controller.core.site import SiteState
@@ -40,12 +40,11 @@ def _shows_run_time(outcome: Outcome) -> bool:
     return outcome is Outcome.ON_TIME or outcome is Outcome.MISSED
 
 
-def _was_named(task: Task, node: Node) -> bool:
+def _was_named(task: Task, node: NodeState) -> bool:
     named = [task.assignment.node, *task.assignment.fallbacks] if task.assignment else []
     return any(other is not None and other.name == node.name for other in named)
 
 
-@final
 class Reconciler:
     def __init__(self, site: SiteState) -> None:
         self._site = site
@@ -57,9 +56,9 @@ class Reconciler:
             key, site.nodes.service(service).name, now_s
         )
 
-    def _end_attempt(self, task: Task, node: Node, outcome: Outcome, now_s: float) -> bool:
+    def _end_attempt(self, task: Task, node: NodeState, outcome: Outcome, now_s: float) -> bool:
         """False: it had ended already."""
-        if not task.leave(node):
+        if not task.end_attempt(node):
             return False
         if outcome is Outcome.ON_TIME or outcome is Outcome.FAILED:
             self._site.nodes.record_attempt(node, outcome is Outcome.FAILED, now_s)
@@ -91,13 +90,16 @@ class Reconciler:
             self._give_up(task, task.node, Outcome.UNSPECIFIED, now_s)
         self._give_up(task, ended_on, report.outcome, now_s)
 
-    def _tried(self, task: Task, name: str) -> Node | None:
+    def _tried(self, task: Task, name: str) -> NodeState | None:
         """The incarnation of a node that a task went to, which may since have restarted."""
         if task.node is not None and task.node.name == name:
             return task.node
-        return task.left_node(name) or self._site.nodes.by_name.get(name)
+        for node in task.ended_on:
+            if node.name == name:
+                return node
+        return self._site.nodes.by_name.get(name)
 
-    def _give_up(self, task: Task, node: Node | None, outcome: Outcome, now_s: float) -> None:
+    def _give_up(self, task: Task, node: NodeState | None, outcome: Outcome, now_s: float) -> None:
         if node is not None and self._end_attempt(task, node, outcome, now_s) and task.node is node:
             task.release(now_s)
 
@@ -119,7 +121,7 @@ class Reconciler:
 
     # Nodes
 
-    def apply_heartbeat(self, node: Node, beat: Heartbeat, room: int, now_s: float) -> None:
+    def apply_heartbeat(self, node: NodeState, beat: Heartbeat, room: int, now_s: float) -> None:
         """`room` is the most tasks that may be remembered."""
         known, queue, most_jobs = self._site.tasks.by_key, node.queue, limits.ENTRIES_PER_NODE
         advance(queue, now_s)
@@ -140,37 +142,39 @@ class Reconciler:
         for job in queue.jobs:
             if 0 < job.tag < node.heartbeats:
                 job.ended = True
-        queue.edited()
+        queue.after_edit()
 
-    def _apply_ended(self, node: Node, attempt: Attempt, now_s: float) -> None:
+    def _apply_ended(self, node: NodeState, attempt: NodeAttempt, now_s: float) -> None:
         site, task = self._site, self._task(attempt.key, attempt.service, now_s)
         if self._end_attempt(task, node, attempt.outcome, now_s) and task.assignment is None:
             site.tasks.expire_soon(task, now_s)  # a standby never hears its outcome
         if task.node is node:
             task.unbook()
-        if task.timed_on is not node and _shows_run_time(attempt.outcome):
-            task.timed_on = node
-            self._learn_from_attempt(node, attempt, _size_bytes(task, attempt.size_bytes))
+        self._learn_from_attempt(task, node, attempt)
         if task.will_not_report and _was_named(task, node):
             site.tasks.end(task, attempt.outcome, now_s)
 
-    def _learn_from_attempt(self, node: Node, attempt: Attempt, size_bytes: float | None) -> None:
-        site, service = self._site, attempt.service
-        finished, declared_cycles = attempt.outcome is Outcome.ON_TIME, attempt.work_cycles
-        if finished:
+    def _learn_from_attempt(self, task: Task, node: NodeState, attempt: NodeAttempt) -> None:
+        site, service, declared_cycles = self._site, attempt.service, attempt.work_cycles
+        size_bytes, speed_hz = _size_bytes(task, attempt.size_bytes), node.declared_hz(service)
+        finished = attempt.outcome is Outcome.ON_TIME
+        if finished and not task.work_measured:
+            task.work_measured = True
             cycles = declared_cycles or site.run_times.settled_cycles(service, node, size_bytes)
             real_cycles = attempt.served_s * node.queue.speed_hz
             site.observe_work(site.nodes.cycles_on(node, service, cycles), real_cycles)
-        speed_hz = node.declared_hz(service)
-        if size_bytes is not None and not (declared_cycles and speed_hz):
-            run = RunTime(
-                (Placement.EDGE, node.name), size_bytes, attempt.served_s, declared_cycles, speed_hz
-            )
+        if size_bytes is None or task.timed_on is node or (declared_cycles and speed_hz):
+            return
+        if _shows_run_time(attempt.outcome):
+            task.timed_on, host = node, (Placement.EDGE, node.name)
+            run = RunTime(host, size_bytes, attempt.served_s, declared_cycles, speed_hz)
             site.run_times.observe(service, run, finished)
 
-    def _apply_held(self, node: Node, held: Attempt, job: Job | None, now_s: float) -> None:
+    def _apply_held(
+        self, node: NodeState, held: NodeAttempt, job: Job | None, now_s: float
+    ) -> None:
         site, queue, task = self._site, node.queue, self._task(held.key, held.service, now_s)
-        if task.has_left(node):
+        if node in task.ended_on:
             return
         task.listed(now_s, held.left_s, held.served_s)
         if job is None:

@@ -1,7 +1,7 @@
 """All that the controller believes about its site."""
 
 import math
-from typing import Final, final
+from typing import Final
 
 from mypy_extensions import u64
 
@@ -9,7 +9,7 @@ from offramp_controller.core import rng
 from offramp_controller.core.estimation.demand import SiteDemand, running_mean
 from offramp_controller.core.estimation.run_times import RunTimeEstimator
 from offramp_controller.core.events import NodeSpec
-from offramp_controller.core.nodes.node import Node
+from offramp_controller.core.nodes.node import NodeState
 from offramp_controller.core.nodes.table import NodeTable
 from offramp_controller.core.tasks.task import TaskTable
 from offramp_controller.core.tasks.totals import Totals
@@ -19,7 +19,6 @@ _GRACE_HEARTBEATS: Final = 3  # a node cannot report sooner than its heartbeats 
 _ROUNDING: Final = 1e-6  # a smaller work error is taken for none
 
 
-@final
 class CostWeights:
     def __init__(self, weights: Weights) -> None:
         self.delay = weights.delay
@@ -28,7 +27,6 @@ class CostWeights:
         self.drop = weights.drop
 
 
-@final
 class SiteState:
     def __init__(self, settings: Settings, numbered: list[str]) -> None:
         grace_s = max(settings.grace_s, _GRACE_HEARTBEATS * settings.heartbeat_interval_s)
@@ -51,7 +49,7 @@ class SiteState:
         self.queued_requests = 0.0
         self._random: u64 = settings.seed
 
-    def describe(self, node: Node, spec: NodeSpec) -> None:
+    def describe(self, node: NodeState, spec: NodeSpec) -> None:
         self.nodes.describe(node, spec)
         for service in spec.speeds_hz:
             self.run_times.update_speed(node, service)

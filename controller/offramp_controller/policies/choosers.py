@@ -1,25 +1,21 @@
 """How each built-in rule chooses."""
 
 import math
-from typing import final
 
 from offramp_controller.core.decision import cost
 from offramp_controller.core.decision.context import LOCAL, OFFLOAD, Chooser, Context
 
 
-@final
 class Local(Chooser):
     def choose(self, context: Context) -> tuple[int, float]:
         return LOCAL if context.local_allowed else OFFLOAD, 1.0
 
 
-@final
 class Softmax(Chooser):
     def choose(self, context: Context) -> tuple[int, float]:
         return OFFLOAD, 1.0
 
 
-@final
 class Random(Chooser):
     def choose(self, context: Context) -> tuple[int, float]:
         if context.terminal.has_queue:
@@ -30,7 +26,6 @@ class Random(Chooser):
         return candidates[index].node.handle if index < len(candidates) else LOCAL, 1.0
 
 
-@final
 class TwoChoices(Chooser):
     def choose(self, context: Context) -> tuple[int, float]:
         count = len(context.candidates)
@@ -40,25 +35,19 @@ class TwoChoices(Chooser):
         return (second if second.load < first.load else first).node.handle, 1.0
 
 
-@final
-class RoundRobin(Chooser):
+class Balancer(Chooser):
+    """The node that was chosen longest ago, or else the least loaded. Never the terminal."""
+
+    def __init__(self, in_turn: bool) -> None:
+        self.in_turn = in_turn
+
     def choose(self, context: Context) -> tuple[int, float]:
-        for candidate in context.candidates:
-            candidate.score = -float(candidate.node.last_chosen)
+        for each in context.candidates:
+            each.score = -float(each.node.last_chosen) if self.in_turn else -each.load
         context.local_score = -math.inf
         return context.best_scored(), 1.0
 
 
-@final
-class LeastLoaded(Chooser):
-    def choose(self, context: Context) -> tuple[int, float]:
-        for candidate in context.candidates:
-            candidate.score = -candidate.load
-        context.local_score = -math.inf
-        return context.best_scored(), 1.0
-
-
-@final
 class Cheapest(Chooser):
     """By the paper's cost, or with `lookahead` the marginal cost, plus a price on load."""
 
@@ -76,7 +65,6 @@ class Cheapest(Chooser):
         return context.best_scored(), 1.0
 
 
-@final
 class Threshold(Chooser):
     def __init__(self, multiple: float, share: float) -> None:
         self.multiple, self.share = multiple, share

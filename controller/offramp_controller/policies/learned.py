@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from typing import Final, final
+from typing import Final
 
 import numpy as np
 from librt.vecs import vec
@@ -20,7 +20,6 @@ from offramp_controller.policies.bundle import Bundle
 _NOT_NUMBERS: Final = "the model's scores are not finite numbers"
 
 
-@final
 class ModelInput:
     """A buffer that features are written to, and its copy in the 32 bits that models take."""
 
@@ -47,7 +46,6 @@ class Learned(Chooser):
         raise NotImplementedError
 
 
-@final
 class _D3qnCall:
     """The model's inputs and outputs for one number of candidates."""
 
@@ -69,8 +67,7 @@ class _D3qnCall:
         )
 
 
-@final
-class D3qn(Learned):
+class D3qnChooser(Learned):
     """Scores local execution and each eligible node, and takes the best."""
 
     def __init__(self, bundle: Bundle) -> None:
@@ -110,8 +107,7 @@ class D3qn(Learned):
         return candidates[action - 1].node.handle if action else LOCAL, 1.0
 
 
-@final
-class Bilevel(Learned):
+class BilevelChooser(Learned):
     """The DDPG actor: an action above 0 is a local share, and any other offloads."""
 
     def __init__(self, bundle: Bundle) -> None:
@@ -152,8 +148,7 @@ def rosco_place(context: Context, action: int) -> int:
     return LOCAL
 
 
-@final
-class Rosco(Learned):
+class RoscoChooser(Learned):
     """RoSCo or one of its paper's other learners, which all fit one number of nodes."""
 
     def __init__(self, bundle: Bundle) -> None:
@@ -195,5 +190,9 @@ class Rosco(Learned):
 
 def chooser_for(bundle: Bundle) -> Learned:
     if bundle.metadata.kind == "d3qn":
-        return D3qn(bundle)
-    return Bilevel(bundle) if bundle.metadata.kind.startswith("bilevel") else Rosco(bundle)
+        return D3qnChooser(bundle)
+    return (
+        BilevelChooser(bundle)
+        if bundle.metadata.kind.startswith("bilevel")
+        else RoscoChooser(bundle)
+    )

@@ -22,8 +22,8 @@ _THRESHOLD = {"multiple": Parameter(1, 0.05, 4), "share": Parameter(1, 0.05, 1)}
 RULES: dict[str, tuple[Callable[..., Chooser], dict[str, Parameter]]] = {
     "local": (choosers.Local, {}),
     "random": (choosers.Random, {}),
-    "round-robin": (choosers.RoundRobin, {}),
-    "least-loaded": (choosers.LeastLoaded, {}),
+    "round-robin": (partial(choosers.Balancer, in_turn=True), {}),
+    "least-loaded": (partial(choosers.Balancer, in_turn=False), {}),
     "two-choices": (choosers.TwoChoices, {}),
     "greedy": (partial(choosers.Cheapest, lookahead=False), {}),
     "priced": (partial(choosers.Cheapest, lookahead=False), _PRICE),

@@ -15,7 +15,9 @@ _TASK = record(
     " free_share queue_cycles battery_level channel_gain",
     "local_allowed",
 )
-_OPTION = record("upload_s run_s backlog_s load energy_ratio delay_s cost", "node")
+_OPTION_FLOATS = "upload_s run_s backlog_s load energy_ratio delay_s cost"
+_OPTION = record(_OPTION_FLOATS, "node")
+_option_row = operator.attrgetter(*_OPTION_FLOATS.split(), "node.handle")
 
 
 class Choice(NamedTuple):
@@ -67,20 +69,7 @@ class View:
     @cached_property
     def options(self) -> Array:
         """The eligible nodes, as a read-only array of records. It is never empty."""
-        rows: list[tuple[float, ...]] = [
-            (
-                c.upload_s,
-                c.run_s,
-                c.backlog_s,
-                c.load,
-                c.energy_ratio,
-                c.delay_s,
-                c.cost,
-                c.node.handle,
-            )
-            for c in self.context.candidates
-        ]
-        return _read_only(rows, _OPTION)
+        return _read_only([*map(_option_row, self.context.candidates)], _OPTION)
 
     def marginal_costs(self) -> Array:
         """For each option, what the task would cost there, with the delay that it causes others."""

@@ -13,7 +13,7 @@ from offramp.flags import AccessPath, Insecure, TlsCert, TlsKey
 from offramp.installs import description, installed, needs_install
 from offramp_controller import BUILD_STATUS
 from offramp_controller.policies.bundle import Provider
-from offramp_controller.service.gc_tuning import prompt
+from offramp_controller.service.gc_tuning import short_pauses
 from offramp_controller.service.layers import layered
 from offramp_controller.service.server import Server
 from offramp_controller.settings import PlacementName
@@ -88,7 +88,7 @@ def serve(
     settings = layered(scenario, config, flags)
     log.log(logging.INFO if BUILD_STATUS == "compiled" else logging.WARNING, description())
     signals: SimpleQueue[int] = SimpleQueue()
-    with Server(settings) as server, prompt():
+    with Server(settings) as server, short_pauses():
         for name in ("SIGINT", "SIGTERM", "SIGHUP"):
             if hasattr(signal, name):
                 signal.signal(getattr(signal, name), lambda number, _: signals.put(number))

@@ -20,13 +20,13 @@ from offramp_controller.core.events import TaskKey
 from offramp_controller.core.tasks.totals import Histogram
 from offramp_controller.errors import BadRequest, WrongState
 from offramp_controller.policies import NamedPolicy, load_policy, named_rule
-from offramp_controller.policies.learned import Rosco
+from offramp_controller.policies.learned import RoscoChooser
 from offramp_controller.policies.rules import Rule
 from offramp_controller.service import decoding, encoding
 from offramp_controller.service.config import Config
 from offramp_controller.service.decision_log import DecisionLog
 from offramp_controller.service.decoding import DecideCall
-from offramp_controller.service.frontend import Batch, Frontend
+from offramp_controller.service.frontend import DecisionBatch, Frontend
 
 log = logging.getLogger("offramp")
 
@@ -75,7 +75,7 @@ class Daemon(Listener):
     def _warn_of_misfit(self) -> None:
         """It is no error, since nodes may yet register or leave."""
         policy, nodes = self._policy.policy, len(self.frontend.site.nodes.by_name)
-        if isinstance(policy, Rosco) and nodes != policy.nodes:
+        if isinstance(policy, RoscoChooser) and nodes != policy.nodes:
             log.warning("a rule answers for now: %s", policy.misfit(nodes))
 
     def _origin_s(self) -> float:
@@ -153,10 +153,11 @@ class Daemon(Listener):
         began_s, calls = time.perf_counter(), decoding.batch(requests)
         with self._lock:
             times_s, waiting = self._times_of(calls), 0
-            with closing(Batch(self.frontend, calls)) as batch:
+            with closing(DecisionBatch(self.frontend, calls)) as batch:
                 if self.replaying:
-                    for self._replay_s in times_s:
-                        batch.decide(1, self._replay_s)
+                    for now_s in times_s:
+                        self._replay_s = now_s
+                        batch.decide(1, now_s)
                         batch.answer()
                 else:
                     waiting = self._decide_in_turns(batch, deliver)
@@ -173,7 +174,7 @@ class Daemon(Listener):
                 raise error.within(f"requests[{index}]") from None
         return times_s
 
-    def _decide_in_turns(self, batch: Batch, deliver: Deliver) -> int:
+    def _decide_in_turns(self, batch: DecisionBatch, deliver: Deliver) -> int:
         """Call it under the lock, which it lets go of now and then for heartbeats and others."""
         waiting = 0
         while True:

@@ -4,7 +4,7 @@ A message's fields are slow to read, so each is read once.
 """
 
 from collections.abc import Callable, Sequence, Sized
-from typing import Final, TypeVar, final
+from typing import Final, TypeVar
 
 from librt.vecs import append, vec
 
@@ -23,10 +23,9 @@ _NAME_CHARACTERS: Final = limits.NAME_CHARACTERS
 _TWICE: Final = "lists the same one twice"
 _OUTCOMES: Final = list(Outcome)
 _PLACEMENTS: Final = list(Placement)
-_DISCIPLINES: Final = [Discipline.FIFO] + [each for each in Discipline if each > 0]
+_DISCIPLINES: Final = [Discipline.FIFO] + [member for member in Discipline if member > 0]
 
 
-@final
 class DecideCall:
     """A DecideRequest: its task, and what rides along with it."""
 
@@ -112,7 +111,7 @@ def _terminal_state(message: terminal_pb2.TerminalState) -> events.TerminalState
     return state
 
 
-def _links(messages: Sequence[terminal_pb2.Link]) -> events.Links:
+def _links(messages: Sequence[terminal_pb2.Link]) -> events.Uplinks:
     """Written out without `each`, since it is most of the time that a request takes to read."""
     nodes: list[str] = []
     rates = vec[float](capacity=_count("links", messages, limits.NODES))
@@ -129,7 +128,7 @@ def _links(messages: Sequence[terminal_pb2.Link]) -> events.Links:
         raise error.within(f"links[{len(nodes)}]") from None
     if len(set(nodes)) < len(nodes):
         raise BadRequest("links", _TWICE)
-    return events.Links(nodes, rates)
+    return events.Uplinks(nodes, rates)
 
 
 def decide(message: terminal_pb2.DecideRequest) -> DecideCall:
@@ -228,9 +227,9 @@ def node_spec(message: node_pb2.NodeSpec) -> events.NodeSpec:
     return spec
 
 
-def _attempt(message: node_pb2.HeldTask | node_pb2.EndedAttempt) -> events.Attempt:
+def _attempt(message: node_pb2.HeldTask | node_pb2.EndedAttempt) -> events.NodeAttempt:
     key, service = _key(message.key), name("service", message.service)
-    attempt = events.Attempt(key, service, 0.0, number("served_s", message.served_s))
+    attempt = events.NodeAttempt(key, service, 0.0, number("served_s", message.served_s))
     if (work_cycles := message.work_cycles) or message.HasField("work_cycles"):
         attempt.work_cycles = number("work_cycles", work_cycles, _LEAST)
     if message.HasField("size_bytes"):
@@ -238,7 +237,7 @@ def _attempt(message: node_pb2.HeldTask | node_pb2.EndedAttempt) -> events.Attem
     return attempt
 
 
-def _held(message: node_pb2.HeldTask) -> events.Attempt:
+def _held(message: node_pb2.HeldTask) -> events.NodeAttempt:
     attempt = _attempt(message)
     attempt.priority = number("priority", message.priority, 0.0, 1.0)
     attempt.left_s = number("deadline_s", message.deadline_s, -_MOST, limits.DEADLINE_S)
@@ -247,7 +246,7 @@ def _held(message: node_pb2.HeldTask) -> events.Attempt:
     return attempt
 
 
-def _ended(message: node_pb2.EndedAttempt) -> events.Attempt:
+def _ended(message: node_pb2.EndedAttempt) -> events.NodeAttempt:
     attempt = _attempt(message)
     if not 0 < message.outcome < len(_OUTCOMES):
         raise BadRequest("outcome", "expected how the attempt ended")

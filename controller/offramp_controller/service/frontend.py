@@ -4,7 +4,6 @@ Every message is checked in full, against the limits too, before anything change
 """
 
 from collections.abc import Iterable
-from typing import final
 
 from offramp.v1 import node_pb2, operator_pb2, terminal_pb2
 from offramp.v1.terminal_pb2 import DecideResponse
@@ -24,7 +23,6 @@ def _reported_keys(reports: Reports | None) -> list[TaskKey]:
     return [] if reports is None else [report.key for report in reports.reports]
 
 
-@final
 class Frontend:
     def __init__(
         self,
@@ -62,14 +60,10 @@ class Frontend:
     def check_retry(self, request: TaskRequest, first: TaskRequest) -> None:
         """A retry repeats the task. `first` is the first request with its key in the same call."""
         task = self.site.tasks.by_key.get(request.key)
-        service, size_bytes, work_cycles = first.service, first.size_bytes, first.work_cycles
+        before = first.service, first.size_bytes, first.work_cycles
         if task is not None and task.assignment is not None:
-            service, size_bytes, work_cycles = task.service, task.size_bytes, task.declared_cycles
-        if (service, size_bytes, work_cycles) != (
-            request.service,
-            request.size_bytes,
-            request.work_cycles,
-        ):
+            before = task.service, task.size_bytes, task.declared_cycles
+        if before != (request.service, request.size_bytes, request.work_cycles):
             problem = "was used for a task with another service, size or work"
             raise BadRequest("task_id", f"{request.key.task_id!r} {problem}")
 
@@ -141,8 +135,7 @@ class Frontend:
         return status
 
 
-@final
-class Batch:
+class DecisionBatch:
     """Calls that are accepted or refused together, and then decided in order.
 
     Other events may come between them, so their room is reserved until `close`.

@@ -9,7 +9,7 @@ _THRESHOLDS = 5000, 1, 10
 
 
 @contextmanager
-def prompt() -> Iterator[None]:
+def short_pauses() -> Iterator[None]:
     """Enter it once all is loaded: else each full collection walks every object loaded."""
     usual = gc.get_threshold()
     gc.freeze()

@@ -1,6 +1,6 @@
 """The threads on which gRPC runs calls.
 
-ThreadPoolExecutor's futures and semaphore cost a short call a tenth of its time, and it takes its
+ThreadPoolExecutor's futures and semaphore cost a short call about 5% of its time, and it takes its
 threads in turn. This pool does only what `grpc.server` asks of one, and uses the thread that
 finished last, whose memory is still in the processor's cache.
 """
@@ -8,6 +8,7 @@ finished last, whose memory is still in the processor's cache.
 import threading
 from collections import deque
 from collections.abc import Callable
+from contextlib import suppress
 from queue import SimpleQueue
 
 
@@ -18,11 +19,10 @@ class _Call:
         self._first = threading.Lock()  # taken by the first to come: the call's end or its callback
 
     def run(self) -> None:
-        try:
+        with suppress(BaseException):  # such as a policy's sys.exit(); gRPC handles any Exception
             self._function(*self._arguments)
-        finally:
-            if not self._first.acquire(blocking=False) and self._callback:
-                self._callback(self)
+        if not self._first.acquire(blocking=False) and self._callback:
+            self._callback(self)
 
     def add_done_callback(self, callback: Callable[[object], None]) -> None:
         self._callback = callback

@@ -6,13 +6,13 @@ fallbacks in turn, for as long as its deadline lasts.
 
 import heapq
 import math
-from typing import Final, final
+from typing import Final
 
 from librt.vecs import append
 
 from offramp_controller.core.decision.context import LOCAL, REJECT
 from offramp_controller.core.enums import Discipline, Outcome
-from offramp_controller.core.events import Attempt
+from offramp_controller.core.events import NodeAttempt
 from offramp_controller.core.nodes.node import MISSED_HEARTBEATS
 from offramp_controller.core.queues.queue import Job, Queue
 from offramp_controller.core.queues.run import run
@@ -23,7 +23,6 @@ from offramp_sim.scenario.model import Scenario
 _ROUNDING: Final = 1e-9
 
 
-@final
 class Attempts:
     def __init__(
         self, scenario: Scenario, nodes: list[SimNode], terminals: list[SimTerminal]
@@ -46,11 +45,11 @@ class Attempts:
     def task(self, handle: int) -> SimTask:
         return self.tasks[handle - self.first_handle]
 
-    def attempt(self, task: SimTask, served_s: float) -> Attempt:
+    def attempt(self, task: SimTask, served_s: float) -> NodeAttempt:
         """The task as its node would report it."""
         assert task.key is not None
         work_cycles = task.work_cycles if self.work_declared else 0.0
-        attempt = Attempt(task.key, self.services[task.service], work_cycles, served_s)
+        attempt = NodeAttempt(task.key, self.services[task.service], work_cycles, served_s)
         attempt.size_bytes = None if self.work_declared else task.size_bytes
         return attempt
 
@@ -167,7 +166,7 @@ class Attempts:
             task.server_j += task.used_share * job.done_cycles * node.spec.energy_j_per_cycle
             task.job, job.ended = None, True
             self._give_up(task, node, Outcome.FAILED, now_s)
-        node.queue.edited()
+        node.queue.after_edit()
 
     def advance(self, queue: Queue, now_s: float) -> None:
         """Run a queue up to now, and end the tasks that leave it."""

@@ -1,16 +1,15 @@
 """The simulated nodes and terminals as they really are, which the controller never sees."""
 
 import math
-from typing import final
 
 from offramp.v1 import node_pb2
 from offramp_controller.core.enums import Discipline
-from offramp_controller.core.events import Attempt, TerminalState
+from offramp_controller.core.events import NodeAttempt, TerminalState
 from offramp_controller.core.queues.queue import Queue
 from offramp_controller.core.queues.scan import free_share
 from offramp_controller.service import decoding
 from offramp_controller.service.config import ConfiguredNode
-from offramp_sim.scenario.model import Terminals
+from offramp_sim.scenario.model import TerminalGroup
 
 
 def terminal_name(index: int) -> str:
@@ -25,7 +24,6 @@ def declared_backlog_cycles(queue: Queue) -> float:
     return total
 
 
-@final
 class SimNode:
     def __init__(self, index: int, real: ConfiguredNode, declared: ConfiguredNode) -> None:
         self.index = index
@@ -37,23 +35,22 @@ class SimNode:
         self.up = False
         self.down_since_s = -math.inf
         self.starts = 0
-        self.refused: list[Attempt] = []  # since its last heartbeat
+        self.refused: list[NodeAttempt] = []  # since its last heartbeat
 
     def change_speed(self, factor: float) -> None:
         """A node that declares its speed declares the new one."""
         self.queue.speed_hz = self.own_speed_hz * factor
-        self.queue.edited()
+        self.queue.after_edit()
         if self.spec.speed_hz:
             message = node_pb2.NodeSpec.FromString(self.spec.message)
             message.speed_hz = self.queue.speed_hz
             self.spec = decoding.node_spec(message)
 
 
-@final
 class SimTerminal:
     """`cycles` is the work of all the tasks that it can expect."""
 
-    def __init__(self, index: int, group: Terminals, speed_hz: float, cycles: float) -> None:
+    def __init__(self, index: int, group: TerminalGroup, speed_hz: float, cycles: float) -> None:
         self.name = terminal_name(index)
         self.has_cpu = group.cpu != "none"
         self.has_queue = group.cpu == "shares"

@@ -2,7 +2,7 @@
 
 import math
 import zlib
-from typing import Final, final
+from typing import Final
 
 import numpy as np
 from librt.vecs import vec
@@ -16,7 +16,6 @@ from offramp_sim.scenario.site import generator
 _LOG_2: Final = math.log(2.0)
 
 
-@final
 class LinkModel:
     def __init__(self, run: Run, names: list[str]) -> None:
         links, terminals = run.scenario.links, run.scenario.terminal_count

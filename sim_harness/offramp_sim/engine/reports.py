@@ -1,7 +1,5 @@
 """What the simulated nodes and terminals report, as the real ones would."""
 
-from typing import final
-
 from offramp_controller.core.decision.context import LOCAL
 from offramp_controller.core.enums import Outcome, Placement
 from offramp_controller.core.events import Heartbeat, Report, Reports
@@ -10,7 +8,6 @@ from offramp_sim.engine.hosts import SimNode
 from offramp_sim.engine.task import SimTask
 
 
-@final
 class Round:
     """One round of reports. In place of its incarnation, a heartbeat counts its node's starts."""
 
@@ -19,7 +16,6 @@ class Round:
         self.reports = reports
 
 
-@final
 class Reporting:
     def __init__(self, attempts: Attempts, incarnation: int) -> None:
         self._attempts = attempts

@@ -4,7 +4,6 @@ A lockstep replay sends a daemon the same events over the wire, and gets the sam
 """
 
 from collections.abc import Callable
-from typing import final
 
 from librt.vecs import append
 
@@ -24,7 +23,6 @@ from offramp_sim.run import Run
 from offramp_sim.scenario.site import site_settings
 
 
-@final
 class _Terminals(Listener):
     """Acts on the controller's assignments. A node's handle is its index in the scenario."""
 
@@ -52,7 +50,6 @@ class _Terminals(Listener):
         self._warned = True
 
 
-@final
 class Simulation:
     """Either `play` a policy, or `step` from one decision to the next."""
 

@@ -1,6 +1,6 @@
 """A simulated task with all that really happens to it, and its row in an array of records."""
 
-from typing import Final, final
+from typing import Final
 
 import numpy as np
 from librt.vecs import vec
@@ -25,7 +25,6 @@ TASK_RECORD: Final = record(_FLOATS, _INTS)
 _ALL_FLOATS: Final = record(f"{_FLOATS} {_INTS}")
 
 
-@final
 @mypyc_attr(acyclic=True)
 class SimTask:
     """Made from one of the `workload_rows`."""
@@ -79,7 +78,6 @@ def workload_rows(chunk: Array) -> vec[float]:
     return vec[float](structured_to_unstructured(chunk, np.float64).ravel())
 
 
-@final
 class RecordWriter:
     """Turns up to `capacity` tasks at a time into an array of TASK_RECORD."""
 

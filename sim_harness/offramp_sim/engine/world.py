@@ -6,14 +6,14 @@ It knows nothing of a controller. Its driver asks for each event, and tells it e
 import math
 from collections.abc import Callable
 from enum import Enum
-from typing import Final, final
+from typing import Final
 
 from librt.vecs import vec
 
 from offramp.errors import OfframpError
 from offramp_controller.arrays import Array
 from offramp_controller.core.enums import Outcome
-from offramp_controller.core.events import Links, TaskKey, TaskRequest
+from offramp_controller.core.events import TaskKey, TaskRequest, Uplinks
 from offramp_controller.core.nodes.load import coefficient_of_variation
 from offramp_sim.engine.attempts import Attempts
 from offramp_sim.engine.figures import Figures, Tally
@@ -39,7 +39,6 @@ class Event(Enum):
     NO_MORE_TASKS = 3
 
 
-@final
 class World:
     """`on_retire` is shown every task once it has ended, in order, as arrays of TASK_RECORD."""
 
@@ -195,13 +194,13 @@ class World:
         task.local_allowed = terminal.has_cpu and terminal.battery_j > 0.0
         task.key = key = TaskKey(terminal.name, self._incarnation, str(task.handle))
         task.uplinks = self.links.uplinks(task)
-        links = Links(self.names, task.uplinks)
+        links = Uplinks(self.names, task.uplinks)
         service = attempts.services[task.service]
         deadline_s = max(task.deadline_s - self._deadline_cut_s, 0.01 * task.deadline_s)
         request = TaskRequest(key, service, task.size_bytes, deadline_s, state, links)
         request.work_cycles = task.work_cycles if attempts.work_declared else 0.0
         request.priority, request.can_run_locally = task.priority, terminal.has_cpu
-        request.brief = attempts.exact  # no node will refuse it
+        request.place_only = attempts.exact  # no node will refuse it
         return task, request
 
     # Results

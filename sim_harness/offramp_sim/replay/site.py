@@ -1,7 +1,6 @@
 """A simulated world whose terminals speak the protocol."""
 
 import secrets
-from typing import final
 
 from librt.vecs import vec
 from mypy_extensions import i64
@@ -15,7 +14,6 @@ from offramp_sim.replay import wire
 from offramp_sim.run import Run
 
 
-@final
 class Site:
     """`speed` is scenario seconds per second on the wire."""
 

@@ -14,7 +14,7 @@ import grpc
 from offramp.v1 import task_pb2, terminal_pb2
 from offramp.v1.terminal_pb2 import DecideRequest, DecideResponse
 from offramp.v1.terminal_pb2_grpc import TerminalServiceStub
-from offramp_controller.service.gc_tuning import prompt
+from offramp_controller.service.gc_tuning import short_pauses
 from offramp_sim.engine.figures import Figures
 from offramp_sim.engine.world import Event
 from offramp_sim.replay.heartbeat_schedule import HeartbeatSchedule
@@ -180,7 +180,7 @@ class WallClock:
         self._register()
         callers, reporter = ThreadPoolExecutor(_CALLS_IN_FLIGHT), ThreadPoolExecutor(1)
         try:
-            with prompt(), _quick_turns():
+            with short_pauses(), _quick_turns():
                 self._play(
                     callers,
                     HeartbeatSchedule(

@@ -45,7 +45,7 @@ def _write_key(message: task_pb2.TaskKey, key: events.TaskKey) -> None:
 
 
 def _write_attempt(
-    message: node_pb2.HeldTask | node_pb2.EndedAttempt, attempt: events.Attempt, speed: float
+    message: node_pb2.HeldTask | node_pb2.EndedAttempt, attempt: events.NodeAttempt, speed: float
 ) -> None:
     _write_key(message.key, attempt.key)
     message.service, message.served_s = attempt.service, attempt.served_s / speed

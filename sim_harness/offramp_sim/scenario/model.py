@@ -110,7 +110,7 @@ class Processor(Model):
         return per_cycle * self.work_factor
 
 
-class Terminals(Processor):
+class TerminalGroup(Processor):
     speed_hz: Range  # evenly spaced over the group
     cpu: Literal["parallel", "shares", "none"] = "parallel"
     transmit_power_w: NonNegative = 0.0
@@ -123,7 +123,7 @@ class Terminals(Processor):
         return self
 
 
-class Nodes(Processor):
+class NodeGroup(Processor):
     name: Name | None = None  # unset: node-0, node-1, ...; numbered if count is above 1
     speed_hz: Positive
     cores: Annotated[int, Field(ge=1, le=4096)] = 1
@@ -196,8 +196,8 @@ class Scenario(Model):
     arrivals: Arrivals
     tasks: Tasks
     services: tuple[Service, ...] = Field(default=(Service(name="default"),), min_length=1)
-    terminals: tuple[Terminals, ...] = Field(min_length=1)
-    nodes: tuple[Nodes, ...] = Field(min_length=1)
+    terminals: tuple[TerminalGroup, ...] = Field(min_length=1)
+    nodes: tuple[NodeGroup, ...] = Field(min_length=1)
     links: Links = Links()
     weights: Weights = Weights()
     slack_bonus: NonNegative = 0.0  # times priority × slack / deadline comes off a task's cost
@@ -208,9 +208,9 @@ class Scenario(Model):
     trace: TraceFormat = TraceFormat()
 
     @property
-    def each_node(self) -> list[Nodes]:
+    def each_node(self) -> list[NodeGroup]:
         """The nodes one by one, each with its name."""
-        nodes: list[Nodes] = []
+        nodes: list[NodeGroup] = []
         for group in self.nodes:
             for i in range(group.count):
                 name = group.name or f"node-{len(nodes)}"

@@ -8,7 +8,7 @@ from offramp_controller import toml_files
 from offramp_controller.core.decision.mask import FULL_LOAD_DEADLINES
 from offramp_controller.service.config import Config, ConfiguredNode
 from offramp_controller.settings import PlacementName, PriorityScore, Settings
-from offramp_sim.scenario.model import Scenario, Terminals, load_scenario
+from offramp_sim.scenario.model import Scenario, TerminalGroup, load_scenario
 
 
 def generator(seed: int, *purpose: str) -> np.random.Generator:
@@ -61,7 +61,7 @@ def site_nodes(scenario: Scenario, seed: int) -> list[ConfiguredNode]:
     ]
 
 
-def site_terminals(scenario: Scenario) -> list[tuple[Terminals, float]]:
+def site_terminals(scenario: Scenario) -> list[tuple[TerminalGroup, float]]:
     """Each terminal's group and speed. A group's speeds are evenly spaced over its range."""
     terminals = []
     for group in scenario.terminals:

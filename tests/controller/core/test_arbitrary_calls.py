@@ -98,7 +98,9 @@ def send(channel, name, message):
 def snapshot(daemon):
     with daemon.locked() as (frontend, now_s):
         site, status = frontend.site, frontend.status(now_s).SerializeToString()
-        tasks = {key: (t.state, t.node, t.due_s, [*t.left]) for key, t in site.tasks.by_key.items()}
+        tasks = {
+            key: (t.state, t.node, t.due_s, [*t.ended_on]) for key, t in site.tasks.by_key.items()
+        }
         nodes = [
             (n.sequence, n.silent_after_s, n.demand.count, [j.left_cycles for j in n.queue.jobs])
             for n in site.nodes.by_name.values()

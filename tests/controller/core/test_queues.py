@@ -100,7 +100,7 @@ def random_queue(discipline, cores, cancels, count, seed):
         queue.add(
             job := Job(random.uniform(0.1, 2), ready_s, due_s, 9.0, random.integers(3), share)
         )
-        if index < cores and ready_s == 0 and due_s > 1:
+        if index < cores + 2 and ready_s == 0 and due_s > 1:
             queue.start(job)
     return queue
 
@@ -129,7 +129,7 @@ def test_the_quick_methods_equal_the_plain_one(discipline, cores, cancels, count
         math.inf,
     ):
         method(quick, until_s)
-        scan.run_any(plain, until_s)
+        assert scan.run_any(plain, until_s, 10_000)
         plain.clock_s = until_s
         assert quick.busy_s == pytest.approx(plain.busy_s)
         for own, other in zip(quick.jobs, plain.jobs, strict=True):

@@ -1,5 +1,6 @@
 """The pool on which gRPC runs calls."""
 
+import sys
 import threading
 
 from offramp_controller.service.thread_pool import ThreadPool
@@ -27,7 +28,7 @@ def test_calls_beyond_its_threads_wait_in_order_and_its_threads_end_with_it():
 
 def test_each_callback_runs_once_whether_its_call_ends_before_it_is_added_or_after():
     pool, gate, done = ThreadPool(4, "callbacks"), threading.Event(), []
-    slow, quick = pool.submit(gate.wait), pool.submit(int)
+    slow, quick = pool.submit(gate.wait), pool.submit(sys.exit)
     slow.add_done_callback(done.append)
     quick.add_done_callback(done.append)
     until(lambda: done == [quick])

@@ -6,7 +6,7 @@ from typing import Final
 from offramp_controller.core.decision.context import LOCAL, OFFLOAD, REJECT, Candidate, Context
 from offramp_controller.core.decision.result import Assignment
 from offramp_controller.core.enums import Placement
-from offramp_controller.core.nodes.node import Node
+from offramp_controller.core.nodes.node import NodeState
 from offramp_controller.core.queues.queue import Queue
 from offramp_controller.core.queues.run import run
 from offramp_controller.core.tasks.totals import add_to
@@ -23,7 +23,7 @@ def _candidate(context: Context, place: int) -> Candidate | None:
     return None
 
 
-def checked(context: Context, place: int, share: float) -> tuple[int, float]:
+def allowed_choice(context: Context, place: int, share: float) -> tuple[int, float]:
     """The choice if the mask allows it, or else the place with the lowest cost."""
     if not context.candidates and not context.local_allowed:
         return REJECT, 1.0
@@ -40,10 +40,10 @@ def checked(context: Context, place: int, share: float) -> tuple[int, float]:
     return place, 1.0
 
 
-def soonest_others(context: Context, place: int) -> tuple[Node | None, ...]:
+def soonest_others(context: Context, place: int) -> tuple[NodeState | None, ...]:
     """The allowed places but for `place`, soonest first, with one more than a reply lists."""
     candidates = context.candidates
-    others: list[Node | None] = []
+    others: list[NodeState | None] = []
     last_s, last = -math.inf, -1
     while len(others) <= _MOST_FALLBACKS:
         best_s, best = math.inf, -1
@@ -71,12 +71,12 @@ def _last_end_s(queue: Queue) -> float:
 
 
 def book(context: Context, place: int, share: float) -> None:
-    """Carry out a checked choice other than OFFLOAD."""
+    """Carry out an allowed choice other than OFFLOAD."""
     if (candidate := _candidate(context, place)) is not None:
         node = candidate.node
         context.task.book(node, context.job(candidate, context.arrival_s))
         node.last_chosen = context.site.decisions
-        delay_s = 0.0 if context.request.brief else _last_end_s(node.queue) - context.arrival_s
+        delay_s = 0.0 if context.request.place_only else _last_end_s(node.queue) - context.arrival_s
         context.assignment.place(node, 1.0, delay_s)
     elif place == LOCAL:
         context.assignment.place(None, share, context.local_delay_s(share))
@@ -84,7 +84,7 @@ def book(context: Context, place: int, share: float) -> None:
         context.assignment.placement = Placement.REJECT
 
 
-def _listed_fallbacks(assignment: Assignment) -> tuple[Node | None, ...]:
+def _listed_fallbacks(assignment: Assignment) -> tuple[NodeState | None, ...]:
     """Without the scheduler's choice, which may be among them, and no more than a reply lists."""
     chosen = assignment.node.name if assignment.node else ""
     others = [other for other in assignment.fallbacks if (other.name if other else "") != chosen]

@@ -1,13 +1,13 @@
 """All that one decision is made from: the task, its terminal, and the nodes that could take it."""
 
-from typing import Final, final
+from typing import Final
 
 from mypy_extensions import mypyc_attr
 
 from offramp_controller.core.decision.result import Assignment
 from offramp_controller.core.events import TaskRequest
-from offramp_controller.core.nodes.node import Node
-from offramp_controller.core.nodes.service import Service
+from offramp_controller.core.nodes.node import NodeState
+from offramp_controller.core.nodes.service import ServiceState
 from offramp_controller.core.queues.queue import Job
 from offramp_controller.core.queues.scan import LEAST_FREE_SHARE
 from offramp_controller.core.site import SiteState
@@ -19,12 +19,11 @@ OFFLOAD: Final = -2  # the scheduler picks the node
 REJECT: Final = -3
 
 
-@final
 @mypyc_attr(acyclic=True)
 class Candidate:
     """A node as one task sees it. `work_cycles` is the task's work at that node's speed."""
 
-    def __init__(self, node: Node, work_cycles: float, upload_s: float) -> None:
+    def __init__(self, node: NodeState, work_cycles: float, upload_s: float) -> None:
         queue = node.queue
         self.node = node
         self.work_cycles = work_cycles
@@ -40,14 +39,13 @@ class Candidate:
         self.score = 0.0  # the policy's; higher is better
 
 
-@final
 @mypyc_attr(acyclic=True, free_list_len=1)
 class Context:
     def __init__(
         self,
         site: SiteState,
         request: TaskRequest,
-        service: Service,
+        service: ServiceState,
         task: Task,
         assignment: Assignment,
         now_s: float,

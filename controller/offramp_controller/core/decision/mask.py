@@ -10,8 +10,8 @@ from offramp_controller.core.decision.context import Candidate, Context
 from offramp_controller.core.decision.result import Explanation
 from offramp_controller.core.enums import MaskReason
 from offramp_controller.core.estimation.demand import QUICK_MEMORY, running_mean
-from offramp_controller.core.events import DEFAULT_RATE, Links
-from offramp_controller.core.nodes.node import Node
+from offramp_controller.core.events import DEFAULT_RATE, Uplinks
+from offramp_controller.core.nodes.node import NodeState
 from offramp_controller.core.queues.run import advance
 from offramp_controller.core.tasks.totals import add_to
 
@@ -22,24 +22,24 @@ def uplink_rate(context: Context, given: float) -> float:
     return context.site.default_uplink_bits_per_s if given == DEFAULT_RATE else given
 
 
-def mask_reason(node: Node, work_cycles: float, uplink_rate: float, now_s: float) -> MaskReason:
+def mask_reason(node: NodeState, work_cycles: float, rate: float, now_s: float) -> MaskReason:
     """`work_cycles` is 0 if the node lacks the service. Its queue may be brought up to now."""
     if work_cycles <= 0.0:
         return MaskReason.SERVICE
     if (reason := node.health(now_s)) is not MaskReason.ELIGIBLE:
         return reason
-    if uplink_rate == 0.0:
+    if rate == 0.0:
         return MaskReason.UNREACHABLE
     advance(node.queue, now_s)
     return MaskReason.ELIGIBLE if node.queue.has_room(work_cycles) else MaskReason.FULL
 
 
-def work_on(context: Context, node: Node) -> float:
+def work_on(context: Context, node: NodeState) -> float:
     """The task's work at a node's speed; 0 if it lacks the service."""
     return context.work_cycles * context.service.work_factor(node)
 
 
-def candidate_for(context: Context, node: Node, work_cycles: float, rate: float) -> Candidate:
+def candidate_for(context: Context, node: NodeState, work_cycles: float, rate: float) -> Candidate:
     site, terminal = context.site, context.terminal
     upload_s = 8.0 * context.request.size_bytes / uplink_rate(context, rate)
     candidate = Candidate(node, work_cycles, upload_s)
@@ -63,7 +63,9 @@ def apply_mask(context: Context) -> None:
     site, nodes, masks = context.site, context.site.nodes.by_name, context.site.totals.masks
     if context.request.reaches_all:
         listed = context.links.by_node()
-        context.links = Links(list(nodes), vec[float]([listed.get(n, DEFAULT_RATE) for n in nodes]))
+        context.links = Uplinks(
+            list(nodes), vec[float]([listed.get(n, DEFAULT_RATE) for n in nodes])
+        )
     if context.local_allowed:
         context.local_cost = cost.local_cost(context, 0.0, 1.0)
     else:
@@ -92,9 +94,9 @@ def apply_mask(context: Context) -> None:
 
 
 def _observe_demand(context: Context) -> None:
-    site, request, now_s = context.site.demand, context.request, context.arrival_s
-    deadline_s = site.observe(request.size_bytes, context.deadline_s, now_s)
-    unit_s, count = site.mean_deadline_s, float(len(context.capable))
+    overall, request, now_s = context.site.demand, context.request, context.arrival_s
+    deadline_s = overall.observe(request.size_bytes, context.deadline_s, now_s)
+    unit_s, count = overall.mean_deadline_s, float(len(context.capable))
     capacity_hz = backlog_s = 0.0
     for candidate in context.capable:
         factor = candidate.work_cycles / context.work_cycles
@@ -103,7 +105,7 @@ def _observe_demand(context: Context) -> None:
     for candidate in context.capable:
         demand, offered = candidate.node.demand, context.work_cycles / capacity_hz / unit_s
         demand.count_request(now_s, unit_s)
-        quick, seen = math.exp(-demand.passed / QUICK_MEMORY), demand.count
+        quick, seen = math.exp(-demand.gap / QUICK_MEMORY), demand.count
         demand.load = demand.load * demand.decay + offered
         demand.burst = demand.burst * quick + offered
         peers_s = (backlog_s - candidate.backlog_s) / max(count - 1.0, 1.0)

@@ -1,7 +1,5 @@
 """The priority of a task whose request gives none (R7)."""
 
-from typing import final
-
 from offramp_controller.settings import PriorityScore
 
 
@@ -10,7 +8,6 @@ def _scaled(value: float, given: tuple[float, float] | None, mean: float) -> flo
     return min(max((value - low) / (high - low), 0.0), 1.0) if high > low else 0.5
 
 
-@final
 class PriorityScorer:
     def __init__(self, score: PriorityScore) -> None:
         self._weights = score.service, score.size, score.urgency

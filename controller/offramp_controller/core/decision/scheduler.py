@@ -5,7 +5,7 @@ each takes the least loaded eligible node and a softmax share of what that node 
 """
 
 import math
-from typing import Final, final
+from typing import Final
 
 from offramp_controller.core import limits
 from offramp_controller.core.decision import mask
@@ -42,7 +42,6 @@ def _softmax_shares(sizes: list[float], temperature: float) -> list[float]:
     return shares
 
 
-@final
 class Scheduler:
     def __init__(self, site: SiteState, temperature_bytes: float) -> None:
         self._site = site
@@ -103,7 +102,7 @@ class Scheduler:
             # A terminal may have stopped waiting, and taken its task to a node by itself.
             if task.node is not None and task.node.current:
                 assignment.place(task.node, 1.0, 0.0)
-            elif task.state is TaskState.ENDED or (best is not None and task.has_left(best.node)):
+            elif task.state is TaskState.ENDED or (best is not None and best.node in task.ended_on):
                 assignment.placement = Placement.REJECT
             elif best is not None:
                 budget = budgets.get(best.node.name, 1.0)

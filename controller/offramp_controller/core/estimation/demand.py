@@ -4,7 +4,7 @@ Time is counted in mean deadlines, so that the estimates mean the same at any sp
 """
 
 import math
-from typing import Final, final
+from typing import Final
 
 SLOW_MEMORY: Final = 10.0  # mean deadlines
 QUICK_MEMORY: Final = 0.5
@@ -24,15 +24,15 @@ class Demand:
         self.clock_s = 0.0
         self.age = 0.0  # since the first request
         self.requests = 0.0  # their number, decayed slowly
-        self.passed = 0.0  # between the last two requests,
+        self.gap = 0.0  # the time between the last two requests,
         self.decay = 1.0  # and what a slowly decayed sum kept over that time
 
     def count_request(self, now_s: float, mean_deadline_s: float) -> None:
-        self.passed = (now_s - self.clock_s) / mean_deadline_s if self.count else 0.0
-        self.decay = math.exp(-self.passed / SLOW_MEMORY)
+        self.gap = (now_s - self.clock_s) / mean_deadline_s if self.count else 0.0
+        self.decay = math.exp(-self.gap / SLOW_MEMORY)
         self.count += 1.0
         self.clock_s = now_s
-        self.age += self.passed
+        self.age += self.gap
         self.requests = self.requests * self.decay + 1.0
 
     def per_deadline(self, decayed_sum: float) -> float:
@@ -40,7 +40,6 @@ class Demand:
         return decayed_sum / (SLOW_MEMORY * (1.0 - math.exp(-(self.age + 0.25) / SLOW_MEMORY)))
 
 
-@final
 class SiteDemand(Demand):
     def __init__(self) -> None:
         super().__init__()
@@ -57,7 +56,6 @@ class SiteDemand(Demand):
         return deadline_s
 
 
-@final
 class NodeDemand(Demand):
     """Of the requests that one node would take if it had room."""
 

@@ -12,12 +12,12 @@ The rules that it keeps:
 
 import math
 from collections import OrderedDict
-from typing import Final, final
+from typing import Final
 
 from offramp_controller.core import limits
 from offramp_controller.core.enums import Placement
 from offramp_controller.core.estimation.work_curve import Host, RunTime, WorkCurve, fit, robust_mean
-from offramp_controller.core.nodes.node import Node
+from offramp_controller.core.nodes.node import NodeState
 from offramp_controller.core.nodes.table import NodeTable
 
 _SERVICE_RUNS: Final = 256  # the latest, to which a curve is fitted
@@ -38,7 +38,6 @@ def _keep_latest(runs: list[RunTime], run: RunTime, most: int) -> None:
         runs.pop(0)
 
 
-@final
 class HostSpeed:
     def __init__(self) -> None:
         self.recent: list[RunTime] = []
@@ -56,7 +55,6 @@ class HostSpeed:
         return self.cached_hz
 
 
-@final
 class ServiceEstimate:
     def __init__(self, curve: WorkCurve) -> None:
         self.curve = curve
@@ -84,7 +82,6 @@ class ServiceEstimate:
         return min(measured_hz * math.pow(2.0, doublings), most_hz)
 
 
-@final
 class RunTimeEstimator:
     def __init__(self, nodes: NodeTable) -> None:
         self._nodes = nodes
@@ -98,7 +95,7 @@ class RunTimeEstimator:
         curve = known.curve
         return curve.cycles(curve.typical_size_bytes if size_bytes is None else size_bytes)
 
-    def settled_cycles(self, service: str, node: Node, size_bytes: float | None) -> float:
+    def settled_cycles(self, service: str, node: NodeState, size_bytes: float | None) -> float:
         """The estimate, if enough runs support it on this node to judge a task by it; else 0."""
         known = self.services.get(service)
         if known is None or size_bytes is None or known.runs < _SETTLED_RUNS:
@@ -128,7 +125,7 @@ class RunTimeEstimator:
             or _NODE_OVER_TERMINAL * known.usual_terminal_hz
         )
 
-    def update_speed(self, node: Node, service: str) -> None:
+    def update_speed(self, node: NodeState, service: str) -> None:
         """Set a node's speed for one of its services: as declared, or else as estimated."""
         if service in node.spec.speeds_hz:
             own_hz = node.queue.speed_hz

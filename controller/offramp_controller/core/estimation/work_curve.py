@@ -6,7 +6,7 @@ on the same host, so it does not matter if the large inputs all go to the fast n
 
 import math
 import statistics
-from typing import Final, final
+from typing import Final
 
 from offramp_controller.core.enums import Placement
 
@@ -21,7 +21,6 @@ _NONLINEAR_PENALTY: Final = 0.5
 _OUTLIER: Final = 3.0  # times the median
 
 
-@final
 class RunTime:
     """One measured run. `declared_cycles` and `declared_hz` are 0 if they were not declared."""
 
@@ -40,7 +39,6 @@ class RunTime:
         self.declared_hz = declared_hz
 
 
-@final
 class WorkCurve:
     def __init__(
         self, typical_size_bytes: float, fixed_cycles: float, sized_cycles: float, exponent: float

@@ -1,7 +1,7 @@
 """What `bilevel` sees. No feature has a unit, and a live controller has them all."""
 
 import math
-from typing import Final, final
+from typing import Final
 
 from librt.vecs import vec
 
@@ -16,7 +16,6 @@ TERMINAL_FEATURES: Final[tuple[str, ...]] = (
 )
 
 
-@final
 class TerminalFeatures(FeatureSet):
     """The terminal, the task and its eligible nodes. Times are in the task's own deadline."""
 

@@ -4,7 +4,7 @@ Each candidate gets two rows of features: its queue without the task, and with i
 """
 
 import math
-from typing import Final, final
+from typing import Final
 
 from librt.vecs import vec
 from mypy_extensions import i64
@@ -163,7 +163,6 @@ def local_cost(context: Context) -> float:
     return min((own + blocking.price(context)) / cost_scale(context.site), _MOST_COST)
 
 
-@final
 class NodeFeatures(FeatureSet):
     """Writes the local cost, each candidate's cost, and then each candidate's two rows."""
 

@@ -1,13 +1,13 @@
 """The states of the papers' own learners."""
 
-from typing import Final, final
+from typing import Final
 
 from librt.vecs import vec
 
 from offramp_controller.core.decision.context import Context
 from offramp_controller.core.decision.mask import uplink_rate
 from offramp_controller.core.features.base import FeatureSet, indicator
-from offramp_controller.core.nodes.node import Node
+from offramp_controller.core.nodes.node import NodeState
 from offramp_controller.core.queues.run import advance
 
 # R30. Each of the last five has a value for every node, and the mask one more, first, for local.
@@ -32,16 +32,15 @@ def rosco_width(nodes: int) -> int:
     return start(MASK, nodes) + 1 + nodes
 
 
-def _speed_order(node: Node) -> tuple[float, int]:
+def _speed_order(node: NodeState) -> tuple[float, int]:
     return -node.queue.speed_hz, node.handle
 
 
-def fastest_first(context: Context) -> list[Node]:
+def fastest_first(context: Context) -> list[NodeState]:
     """The order of the nodes in RoSCo's state and actions, in which names mean nothing."""
     return sorted(context.site.nodes.by_name.values(), key=_speed_order)
 
 
-@final
 class RoscoState(FeatureSet):
     """A service is known by the nodes that offer it (R5)."""
 
@@ -68,7 +67,6 @@ class RoscoState(FeatureSet):
             out[start(MASK, count) + 1 + at] = indicator(node in eligible)
 
 
-@final
 class DeviceState(FeatureSet):
     """The bi-level paper's. Its queue includes the task in hand, and is in mean deadlines."""
 

@@ -1,16 +1,14 @@
 """Each node's load at one moment. Looking works on copies, so it changes no later decision."""
 
 import math
-from typing import final
 
 from offramp_controller.core.enums import MaskReason
-from offramp_controller.core.nodes.node import Node
+from offramp_controller.core.nodes.node import NodeState
 from offramp_controller.core.queues.run import advance
 
 
-@final
 class NodeLoad:
-    def __init__(self, node: Node, now_s: float) -> None:
+    def __init__(self, node: NodeState, now_s: float) -> None:
         queue = node.queue.copy()
         advance(queue, now_s)
         self.spec = node.spec

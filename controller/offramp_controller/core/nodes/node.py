@@ -1,7 +1,7 @@
 """One incarnation of a node: what it declared, its health, and its believed queue."""
 
 import math
-from typing import Final, final
+from typing import Final
 
 from offramp_controller.core.enums import MaskReason
 from offramp_controller.core.estimation.demand import NodeDemand
@@ -11,8 +11,7 @@ from offramp_controller.core.queues.queue import Queue
 MISSED_HEARTBEATS: Final = 3  # before a node is silent
 
 
-@final
-class Node:
+class NodeState:
     """A configured node has the incarnation 0, and sends no heartbeats."""
 
     def __init__(self, handle: int, spec: NodeSpec, incarnation: int, now_s: float) -> None:

@@ -1,12 +1,12 @@
 """The site's nodes by name, and the services that they offer."""
 
 import math
-from typing import Final, final
+from typing import Final
 
 from offramp_controller.core import limits
 from offramp_controller.core.events import NodeSpec
-from offramp_controller.core.nodes.node import Node
-from offramp_controller.core.nodes.service import Service
+from offramp_controller.core.nodes.node import NodeState
+from offramp_controller.core.nodes.service import ServiceState
 from offramp_controller.core.tasks.totals import OTHER_SERVICE
 from offramp_controller.errors import LimitReached, UnknownNode
 
@@ -16,32 +16,31 @@ _LONGEST_SET_ASIDE_S: Final = 60.0
 _FORGET_S: Final = 600.0  # a silent node, or a service that no node offers
 
 
-@final
 class NodeTable:
     """The nodes in `numbered` get their place in it as their handle, whenever they join."""
 
     def __init__(self, default_speed_hz: float, numbered: list[str]) -> None:
         self.default_speed_hz = default_speed_hz
-        self.by_name: dict[str, Node] = {}
-        self.services: dict[str, Service] = {}
-        self._other_service = Service(OTHER_SERVICE)
+        self.by_name: dict[str, NodeState] = {}
+        self.services: dict[str, ServiceState] = {}
+        self._other_service = ServiceState(OTHER_SERVICE)
         self._handles = {name: handle for handle, name in enumerate(numbered)}
         self._next_handle = len(numbered)
         self._free_handles: list[int] = []
         self._drained: dict[str, None] = {}  # the oldest first
         self._resolved_names: list[str] | None = None
-        self._resolved: list[Node | None] = []
+        self._resolved: list[NodeState | None] = []
 
     def count(self) -> float:
         return float(len(self.by_name))
 
-    def resolve(self, names: list[str]) -> list[Node | None]:
+    def resolve(self, names: list[str]) -> list[NodeState | None]:
         """It is quick for a caller that passes the same list again, which it may not change."""
         if names is not self._resolved_names:
             self._resolved_names, self._resolved = names, [self.by_name.get(n) for n in names]
         return self._resolved
 
-    def named(self, name: str) -> Node:
+    def named(self, name: str) -> NodeState:
         if name not in self.by_name:
             raise UnknownNode(f"no node is registered as {name!r}")
         return self.by_name[name]
@@ -61,10 +60,12 @@ class NodeTable:
         self._next_handle += 1
         return self._next_handle - 1
 
-    def add(self, spec: NodeSpec, incarnation: int, now_s: float) -> Node:
+    def add(self, spec: NodeSpec, incarnation: int, now_s: float) -> NodeState:
         """Add a node, or start a new incarnation of one, with an empty queue."""
         old = self.by_name.get(spec.name)
-        node = Node(old.handle if old else self._new_handle(spec.name), spec, incarnation, now_s)
+        node = NodeState(
+            old.handle if old else self._new_handle(spec.name), spec, incarnation, now_s
+        )
         if old is not None:
             self._withdraw(old)
             old.current, node.demand, node.last_chosen = False, old.demand, old.last_chosen
@@ -72,27 +73,27 @@ class NodeTable:
         self.by_name[spec.name], self._resolved_names = node, None
         return node
 
-    def describe(self, node: Node, spec: NodeSpec) -> None:
+    def describe(self, node: NodeState, spec: NodeSpec) -> None:
         """Take a node's word for its speed, limits and services."""
         self._withdraw(node)
         node.spec = spec
         node.queue.configure(spec, spec.speed_hz or self.default_speed_hz)
         for service in spec.speeds_hz:
-            self.services.setdefault(service, Service(service)).unoffered_since_s = math.inf
+            self.services.setdefault(service, ServiceState(service)).unoffered_since_s = math.inf
 
-    def _withdraw(self, node: Node) -> None:
+    def _withdraw(self, node: NodeState) -> None:
         for service in node.spec.speeds_hz:
             self.service(service).set_work_factor(node, 0.0)
 
-    def service(self, name: str) -> Service:
+    def service(self, name: str) -> ServiceState:
         """One that no node has offered is OTHER_SERVICE, so that callers cannot invent labels."""
         return self.services.get(name) or self._other_service
 
-    def cycles_on(self, node: Node, service: str, work_cycles: float) -> float:
+    def cycles_on(self, node: NodeState, service: str, work_cycles: float) -> float:
         """A task's work, as cycles at the node's own speed."""
         return work_cycles * (self.service(service).work_factor(node) or 1.0)
 
-    def remove(self, node: Node) -> None:
+    def remove(self, node: NodeState) -> None:
         del self.by_name[node.name]
         self._withdraw(node)
         node.current, self._resolved_names = False, None
@@ -107,7 +108,7 @@ class NodeTable:
                 fastest_hz = max(fastest_hz, node.queue.speed_hz / factor)
         return fastest_hz or self.default_speed_hz
 
-    def long_silent(self, now_s: float) -> list[Node]:
+    def long_silent(self, now_s: float) -> list[NodeState]:
         return [node for node in self.by_name.values() if node.silent_after_s < now_s - _FORGET_S]
 
     def forget_unoffered(self, now_s: float) -> list[str]:
@@ -133,7 +134,7 @@ class NodeTable:
         if name in self.by_name:
             self.by_name[name].drained = draining
 
-    def record_attempt(self, node: Node, failed: bool, now_s: float) -> None:
+    def record_attempt(self, node: NodeState, failed: bool, now_s: float) -> None:
         """Set aside a node that keeps failing, for a growing time, but never most nodes."""
         if now_s < node.set_aside_until_s or not node.current:
             return

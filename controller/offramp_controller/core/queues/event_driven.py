@@ -4,7 +4,6 @@ A job's work is brought up to date only when its rate changes, and at the end of
 """
 
 import math
-from typing import final
 
 from mypy_extensions import mypyc_attr
 
@@ -13,7 +12,6 @@ from offramp_controller.core.heap import Heap, Item
 from offramp_controller.core.queues.queue import Job, Queue
 
 
-@final
 @mypyc_attr(acyclic=True)
 class _Entry:
     """A job's state during one run. The heaps' items hold the entry's index."""
@@ -21,7 +19,7 @@ class _Entry:
     def __init__(self, job: Job, index: int) -> None:
         self.job = job
         self.event = Item(index)  # by when it is next ready, finished or cancelled
-        self.place = Item(index)  # by its claim to a core
+        self.claim = Item(index)  # by its claim to a core
         self.finish = Item(index)  # by when it would finish, in virtual time
         self.ready = False
         self.on_core = False  # it has a whole core
@@ -42,8 +40,12 @@ class _Run:
     def run(self, until_s: float) -> None:
         events = self.events.items
         for entry in self.entries:
-            if not entry.job.ended:
-                self.events.put(entry.event, min(entry.job.ready_s, entry.job.cancel_s))
+            if entry.job.ended:
+                continue
+            if (first_s := min(entry.job.ready_s, entry.job.cancel_s)) <= self.now_s:
+                self._handle(entry, until_s)
+            else:
+                self.events.put(entry.event, first_s)
         while True:
             while events and events[0].rank <= self.now_s:
                 self._handle(self.entries[events[0].value], until_s)
@@ -82,23 +84,23 @@ class _Run:
 
     def give_core(self, entry: _Entry) -> None:
         """To the first of `others`. The order of `on_cores` is the reverse of theirs."""
-        job, place = entry.job, entry.place
+        job, claim = entry.job, entry.claim
         self.leave(entry)
         self.queue.start(job)
         entry.on_core, entry.since = True, self.now_s
         job.end_s = self.now_s + job.left_cycles / self.queue.speed_hz
         self.events.put(entry.event, min(job.end_s, job.cancel_s))
-        place.tie, place.order = -place.tie, -place.order
-        self.on_cores.put(place, -place.rank)
+        claim.tie, claim.order = -claim.tie, -claim.order
+        self.on_cores.put(claim, -claim.rank)
 
     def leave(self, entry: _Entry) -> None:
         """Take a job off its core or out of `others`, and count the work that it has done."""
         if entry.on_core:
             entry.on_core = False
-            self.on_cores.remove(entry.place)
+            self.on_cores.remove(entry.claim)
             self.serve(entry.job, (self.now_s - entry.since) * self.queue.speed_hz)
         else:
-            self.others.remove(entry.place)
+            self.others.remove(entry.claim)
 
     def move_to(self, at_s: float) -> None:
         self.now_s = at_s
@@ -112,17 +114,13 @@ class _Run:
         raise NotImplementedError
 
 
-@final
 class OrderedRun(_Run):
     """Each core serves one job at a time, by rank."""
 
     def join(self, entry: _Entry) -> None:
-        job, place = entry.job, entry.place
-        keeps_core = job.started and self.queue.discipline is not Discipline.PREEMPTIVE
-        place.tie, place.order = job.ready_s, place.value
-        self.others.put(
-            place, -math.inf if keeps_core else self.queue.rank(job.priority, job.due_s)
-        )
+        job, claim = entry.job, entry.claim
+        claim.tie, claim.order = job.ready_s, claim.value
+        self.others.put(claim, self.queue.claim(job))
         self.events.put(entry.event, job.cancel_s)
 
     def allot(self) -> None:
@@ -139,7 +137,6 @@ class OrderedRun(_Run):
             self.give_core(self.entries[first.value])
 
 
-@final
 class SharedRun(_Run):
     """The heaviest jobs may each have a core, and `others` share the rest by weight.
 
@@ -161,7 +158,7 @@ class SharedRun(_Run):
         self.queue.start(job)
         self.weight += job.share
         entry.since = self.virtual_time
-        self.others.put(entry.place, -job.share)
+        self.others.put(entry.claim, -job.share)
         self.finishing.put(entry.finish, self.virtual_time + job.left_cycles / job.share)
         self.events.put(entry.event, job.cancel_s)
 

@@ -9,7 +9,6 @@ Every way of running a queue keeps these rules:
 """
 
 import math
-from typing import final
 
 from librt.vecs import append, pop, vec
 from mypy_extensions import i64, mypyc_attr
@@ -19,7 +18,6 @@ from offramp_controller.core.enums import Discipline
 from offramp_controller.core.events import NodeSpec
 
 
-@final
 @mypyc_attr(acyclic=True)
 class Job:
     def __init__(
@@ -62,7 +60,6 @@ class Job:
         self.ended, self.finished, self.end_s = True, finished, at_s
 
 
-@final
 @mypyc_attr(acyclic=True)
 class Queue:
     def __init__(self, speed_hz: float, discipline: Discipline, clock_s: float) -> None:
@@ -80,7 +77,7 @@ class Queue:
         # Before this time nothing starts or ends, and `serving` has the only core, if any job does.
         self.steady_until_s = -math.inf
         self.serving: Job | None = None
-        self.by_priority = self.by_deadline = 0.0  # the one that orders its jobs, if either, is 1
+        self.by_priority = self.by_deadline = 0.0  # the weights of a job's rank: 0 or 1
 
     def configure(self, spec: NodeSpec, speed_hz: float) -> None:
         by_priority = spec.discipline in (Discipline.PREEMPTIVE, Discipline.PRIORITY)
@@ -116,7 +113,7 @@ class Queue:
 
     @property
     def load_ratio(self) -> float:
-        """R19."""
+        """The backlog over the full load (R19)."""
         return self.backlog_cycles / self.full_cycles
 
     def has_room(self, work_cycles: float) -> bool:
@@ -133,7 +130,7 @@ class Queue:
         if not self.cancels:
             job.cancel_s = math.inf
 
-    def edited(self) -> None:
+    def after_edit(self) -> None:
         """Call it after changing its speed, or changing or ending a job other than by a run."""
         self.steady_until_s = -math.inf
         self.remove_ended()
@@ -154,6 +151,11 @@ class Queue:
     def rank(self, priority: float, due_s: float) -> float:
         """A job's place in the order of service: the lowest goes first."""
         return self.by_deadline * due_s - self.by_priority * priority
+
+    def claim(self, job: Job) -> float:
+        """Its rank, unless it has started and cannot be interrupted."""
+        keeps_core = job.started and self.discipline is not Discipline.PREEMPTIVE
+        return -math.inf if keeps_core else self.rank(job.priority, job.due_s)
 
     def wait_s(self, priority: float, due_s: float) -> float:
         """The paper's wait: the work that would be served first, over the capacity (R8, R11)."""

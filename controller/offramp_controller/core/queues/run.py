@@ -8,7 +8,20 @@ from offramp_controller.core.queues import scan
 from offramp_controller.core.queues.event_driven import OrderedRun, SharedRun
 from offramp_controller.core.queues.queue import Queue
 
-_LONGEST_SCANNED: Final = 24  # jobs
+_SHORT_QUEUE: Final = 24  # jobs
+_FEW_CORES: Final = 8.0
+_FEW_EVENTS: Final = 4
+_ALL_EVENTS: Final = 1 << 60
+
+
+def _scanned(queue: Queue, until_s: float) -> bool:
+    """Scan a short queue. A long one may have few events, so it gets a try. False: unfinished."""
+    sliced, most_events = queue.discipline is Discipline.SLICES, _ALL_EVENTS
+    if len(queue.jobs) > _SHORT_QUEUE and not sliced:
+        most_events = _FEW_EVENTS if queue.cores <= _FEW_CORES else 0
+    if sliced or queue.cores > 1.0 or queue.discipline is Discipline.SHARES:
+        return scan.run_any(queue, until_s, most_events)
+    return scan.run_one_core(queue, until_s, most_events)
 
 
 def run(queue: Queue, until_s: float) -> bool:
@@ -22,17 +35,12 @@ def run(queue: Queue, until_s: float) -> bool:
         queue.clock_s = until_s
         return False
     queue.steady_until_s = -math.inf
-    short, shares = len(queue.jobs) <= _LONGEST_SCANNED, queue.discipline is Discipline.SHARES
     if len(queue.jobs) == 0:
         queue.steady_until_s, queue.serving = math.inf, None
-    elif queue.discipline is Discipline.SLICES or (short and (shares or queue.cores > 1.0)):
-        scan.run_any(queue, until_s)
-    elif short:
-        scan.run_one_core(queue, until_s)
-    elif shares:
-        SharedRun(queue).run(until_s)
-    else:
-        OrderedRun(queue).run(until_s)
+    elif not _scanned(queue, until_s):
+        (SharedRun(queue) if queue.discipline is Discipline.SHARES else OrderedRun(queue)).run(
+            until_s
+        )
     if until_s < math.inf:
         queue.clock_s = max(queue.clock_s, until_s)
     return True

@@ -1,4 +1,7 @@
-"""Runs a queue by looking at every job at every event: quick for a few jobs, quadratic for many."""
+"""Runs a queue by looking at every job at every event: quick for a few jobs, quadratic for many.
+
+Each method stops after `most_events`, and returns whether it reached `until_s`.
+"""
 
 import math
 from typing import Final
@@ -15,17 +18,12 @@ def _is_waiting(job: Job, now_s: float) -> bool:
 
 def _allot_cores(queue: Queue) -> None:
     free = queue.cores
-    if queue.discipline is not Discipline.PREEMPTIVE:
-        for job in queue.jobs:
-            if job.started and not job.ended and free > 0.0:
-                job.rate_hz = queue.speed_hz
-                free -= 1.0
     while free > 0.0:
         best: Job | None = None
         best_rank = best_ready_s = math.inf
         for job in queue.jobs:
             if _is_waiting(job, queue.clock_s):
-                rank = queue.rank(job.priority, job.due_s)
+                rank = queue.claim(job)
                 if rank < best_rank or (rank == best_rank and job.ready_s < best_ready_s):
                     best, best_rank, best_ready_s = job, rank, job.ready_s
         if best is None:
@@ -119,19 +117,20 @@ def _serve(queue: Queue, until_s: float) -> None:
     queue.clock_s = until_s
 
 
-def run_any(queue: Queue, until_s: float) -> None:
+def run_any(queue: Queue, until_s: float, most_events: int) -> bool:
     """For every discipline and number of cores. The other methods are tested against it."""
-    while (change_s := _allot(queue)) < math.inf:
-        if change_s > until_s:
-            if until_s > queue.clock_s:
+    for _ in range(most_events):
+        if (change_s := _allot(queue)) > until_s or change_s == math.inf:
+            if change_s < math.inf and until_s > queue.clock_s:
                 _serve(queue, until_s)
-            return
+            return True
         _serve(queue, change_s)
+    return False
 
 
-def run_one_core(queue: Queue, until_s: float) -> None:
+def run_one_core(queue: Queue, until_s: float, most_events: int) -> bool:
     """For one core that serves one job at a time, in one pass over the jobs for each event."""
-    now_s, preempts = queue.clock_s, queue.discipline is Discipline.PREEMPTIVE
+    now_s = queue.clock_s
     while True:
         best: Job | None = None
         best_rank = best_ready_s = first_cancel_s = next_ready_s = finish_s = math.inf
@@ -145,12 +144,14 @@ def run_one_core(queue: Queue, until_s: float) -> None:
             if job.ready_s > now_s:
                 next_ready_s = min(next_ready_s, job.ready_s)
                 continue
-            keeps_core = job.started and not preempts
-            rank = -math.inf if keeps_core else queue.rank(job.priority, job.due_s)
+            rank = queue.claim(job)
             if rank < best_rank or (rank == best_rank and job.ready_s < best_ready_s):
                 best, best_rank, best_ready_s = job, rank, job.ready_s
         if now_s >= until_s:
-            return
+            return True
+        if (most_events := most_events - 1) < 0:
+            queue.clock_s = now_s
+            return False
         stop_s = min(until_s, next_ready_s)
         if best is not None:
             queue.start(best)
@@ -167,4 +168,4 @@ def run_one_core(queue: Queue, until_s: float) -> None:
         if until_s <= now_s < first_cancel_s:
             queue.serving = best
             queue.steady_until_s = min(finish_s, min(next_ready_s, first_cancel_s))
-            return
+            return True

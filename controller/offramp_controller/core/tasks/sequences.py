@@ -1,12 +1,10 @@
 """Tells a new report from one that was sent again, by its sender's sequence number."""
 
 from collections import OrderedDict
-from typing import final
 
 from offramp_controller.core import limits
 
 
-@final
 class SeenSequences:
     def __init__(self) -> None:
         self._floor = 0  # every number up to this one has been seen
@@ -29,7 +27,6 @@ class SeenSequences:
         return True
 
 
-@final
 class Senders:
     def __init__(self) -> None:
         self._seen: OrderedDict[tuple[str, int], SeenSequences] = OrderedDict()

@@ -9,13 +9,14 @@ An outcome ends a task in any state, and nothing follows ENDED. The rules that i
   counted as unreported, or as refused if it was rejected.
 - A task is forgotten a grace period after its end or its deadline, whichever is first, unless
   a node still lists it.
+- A request that comes after its task was forgotten is for a new task.
 - A task is booked on at most one node.
 """
 
 import math
 from collections import deque
 from enum import Enum
-from typing import Final, cast, final
+from typing import Final, cast
 
 from librt.vecs import append, vec
 from mypy_extensions import mypyc_attr
@@ -24,7 +25,7 @@ from offramp_controller.core.decision.result import Assignment
 from offramp_controller.core.enums import Outcome, Placement
 from offramp_controller.core.events import TaskKey, TaskRequest
 from offramp_controller.core.heap import Heap, Item
-from offramp_controller.core.nodes.node import Node
+from offramp_controller.core.nodes.node import NodeState
 from offramp_controller.core.queues.queue import Job
 from offramp_controller.core.queues.run import advance
 from offramp_controller.core.tasks.totals import Totals
@@ -41,7 +42,6 @@ class TaskState(Enum):
     ENDED = 4
 
 
-@final
 @mypyc_attr(acyclic=True)
 class Task(Item):
     """`label` is the service under which it is counted. As an Item, it ranks by its expiry."""
@@ -61,20 +61,21 @@ class Task(Item):
         self.terminal_hz = 0.0  # as declared
         self.will_not_report = False
         # Its attempts:
-        self.node: Node | None = None  # where it is booked
+        self.node: NodeState | None = None  # where it is booked
         self.job: Job | None = None  # in that node's queue, unless it is believed to have ended
         self.listed_s = -math.inf  # when a heartbeat last listed it
         self.had_free_core = False  # when it was booked
-        self.left: vec[Node] = vec[Node]()  # the nodes on which its attempts have ended
-        self.timed_on: Node | None = None  # the last node whose run time for it was learned from
+        self.ended_on = vec[NodeState]()  # the nodes on which its attempts have ended
+        self.timed_on: NodeState | None = None  # the last one whose run time was learned from
+        self.work_measured = False  # for the site's work error
 
-    def book(self, node: Node, job: Job) -> None:
+    def book(self, node: NodeState, job: Job) -> None:
         self.node, self.job = node, job
         node.queue.add(job)
         self.had_free_core = float(len(node.queue.jobs)) <= node.queue.cores
 
     def unbook(self) -> None:
-        """The job stays in its queue, marked as ended, until `Queue.edited`."""
+        """The job stays in its queue, marked as ended, until `Queue.after_edit`."""
         if self.job is not None:
             self.job.ended = True
         self.node = self.job = None
@@ -84,7 +85,7 @@ class Task(Item):
         if (node := self.node) is not None:
             advance(node.queue, now_s)
             self.unbook()
-            node.queue.edited()
+            node.queue.after_edit()
 
     def listed(self, now_s: float, left_s: float, served_s: float) -> None:
         """A node holds it. For a task that was only observed, that shows its deadline."""
@@ -93,24 +94,14 @@ class Task(Item):
             self.deadline_s = max(max(left_s + served_s, abs(left_s)), 1e-6)
             self.due_s = now_s + max(left_s, 0.0)
 
-    def has_left(self, node: Node) -> bool:
-        return node in self.left
-
-    def left_node(self, name: str) -> Node | None:
-        for node in self.left:
-            if node.name == name:
-                return node
-        return None
-
-    def leave(self, node: Node) -> bool:
-        """Record that its attempt on a node has ended. False: that was known."""
-        if self.has_left(node):
+    def end_attempt(self, node: NodeState) -> bool:
+        """False: it was known to have ended on that node."""
+        if node in self.ended_on:
             return False
-        self.left = append(self.left[1:] if len(self.left) > _ENDED_ATTEMPTS else self.left, node)
+        self.ended_on = append(self.ended_on[-_ENDED_ATTEMPTS:], node)
         return True
 
 
-@final
 class TaskTable:
     def __init__(self, totals: Totals, grace_s: float) -> None:
         self.by_key: dict[TaskKey, Task] = {}
@@ -185,10 +176,10 @@ class TaskTable:
             if task.due_s + self._grace_s >= now_s:
                 return task.due_s + self._grace_s
             if not observed:
-                self._give_up_on(task, now_s)
+                self._end_unreported(task, now_s)
         return -math.inf if task.node is None else task.listed_s + self._grace_s
 
-    def _give_up_on(self, task: Task, now_s: float) -> None:
+    def _end_unreported(self, task: Task, now_s: float) -> None:
         rejected = task.state is TaskState.REJECTED
         self.end(task, Outcome.REFUSED if rejected else Outcome.UNSPECIFIED, now_s)
         self._expired.add(hashed := hash(task.key))

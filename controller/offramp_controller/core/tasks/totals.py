@@ -2,7 +2,7 @@
 
 from bisect import bisect_left
 from collections.abc import Container
-from typing import Final, final
+from typing import Final
 
 from librt.vecs import vec
 from mypy_extensions import i64
@@ -21,7 +21,6 @@ def add_to(counts: vec[i64], index: int, count: int) -> None:
     counts[index] = counts[index] + count  # mypyc would box the vec for `+=`
 
 
-@final
 class Histogram:
     def __init__(self, bounds: list[float]) -> None:
         self.bounds = bounds
@@ -38,7 +37,6 @@ class Histogram:
         return histogram
 
 
-@final
 class Totals:
     def __init__(self) -> None:
         # By service, then by Outcome. A task whose outcome is UNSPECIFIED was never reported.

@@ -13,7 +13,7 @@ from offramp_trainer.experiments.policies import PolicySpec
 from offramp_trainer.jobs.runner import Job
 from offramp_trainer.learners import randomization
 from offramp_trainer.learners.base import seeded
-from offramp_trainer.learners.bilevel.episodes import Episode
+from offramp_trainer.learners.bilevel.episodes import Trajectory
 from offramp_trainer.learners.bilevel.learner import Bilevel, BilevelSettings
 from offramp_trainer.learners.bilevel.paper import BilevelPaper, PaperSettings
 from offramp_trainer.learners.bilevel.rewards import printed_reward
@@ -43,7 +43,7 @@ def _train(name: str, budget: Budget, seed: int) -> bytes:
         settings, partial(randomization.same_site, scenario=site, tasks=tasks), seeded(seed), "cpu"
     )
 
-    def row(episode: Episode) -> Row:
+    def row(episode: Trajectory) -> Row:
         return bilevel_row(episode.figures, episode.printed_reward, site.duration_s)
 
     episodes: list[Row] = []

@@ -26,7 +26,7 @@ class Problem(NamedTuple):
     rewards: Callable[[Simulation, Array], Array]  # from an ended run and its tasks, for each task
 
 
-class Episode(NamedTuple):
+class Trajectory(NamedTuple):
     """One row for each decision, in order."""
 
     states: Array
@@ -49,12 +49,12 @@ class _Env:
     def step(self) -> bool:
         return self.simulation.step(*self.choice)
 
-    def episode(self, problem: Problem) -> Episode:
+    def episode(self, problem: Problem) -> Trajectory:
         figures, tasks = self.simulation.world.finish(), np.concatenate(self._tasks)
         states, terminals, masks, actions = map(np.array, zip(*self.steps, strict=True))
         rewards = problem.rewards(self.simulation, tasks)
         printed = printed_reward(figures, tasks)
-        return Episode(states, terminals, masks, actions, rewards, figures, printed)
+        return Trajectory(states, terminals, masks, actions, rewards, figures, printed)
 
 
 class Episodes(VectorEnv[_Env]):
@@ -64,7 +64,7 @@ class Episodes(VectorEnv[_Env]):
         super().__init__(_Env, runs, count)
         self._problem = problem
         self._input = ModelInput(problem.features, len(problem.features.names))
-        self.finished: dict[int, Episode] = {}
+        self.finished: dict[int, Trajectory] = {}
 
     def step(self, act: Act) -> None:
         """Make one decision in every run."""

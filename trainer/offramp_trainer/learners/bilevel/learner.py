@@ -18,7 +18,7 @@ from offramp_sim.engine.figures import Figures
 from offramp_sim.engine.hosts import terminal_name
 from offramp_sim.run import Run
 from offramp_trainer.learners.base import Inputs, Learner, Sites, training_runs
-from offramp_trainer.learners.bilevel.episodes import Episode, Episodes, Problem
+from offramp_trainer.learners.bilevel.episodes import Episodes, Problem, Trajectory
 from offramp_trainer.learners.bilevel.memory import Batch, Memory
 from offramp_trainer.learners.bilevel.networks import OFFLOAD_ACTION, Actor, Critic
 from offramp_trainer.learners.bilevel.rewards import own_rewards
@@ -73,7 +73,7 @@ class Bilevel(Learner):
         self._sites, self._random, self._device = sites, random, device
         self._memory = Memory(agents, inputs, settings.memory)
         self._mean_reward = 0.0
-        self.on_episode: Callable[[Episode], None] = lambda episode: None
+        self.on_episode: Callable[[Trajectory], None] = lambda episode: None
 
     @cached_property
     def _episodes(self) -> Episodes:
@@ -143,7 +143,7 @@ class Bilevel(Learner):
                 old.lerp_(new, settings.soft_update)
         return {"actor_loss": actor_loss.item(), "critic_loss": critic_loss.item()}
 
-    def _remember(self, episode: Episode) -> None:
+    def _remember(self, episode: Trajectory) -> None:
         pull = 1.0 if self._memory.is_empty else 0.02
         self._mean_reward += pull * (float(episode.rewards.mean()) - self._mean_reward)
         self._memory.add(episode)
@@ -161,7 +161,7 @@ class Bilevel(Learner):
             if scalars or not self._memory.is_empty:
                 return scalars | self._update(progress)
 
-    def played(self, runs: Sequence[Run]) -> list[Episode]:
+    def played(self, runs: Sequence[Run]) -> list[Trajectory]:
         episodes = Episodes(self.problem, iter(runs), len(runs))
         while episodes.envs:
             episodes.step(self._act)

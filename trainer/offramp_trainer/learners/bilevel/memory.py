@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from offramp_trainer.learners.bilevel.episodes import Episode
+from offramp_trainer.learners.bilevel.episodes import Trajectory
 
 
 class Batch(NamedTuple):
@@ -31,7 +31,7 @@ class Memory:
     def is_empty(self) -> bool:
         return not self._added[0]
 
-    def add(self, episode: Episode) -> None:
+    def add(self, episode: Trajectory) -> None:
         order = np.argsort(episode.terminals, kind="stable")
         followed = episode.terminals[order[:-1]] == episode.terminals[order[1:]]
         now, then = order[:-1][followed], order[1:][followed]

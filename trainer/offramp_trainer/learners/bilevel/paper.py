@@ -9,7 +9,7 @@ from torch import Tensor
 from offramp_controller.arrays import Array
 from offramp_controller.core.decision.commit import LEAST_LOCAL_SHARE
 from offramp_controller.core.features.papers import DeviceState
-from offramp_trainer.learners.bilevel.episodes import Episode, Problem
+from offramp_trainer.learners.bilevel.episodes import Problem, Trajectory
 from offramp_trainer.learners.bilevel.learner import Bilevel, BilevelSettings
 from offramp_trainer.learners.bilevel.networks import Actor, Critic
 from offramp_trainer.learners.bilevel.rewards import global_rewards
@@ -76,5 +76,5 @@ class BilevelPaper(Bilevel):
     def _rates(self, progress: float) -> tuple[float, float]:
         return self.settings.actor_rate, self.settings.critic_rate
 
-    def _remember(self, episode: Episode) -> None:
+    def _remember(self, episode: Trajectory) -> None:
         self._memory.add(episode)

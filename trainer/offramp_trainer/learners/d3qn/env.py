@@ -9,7 +9,6 @@ alternatives. The difference of their returns is free of the luck that they shar
 """
 
 import math
-from typing import final
 
 from librt.vecs import vec
 
@@ -23,7 +22,6 @@ from offramp_sim.run import Run
 from offramp_trainer.learners.d3qn.replay_buffer import STATES, ReplayBuffer, Transition
 
 
-@final
 class _Counterfactual:
     def __init__(self, queue: Queue) -> None:
         self.queue = queue
@@ -37,7 +35,6 @@ class _Counterfactual:
         return load * load - self.queue.load_ratio * self.queue.load_ratio
 
 
-@final
 class D3qnEnv:
     def __init__(self, number: int, run: Run) -> None:
         self.number = number

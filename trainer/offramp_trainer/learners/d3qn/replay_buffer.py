@@ -7,7 +7,7 @@ counterfactual likewise. Rewards are the node's less the counterfactual's, in un
 """
 
 import math
-from typing import Final, final
+from typing import Final
 
 import numpy as np
 from mypy_extensions import mypyc_attr
@@ -20,7 +20,6 @@ _DROP: Final = 1.0  # what a task costs that has nowhere to go
 _MOST_STEPS: Final = 32  # in one return
 
 
-@final
 @mypyc_attr(acyclic=True)
 class Transition:
     def __init__(self, serial: int, time: float, cost: float, counterfactual_cost: float) -> None:
@@ -49,7 +48,6 @@ class Transition:
         return cost - self.alternative if cost < math.inf else math.inf
 
 
-@final
 class ReplayBuffer:
     def __init__(self, capacity: int) -> None:
         self.transitions: list[Transition] = []
