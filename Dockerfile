@@ -12,7 +12,8 @@ RUN python -m venv /opt/offramp \
     && REQUIRE_COMPILER=1 /opt/offramp/bin/pip install --no-cache-dir -c constraints.txt "$INSTALL"
 
 FROM python:3.11-slim-bookworm
-RUN useradd --uid 10001 --user-group --no-create-home --home-dir /tmp offramp
+RUN useradd --uid 10001 --user-group --no-create-home --home-dir /var/cache/offramp offramp \
+    && install -d -o offramp -g offramp /var/cache/offramp
 COPY --from=build /opt/offramp /opt/offramp
 ENV PATH=/opt/offramp/bin:$PATH
 WORKDIR /srv/offramp

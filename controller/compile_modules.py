@@ -163,7 +163,11 @@ def build(parents: Mapping[str, Path], folder: Path) -> bool:
     """Bring the build in `folder` up to date. False: there is no C compiler, and no build."""
     listed = [pattern for pattern in COMPILED if pattern.partition("/")[0] in parents]
     sources = _sources(listed, parents)
-    imported = {file for path in sources.values() for file in _imported_files(path, parents)}
+    imported, unread = set[str](), list(sources.values())
+    while unread:
+        new = set(_imported_files(unread.pop(), parents)) - imported
+        imported |= new
+        unread += [parents[file.partition("/")[0]] / file for file in new]
     patterns = sorted({*listed, *imported})
     manifest = json.dumps(
         {
@@ -178,7 +182,7 @@ def build(parents: Mapping[str, Path], folder: Path) -> bool:
         indent=1,
         sort_keys=True,
     )
-    names = [f"{name}{_loader['SUFFIX']}" for name in ("offramp__mypyc", *sources)]
+    names = _loader["built_files"](sources)
     record = folder / _loader["MANIFEST"]
     complete = record.is_file() and all((folder / name).is_file() for name in names)
     if complete and record.read_text() == manifest:

@@ -27,6 +27,11 @@ def source_hashes(patterns: Iterable[str], parents: Mapping[str, Path]) -> dict[
     }
 
 
+def built_files(modules: Iterable[str]) -> list[str]:
+    """The library that holds all the code, then a small loader for each module."""
+    return [f"{name}{SUFFIX}" for name in ("offramp__mypyc", *modules)]
+
+
 class _Finder:
     def __init__(self, modules: Iterable[str]) -> None:
         self._modules = frozenset(modules)
@@ -48,6 +53,10 @@ def activate() -> str:
     differing = source_hashes(manifest["patterns"], parents).items() ^ manifest["hashes"].items()
     # An editable install of the controller sees only two of the checkout's packages.
     changed = sorted(path for path, _ in differing if path.partition("/")[0] in parents)
+    recipe = FOLDER.parents[1] / "compile_modules.py"  # only a checkout has it
+    if recipe.is_file() and hashlib.sha256(recipe.read_bytes()).hexdigest() != manifest["recipe"]:
+        changed.append(recipe.name)
+    changed += [name for name in built_files(manifest["modules"]) if not (FOLDER / name).is_file()]
     if changed or manifest["suffix"] != SUFFIX:
         cause = f"{changed[0]} changed" if changed else "it is for another Python"
         status = f"uncompiled and slower: the build is stale, as {cause}; run `make build`"

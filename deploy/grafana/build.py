@@ -275,7 +275,7 @@ def replay_dashboard() -> dashboard.Dashboard:
         beside("Drop rate", agree, "percentunit", drop_rate("harness_tasks_total"), drop_rate()),
         beside(
             "Load CV",
-            "The harness gives the truth, averaged since it began; the daemon its recent belief.",
+            "The harness gives the truth, averaged since it began; the daemon its recent estimate.",
             "none",
             f"max by (site) ({series('harness_load_cv')})",
             load_cv(),

@@ -120,7 +120,7 @@ def test_nodes_that_take_turns_report_each_attempt_once():
     world = site.world
     world.next_event(math.inf)
     world.take_round()
-    world.reports_by_itself = False
+    world.reports_on_schedule = False
     sent, told, reported = [], [], []
     for turn in range(1, 32):
         while (event := world.next_event(0.01 * turn))[0] is Event.ARRIVAL:

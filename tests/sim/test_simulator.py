@@ -153,6 +153,29 @@ def test_a_refused_task_tries_each_fallback_after_an_upload_to_each():
     assert (tasks["end_s"][2], figures.violations) == (5 + 2 + 2 + 10, 0)
 
 
+@pytest.mark.parametrize("events", [[], outage("node-0", 5)])
+def test_a_terminal_leaves_at_its_deadline_though_its_node_cannot_cancel(events):
+    site = plain({"cancels_running": False}, events=events)
+    simulation = Simulation(scripted(site, time=[0, 20], work=30, deadline=2))
+    simulation.step()
+    simulation.step(0)
+    state = simulation.controller.site
+    assert (state.totals.by_outcome()["missed"], state.nodes.by_name["node-0"].failures) == (1, 0)
+
+
+@pytest.mark.parametrize(("declared", "refusals"), [(True, 1), (False, 0)])
+def test_a_node_limits_its_work_only_if_the_work_is_declared(declared, refusals):
+    slow = [{"at_s": 0.1, "node": "node-0", "action": "slow", "factor": 0.01}]
+    site = plain({"queue_limit_s": 15}, events=slow, slot_s=50)
+    site = changed(site, tasks={"work_declared": declared})
+    assert play(scripted(site, time=[0, 12], work=10))[0].refusals == refusals
+
+
+def test_a_simulated_site_may_have_more_services_than_a_daemon_allows():
+    site = plain(services=[{"name": f"service-{i}"} for i in range(1500)])
+    assert play(scripted(site, time=[0], service=1499))[0].drop_rate == 0
+
+
 def test_the_health_rules_set_aside_a_node_that_fails_tasks_before_it_is_silent():
     site = plain(nodes=[{"speed_hz": 100}, {"speed_hz": 10}], events=outage("node-0", 10.1))
     times = [10.2, 10.3, 10.4, 10.5, 11.5, 12.5]  # reports come at whole seconds

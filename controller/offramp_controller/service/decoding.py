@@ -201,11 +201,11 @@ def _offer(offer: node_pb2.Offer) -> tuple[str, float]:
     return name("service", offer.service), speed_hz
 
 
-def node_spec(message: node_pb2.NodeSpec) -> events.NodeSpec:
+def node_spec(message: node_pb2.NodeSpec, most_services: int = limits.SERVICES) -> events.NodeSpec:
     has, node = message.HasField, name("name", message.name)
     if len(message.address) > limits.ADDRESS_CHARACTERS:
         raise BadRequest("address", f"expected at most {limits.ADDRESS_CHARACTERS} characters")
-    offers = each("services", message.services, limits.SERVICES, _offer)
+    offers = each("services", message.services, most_services, _offer)
     speed_hz = number("speed_hz", message.speed_hz, _LEAST) if has("speed_hz") else 0.0
     spec = events.NodeSpec(node, speed_hz, {service: hz or speed_hz for service, hz in offers})
     if len(spec.speeds_hz) < len(offers):

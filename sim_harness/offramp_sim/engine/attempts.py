@@ -31,9 +31,7 @@ class Attempts:
         self.terminals = terminals
         self.services = [service.name for service in scenario.services]
         self.work_declared = scenario.tasks.work_declared
-        self.tasks: list[
-            SimTask
-        ] = []  # have arrived, and are not yet retired; with consecutive handles
+        self.tasks: list[SimTask] = []  # not yet retired, with consecutive handles
         self.first_handle = 0
         # Whether the controller can know every queue, so that any refusal is its fault.
         self.exact = scenario.is_exact
@@ -45,7 +43,7 @@ class Attempts:
     def task(self, handle: int) -> SimTask:
         return self.tasks[handle - self.first_handle]
 
-    def attempt(self, task: SimTask, served_s: float) -> NodeAttempt:
+    def as_reported(self, task: SimTask, served_s: float) -> NodeAttempt:
         """The task as its node would report it."""
         assert task.key is not None
         work_cycles = task.work_cycles if self.work_declared else 0.0
@@ -81,20 +79,21 @@ class Attempts:
         task.printed_wait_s = node.queue.wait_s(task.priority, task.due_s)
         task.upload_s = self._offload(task, node, task.decided_s + self._lag_s)
         noticed_s = node.down_since_s + (MISSED_HEARTBEATS + 2) * self.report_interval_s
-        if task.given_up:
+        if task.job is None:
             lacks_service = self.services[task.service] not in node.spec.speeds_hz
             task.violation = lacks_service or (
                 self.exact if node.up else task.decided_s > noticed_s
             )
 
     def _takes(self, node: SimNode, task: SimTask) -> bool:
+        """Like a real agent, it limits its work only if it knows the work and its own speed."""
         queue = node.queue
-        after_cycles = declared_backlog_cycles(queue) + task.work_cycles
-        return (
-            self.services[task.service] in node.spec.speeds_hz
-            and len(queue.jobs) < queue.limit_jobs
-            and after_cycles <= queue.limit_cycles * (1.0 + _ROUNDING)
-        )
+        if self.work_declared and node.spec.speed_hz:
+            after_cycles = declared_backlog_cycles(queue) + task.work_cycles
+            if after_cycles > queue.limit_cycles * (1.0 + _ROUNDING):
+                return False
+        offered = self.services[task.service] in node.spec.speeds_hz
+        return offered and len(queue.jobs) < queue.limit_jobs
 
     def _offload(self, task: SimTask, node: SimNode, start_s: float) -> float:
         """Returns the time that the upload takes."""
@@ -111,7 +110,7 @@ class Attempts:
             self._enqueue(task, node.queue, task.share, start_s + upload_s)
         else:
             task.refusals += 1
-            node.refused.append(attempt := self.attempt(task, 0.0))
+            node.refused.append(attempt := self.as_reported(task, 0.0))
             attempt.outcome = Outcome.REFUSED
             self._give_up(task, node, Outcome.REFUSED, start_s + upload_s)
         return upload_s
@@ -133,10 +132,13 @@ class Attempts:
         queue.add(job)
 
     def _give_up(self, task: SimTask, node: SimNode, outcome: Outcome, at_s: float) -> None:
+        if at_s >= task.due_s:  # the terminal has stopped waiting by then
+            task.ran_on, task.outcome, task.end_s = node.index, Outcome.MISSED, task.due_s
+            return
         if task.local_allowed and LOCAL not in task.fallbacks:
             task.fallbacks = append(task.fallbacks, LOCAL)
         task.ran_on, task.given_up = REJECT, (*task.given_up, (node.name, outcome))
-        heapq.heappush(self._retries, (min(at_s, task.due_s), task.handle))
+        heapq.heappush(self._retries, (at_s, task.handle))
         self.next_retry_s = self._retries[0][0]
 
     def retry(self) -> None:
@@ -144,9 +146,7 @@ class Attempts:
         now_s, handle = heapq.heappop(self._retries)
         self.next_retry_s = self._retries[0][0] if self._retries else math.inf
         task = self.task(handle)
-        if now_s >= task.due_s:
-            task.outcome, task.end_s = Outcome.MISSED, now_s
-        elif len(task.fallbacks) == 0:
+        if len(task.fallbacks) == 0:
             failed = any(outcome is Outcome.FAILED for _, outcome in task.given_up)
             task.outcome, task.end_s = Outcome.FAILED if failed else Outcome.REFUSED, now_s
         else:

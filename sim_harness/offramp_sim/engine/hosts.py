@@ -4,9 +4,10 @@ import math
 
 from offramp.v1 import node_pb2
 from offramp_controller.core.enums import Discipline
-from offramp_controller.core.events import NodeAttempt, TerminalState
+from offramp_controller.core.events import NodeAttempt, NodeSpec, TerminalState
 from offramp_controller.core.queues.queue import Queue
 from offramp_controller.core.queues.scan import free_share
+from offramp_controller.errors import BadRequest
 from offramp_controller.service import decoding
 from offramp_controller.service.config import ConfiguredNode
 from offramp_sim.scenario.model import TerminalGroup
@@ -24,14 +25,21 @@ def declared_backlog_cycles(queue: Queue) -> float:
     return total
 
 
+def _decoded(message: node_pb2.NodeSpec) -> NodeSpec:
+    try:
+        return decoding.node_spec(message, most_services=len(message.services))
+    except BadRequest as error:
+        raise error.within(f"node {message.name!r}") from None
+
+
 class SimNode:
     def __init__(self, index: int, real: ConfiguredNode, declared: ConfiguredNode) -> None:
         self.index = index
         self.name = real.name
-        self.spec = decoding.nested(f"node {real.name!r}", declared.spec(), decoding.node_spec)
+        self.spec = _decoded(declared.spec())
         self.own_speed_hz = real.speed_hz or 0.0
         self.queue = Queue(self.own_speed_hz, self.spec.discipline, 0.0)
-        self.queue.configure(decoding.node_spec(real.spec()), self.own_speed_hz)
+        self.queue.configure(_decoded(real.spec()), self.own_speed_hz)
         self.up = False
         self.down_since_s = -math.inf
         self.starts = 0
@@ -44,7 +52,7 @@ class SimNode:
         if self.spec.speed_hz:
             message = node_pb2.NodeSpec.FromString(self.spec.message)
             message.speed_hz = self.queue.speed_hz
-            self.spec = decoding.node_spec(message)
+            self.spec = _decoded(message)
 
 
 class SimTerminal:

@@ -20,11 +20,8 @@ class LinkModel:
     def __init__(self, run: Run, names: list[str]) -> None:
         links, terminals = run.scenario.links, run.scenario.terminal_count
         model = "measured" if run.trace and "uplink" in run.trace.fields else links.model
-        self._fixed, self._rosco, self._bilevel = (
-            model == "fixed",
-            model == "rosco",
-            model == "bilevel",
-        )
+        self._fixed, self._rosco = model == "fixed", model == "rosco"
+        self._bilevel = model == "bilevel"
         self._seed: u64 = run.seed
         self._slot_s = run.scenario.slot_s
         self._bandwidth_hz = links.bandwidth_hz / (terminals if links.model == "rosco" else 1)

@@ -45,28 +45,28 @@ class Reporting:
             if task.ran_on >= 0 and (beat := beats[task.ran_on]) is not None:
                 self._list(task, beat, now_s)
             ended = task.outcome is not Outcome.UNSPECIFIED and task.end_s <= now_s
-            if ended and not task.reported:
+            # A node that cannot cancel runs a task on, after its terminal has stopped waiting.
+            if not task.reported and (ended or (task.job is not None and task.due_s < now_s)):
                 reports.append(self._report(task))
-        self.pending = [task for task in self.pending if task.node_must_report or not task.reported]
+        self.pending = [t for t in self.pending if t.job or t.node_must_report or not t.reported]
         heartbeats = [beat for beat in beats if beat is not None]
         return Round(heartbeats, Reports("harness", self._incarnation, reports))
 
     def _list(self, task: SimTask, beat: Heartbeat, now_s: float) -> None:
         if task.node_must_report:
-            beat.ended.append(ended := self._attempts.attempt(task, task.served_s))
+            beat.ended.append(ended := self._attempts.as_reported(task, task.served_s))
             ended.outcome, task.node_must_report = task.outcome, False
         elif task.job is not None and task.job.ready_s <= now_s:
             served_s = task.job.done_cycles / self._attempts.nodes[task.ran_on].queue.speed_hz
-            beat.held.append(held := self._attempts.attempt(task, served_s))
+            beat.held.append(held := self._attempts.as_reported(task, served_s))
             held.priority, held.cpu_share = task.priority, task.share
             held.left_s = task.due_s - now_s
 
     def _report(self, task: SimTask) -> Report:
         assert task.key is not None
         task.reported, self._reports = True, self._reports + 1
-        report = Report(
-            self._reports, task.key, self._attempts.services[task.service], task.outcome
-        )
+        outcome = Outcome.MISSED if task.job is not None else task.outcome
+        report = Report(self._reports, task.key, self._attempts.services[task.service], outcome)
         on_time = task.outcome is Outcome.ON_TIME
         report.delay_s = task.end_s - task.arrival_s if on_time else task.deadline_s
         report.energy_j, report.given_up = task.device_j + task.server_j, task.given_up

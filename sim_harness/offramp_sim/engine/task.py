@@ -11,6 +11,7 @@ from offramp_controller.arrays import Array, record
 from offramp_controller.core.enums import Outcome
 from offramp_controller.core.events import TaskKey
 from offramp_controller.core.queues.queue import Job
+from offramp_sim.workload.tasks import WORKLOAD
 
 UNDECIDED: Final = -99
 
@@ -19,10 +20,10 @@ _FLOATS: Final = (
     " printed_wait_s run_s penalty end_s used_share device_j server_j uplink_bits_per_s"
 )
 _INTS: Final = "handle terminal service node window overruled violation ran_on outcome refusals"
-_WIDTH: Final = 27
-_WORKLOAD_WIDTH: Final = 10
 TASK_RECORD: Final = record(_FLOATS, _INTS)
 _ALL_FLOATS: Final = record(f"{_FLOATS} {_INTS}")
+_WIDTH: Final[i64] = TASK_RECORD.itemsize // 8
+_WORKLOAD_WIDTH: Final[i64] = WORKLOAD.itemsize // 8
 
 
 @mypyc_attr(acyclic=True)
@@ -74,7 +75,7 @@ class SimTask:
 
 
 def workload_rows(chunk: Array) -> vec[float]:
-    """The numbers of an array of `workload.tasks.WORKLOAD`, which are quicker to read so."""
+    """An array of WORKLOAD as one flat list of numbers, which compiled code reads quickly."""
     return vec[float](structured_to_unstructured(chunk, np.float64).ravel())
 
 
@@ -92,11 +93,8 @@ class RecordWriter:
         out[at + 6], out[at + 7], out[at + 8] = task.decided_s, task.share, task.upload_s
         out[at + 9], out[at + 10], out[at + 11] = task.printed_wait_s, task.run_s, task.penalty
         out[at + 12], out[at + 13] = task.end_s, task.used_share
-        out[at + 14], out[at + 15], out[at + 16] = (
-            task.device_j,
-            task.server_j,
-            task.uplink_bits_per_s,
-        )
+        out[at + 14], out[at + 15] = task.device_j, task.server_j
+        out[at + 16] = task.uplink_bits_per_s
         out[at + 17], out[at + 18], out[at + 19] = task.handle, task.terminal, task.service
         out[at + 20], out[at + 21], out[at + 22] = task.node, task.window, task.overruled
         out[at + 23], out[at + 24], out[at + 25] = task.violation, task.ran_on, task.outcome

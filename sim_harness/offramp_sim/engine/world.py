@@ -68,7 +68,7 @@ class World:
             self.chunks = run.uplinks.fill(self.chunks, scenario.terminal_count, run.seed)
         self.arrived = 0
         self.all_arrived = False
-        self.reports_by_itself = True  # else the driver gathers them
+        self.reports_on_schedule = True  # else the driver gathers them
         self._on_retire = on_retire
         self._retired = RecordWriter(_TALLIED_TOGETHER)
         self._rows = vec[float]()  # of the workload's present chunk
@@ -116,9 +116,8 @@ class World:
     def _next_report_s(self) -> float:
         if self._round is not None:
             return self._round_arrives_s
-        return (
-            self._rounds * self.attempts.report_interval_s if self.reports_by_itself else math.inf
-        )
+        on_schedule_s = self._rounds * self.attempts.report_interval_s
+        return on_schedule_s if self.reports_on_schedule else math.inf
 
     def next_own_event_s(self) -> float:
         """When anything next happens, other than an arrival."""
@@ -128,11 +127,8 @@ class World:
     def next_event(self, until_s: float) -> tuple[Event, float]:
         """Run to the next thing that the driver must handle, or to `until_s`."""
         event, event_s = Event.ARRIVAL, self.next_arrival_s()
-        if event_s == math.inf:
-            event, event_s = (
-                Event.NO_MORE_TASKS,
-                self._duration_s if until_s == event_s else event_s,
-            )
+        if event_s == math.inf and until_s == math.inf:
+            event, event_s = Event.NO_MORE_TASKS, self._duration_s
         while True:
             now_s = self.next_own_event_s()
             if until_s <= min(now_s, event_s):

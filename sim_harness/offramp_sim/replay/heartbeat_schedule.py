@@ -34,7 +34,7 @@ class HeartbeatSchedule:
         self._gathers_s = self._turn_s
         self._on_its_way: deque[tuple[float, Round]] = deque()  # each with the time to send it
         self._calls: deque[Future[None]] = deque()
-        site.world.reports_by_itself = False
+        site.world.reports_on_schedule = False
 
     @property
     def next_s(self) -> float:

@@ -53,7 +53,7 @@ class _Answered:
     shed: bool = False
 
 
-def _unaided(request: DecideRequest) -> DecideResponse:
+def _without_controller(request: DecideRequest) -> DecideResponse:
     """What a terminal does when it gets no decision."""
     local = request.can_run_locally and request.terminal_state.battery_level > 0
     return DecideResponse(
@@ -63,7 +63,7 @@ def _unaided(request: DecideRequest) -> DecideResponse:
 
 
 @contextmanager
-def _quick_turns() -> Iterator[None]:
+def _quick_thread_switches() -> Iterator[None]:
     """Python would let a call's thread wait up to 5 ms while the world is being played."""
     usual_s = sys.getswitchinterval()
     sys.setswitchinterval(_SWITCH_S)
@@ -98,7 +98,7 @@ class WallClock:
         except grpc.RpcError as error:
             if error.code() != grpc.StatusCode.RESOURCE_EXHAUSTED:
                 raise
-            return _Answered(arrivals_s, [_unaided(r) for r in requests], 0.0, shed=True)
+            return _Answered(arrivals_s, [_without_controller(r) for r in requests], 0.0, shed=True)
         return _Answered(arrivals_s, responses, time.monotonic() - began_s)
 
     def _arrive(self, arrival_s: float, now_s: float) -> None:
@@ -180,7 +180,7 @@ class WallClock:
         self._register()
         callers, reporter = ThreadPoolExecutor(_CALLS_IN_FLIGHT), ThreadPoolExecutor(1)
         try:
-            with short_pauses(), _quick_turns():
+            with short_pauses(), _quick_thread_switches():
                 self._play(
                     callers,
                     HeartbeatSchedule(

@@ -101,9 +101,7 @@ spec:
           # Whole folders, never subPath, so that a change to the access file reaches the daemon.
           volumeMounts:
             - { name: config, mountPath: /etc/offramp/config, readOnly: true }
-            {{- if .Values.persistence.enabled }}
             - { name: cache, mountPath: /var/cache/offramp }
-            {{- end }}
             - { name: tmp, mountPath: /tmp }
             {{- if not .Values.insecure }}
             - { name: tls, mountPath: /etc/offramp/tls, readOnly: true }
@@ -115,6 +113,9 @@ spec:
       volumes:
         - { name: config, configMap: { name: {{ $name }} } }
         - { name: tmp, emptyDir: {} }
+        {{- if not .Values.persistence.enabled }}
+        - { name: cache, emptyDir: {} }
+        {{- end }}
         {{- if not .Values.insecure }}
         {{- range list "tls" "access" }}
         - name: {{ . }}

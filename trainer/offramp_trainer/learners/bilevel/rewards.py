@@ -16,10 +16,8 @@ def own_rewards(simulation: Simulation, tasks: Array) -> Array:
     """
     world, weights = simulation.world, simulation.controller.site.weights
     costs = world.tally.costs(tasks) - weights.load * tasks["penalty"]
-    ready_s, due_s = (
-        tasks["decided_s"] + tasks["upload_s"],
-        tasks["arrival_s"] + tasks["deadline_s"],
-    )
+    ready_s = tasks["decided_s"] + tasks["upload_s"]
+    due_s = tasks["arrival_s"] + tasks["deadline_s"]
     rest = [tasks[field] for field in ("deadline_s", "priority", "share")]
     jobs = np.column_stack([tasks["real_cycles"], ready_s, due_s, *rest])
     for node in world.nodes:

@@ -22,6 +22,8 @@ _NEAR_TIE = 1e-4
 
 @dataclass(frozen=True)
 class D3qnSettings:
+    """Checkpoints store these by name."""
+
     updates: int = 40_000
     worlds: int = 24  # stepped together, one decision each per update
     episode_tasks: int = 1500  # before a world is replaced by another
@@ -88,10 +90,10 @@ class D3qn(Learner):
             after = torch.where(takes[..., None], with_task, without)
             next_values = self._target.value(after).squeeze(-1) + takes * taking_rewards
             td_target = reward - discount * next_values.diff(dim=1)
-        advantage = -self.model.value(first_states).squeeze(-1).diff(dim=1)
+        value_gap = -self.model.value(first_states).squeeze(-1).diff(dim=1)
         # R34, on a relative scale: at light load, differences of a hundredth decide.
-        scale = self.settings.least_scale + advantage.detach().abs()
-        loss = ((advantage - td_target) / scale).square().mean()
+        scale = self.settings.least_scale + value_gap.detach().abs()
+        loss = ((value_gap - td_target) / scale).square().mean()
         self._optimiser.param_groups[0]["lr"] = learning_rate
         self._optimiser.zero_grad()
         torch.autograd.backward(loss)

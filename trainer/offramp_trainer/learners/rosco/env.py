@@ -33,7 +33,7 @@ class RoscoEnv:
         self.state = self._input.array
         self.mask = self.state[-1 - nodes :]
         self._loads = self.state[papers.start(papers.LOADS, nodes) :][:nodes]
-        self._least = -_WORST * (run.scenario.weights.delay + run.scenario.weights.energy)
+        self._least_reward = -_WORST * (run.scenario.weights.delay + run.scenario.weights.energy)
         self.now_s = 0.0
         self.running = False
         self._step(LOCAL)
@@ -43,7 +43,9 @@ class RoscoEnv:
         if self.running:
             context = self.simulation.context
             if len(context.site.nodes.by_name) != self._nodes:
-                raise OfframpError("RoSCo's learners need every node to be there from the start")
+                raise OfframpError(
+                    "RoSCo's learners need each node from the start, and none down for ten minutes"
+                )
             self._input.read(context)
             self.now_s = context.arrival_s
 
@@ -61,7 +63,7 @@ class RoscoEnv:
             if candidate.node is node:
                 added = cost.load_cost(site, candidate)
                 own, penalty = candidate.cost - added, penalty + added
-        return max(site.weights.drop - own, self._least), -penalty
+        return max(site.weights.drop - own, self._least_reward), -penalty
 
     def act(self, action: int) -> None:
         self._step(rosco_place(self.simulation.context, action))
