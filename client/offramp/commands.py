@@ -22,7 +22,7 @@ from offramp.wire import DEFAULT_TARGET
 
 _TIMEOUT_S = 10.0
 _WATCH_TIMEOUT_S = 3.0  # how long --watch shows the last status of a daemon that hangs
-_RELOAD_TIMEOUT_S = 300.0  # a new kind of policy may have kernels to compile
+_RELOAD_TIMEOUT_S = 60.0  # a large bundle, or CUDA, is slow to load
 
 
 def _json_value(field: Any, value: Any) -> Any:

@@ -115,6 +115,8 @@ SOURCES = {
         "from offramp.limits import SCALE\ndef cost(x: int) -> int:\n    return SCALE * x\n"
     ),
     "controller/offramp_controller/core/spare.py": "",
+    "sim_harness/offramp_sim/api.py": "simulate = None\n",
+    "sim_harness/offramp_sim/engine/figures.py": "Figures = None\n",
     "sim_harness/offramp_sim/loop.py": (
         "from offramp_controller.core.cost import cost\ndef run() -> int:\n    return cost(21)\n"
     ),

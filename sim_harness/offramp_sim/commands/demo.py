@@ -4,9 +4,8 @@ import os
 import re
 import subprocess
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import cache
 from pathlib import Path
 from typing import Annotated
 
@@ -44,27 +43,19 @@ _WINDOW_TASKS = {  # each task's priority and size in bytes
 
 
 @contextmanager
-def _daemon() -> Iterator[Callable[[], str]]:
-    """Start a daemon in a process of its own. Yields a function that waits for its address."""
+def _daemon() -> Iterator[str]:
+    """Start a daemon in a process of its own. Yields its address once it serves."""
     command = [sys.executable, "-P", "-m", "offramp", "serve", "--clock", "replay"]
     command += ["--listen", "127.0.0.1:0", "--metrics", "off"]
-    unconfigured = {
-        name: value
-        for name, value in os.environ.items()
-        if not name.startswith("OFFRAMP_") or name == "OFFRAMP_CACHE_DIR"
-    }
+    unconfigured = {k: v for k, v in os.environ.items() if not k.startswith("OFFRAMP_")}
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, env=unconfigured) as process:
-
-        @cache
-        def address() -> str:
+        try:
             line = ""
             for line in process.stderr or ():
                 if ready := re.search(r"serving policy .* on (\S+)", line):
-                    return ready[1]
+                    yield ready[1]
+                    return
             raise OfframpError(f"the daemon did not start: {line.strip()}")
-
-        try:
-            yield address
         finally:
             process.terminate()
 
@@ -128,8 +119,8 @@ def demo(
             results: dict[str, list[Figures]] = {
                 name: [simulate(run, tuned(load_policy(name), run).policy)] for name in baselines
             }
-            _use_policy(address(), bundle)
-            figures = replay(run, address(), speed=None).figures
+            _use_policy(address, bundle)
+            figures = replay(run, address, speed=None).figures
             comparison = Comparison(results | {bundle: [figures]}, baselines[-1])
             text = (
                 f"{figures.tasks:,} tasks of one seed, decided by a live daemon over gRPC, with "
@@ -147,7 +138,7 @@ def demo(
             "The scheduler divides a node",
             "Four offloads arrive in one window. In order of priority, each gets the softmax of "
             "its size among those still to be placed, times what is left of the node.",
-            _one_window(address()),
+            _one_window(address),
         )
     report.write(out)
     print(f"\nThe report is in {out}")

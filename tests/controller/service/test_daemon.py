@@ -48,7 +48,7 @@ def test_it_listens_on_loopback_by_default():
 
 
 @pytest.mark.parametrize("policy", ["least-loaded", "softmax", "d3qn", "bilevel"])
-def test_the_three_forms_of_decide_share_one_ledger(serve, policy):
+def test_the_three_forms_of_decide_share_their_bookings(serve, policy):
     server = serve(policy=policy, nodes=[NODE | {"queue_limit_tasks": 4}])
     stub, asks = terminals(server), [request(i, terminal_state=SLOW) for i in range(5)]
     replies = [stub.Decide(asks[0])]

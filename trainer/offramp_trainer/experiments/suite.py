@@ -8,7 +8,6 @@ from offramp.files import write_atomically
 from offramp.output import print_table
 from offramp_controller.policies.bundle import SHIPPED
 from offramp_controller.policies.rules import RULES
-from offramp_sim.engine.simulation import simulate
 from offramp_sim.evaluation.comparison import COMPARED, Comparison, Interval
 from offramp_sim.evaluation.report import HtmlReport
 from offramp_trainer.experiments.cases import suite_cases
@@ -105,9 +104,6 @@ def _results(
         for case, run in cases.items()
         for policy in policies
     ]
-    if workers.missing(jobs):  # so that the kernels compile once, and not in each worker
-        for policy in policies:
-            simulate(cases["reference"].shortened(100), policy.load().policy)
     results = map(read_eval, workers.run(jobs))
     return {case: {policy.name: next(results) for policy in policies} for case in cases}
 

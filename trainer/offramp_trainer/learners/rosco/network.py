@@ -14,7 +14,7 @@ from offramp_trainer.learners.rosco.settings import RoscoSettings
 
 
 class Network(nn.Module):
-    """The kernels train it in place, through `shape` and the array behind `weights`."""
+    """`dqn.py` trains it in place, through `shape` and the array behind `weights`."""
 
     scaling: Tensor
 
