@@ -14,7 +14,6 @@ def of_enum(enum: EnumDescriptor) -> dict[int, str]:
 OUTCOMES = of_enum(task_pb2.Outcome.DESCRIPTOR)
 PLACEMENTS = of_enum(task_pb2.Placement.DESCRIPTOR)
 MASK_REASONS = of_enum(task_pb2.MaskReason.DESCRIPTOR)
-DISCIPLINES = of_enum(node_pb2.Discipline.DESCRIPTOR)
 
 
 def discipline(word: str) -> "node_pb2.Discipline.ValueType":

@@ -5,7 +5,7 @@ import math
 import sys
 from collections import defaultdict
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import contextmanager
 from pathlib import Path
 from statistics import fmean
 
@@ -65,7 +65,7 @@ class _TrainingLoop:
                 load_weights(self._learner, plan.start)
             self.checkpoint.best_model = copy.deepcopy(self._learner.model.state_dict())
             self._save()  # so that a folder that cannot be written fails now
-        self._curves = SummaryWriter(folder / "tensorboard", purge_step=self.checkpoint.update + 1)
+        self.curves = SummaryWriter(folder / "tensorboard", purge_step=self.checkpoint.update + 1)
         self._scalars: dict[str, list[float]] = defaultdict(list)
         if plan.start and not resumed:
             self._validate()
@@ -108,13 +108,10 @@ class _TrainingLoop:
             self._validate()
         if due(_CURVE_EVERY):
             for name, values in self._scalars.items():
-                self._curves.add_scalar(name, fmean(values), checkpoint.update)
+                self.curves.add_scalar(name, fmean(values), checkpoint.update)
             self._scalars.clear()
         if due(_CHECKPOINT_EVERY):
             self._save()
-
-    def close(self) -> None:
-        self._curves.close()
 
 
 def train(plan: Plan, folder: Path, device: str = "cpu", resume: bool = False) -> Checkpoint:
@@ -127,7 +124,7 @@ def train(plan: Plan, folder: Path, device: str = "cpu", resume: bool = False) -
     training = _TrainingLoop(plan, folder, device, checkpoint)
     columns = (*Progress.get_default_columns(), MofNCompleteColumn())
     bar = Progress(*columns, console=Console(stderr=True), disable=not sys.stderr.isatty())
-    with closing(training), denormals_flushed(), bar:
+    with training.curves, denormals_flushed(), bar:
         task = bar.add_task(plan.kind, total=total, completed=training.checkpoint.update)
         while training.checkpoint.update < total:
             training.step()

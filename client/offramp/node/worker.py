@@ -11,11 +11,11 @@ import pickle
 import signal
 import threading
 import traceback
-from collections.abc import Coroutine, Iterator
+from collections.abc import Iterator
 from multiprocessing import parent_process
 from multiprocessing.connection import Connection
 from pathlib import Path
-from typing import Any, Literal, NamedTuple, cast
+from typing import Literal, NamedTuple, cast
 
 from offramp import wire
 from offramp.imports import import_object
@@ -92,18 +92,14 @@ def _run(handler: Handler, request: WorkerRequest) -> WorkerReply:
         with _interrupting(request.interrupt_after_s):
             output: object = handler(request.payload)
             if inspect.iscoroutine(output):
-                output = _await(output)
+                import asyncio  # slow to import, and most handlers do without
+
+                output = asyncio.run(output)
         return WorkerReply("done", wire.as_payload("the handler's result", output))
     except Interrupted:
         return WorkerReply("interrupted")
     except Exception as error:
         return WorkerReply("raised", error=_describe(error), trace=traceback.format_exc())
-
-
-def _await(coroutine: Coroutine[Any, Any, object]) -> object:
-    import asyncio  # slow to import, and most handlers do without
-
-    return asyncio.run(coroutine)
 
 
 def _load(source: HandlerSource) -> dict[str, Handler]:

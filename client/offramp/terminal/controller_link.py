@@ -71,10 +71,6 @@ class ControllerLink:
         self._reporting: asyncio.Task[None] | None = None
 
     @property
-    def round_trip_s(self) -> float:
-        return statistics.median_low(self._round_trips_s or [0.0])
-
-    @property
     def is_recovering(self) -> bool:
         """True just after a restart or pause, when the controller may not know its nodes yet."""
         return time.monotonic() < self._recovered_s
@@ -135,7 +131,7 @@ class ControllerLink:
                 await asyncio.sleep(0)  # let tasks placed locally join the local queue first
 
     def _message(self, batch: list[_Pending], reports: Reports) -> terminal_pb2.DecideBatchRequest:
-        now_s, round_trip_s = time.monotonic(), self.round_trip_s
+        now_s, round_trip_s = time.monotonic(), statistics.median_low(self._round_trips_s or [0.0])
         for pending in batch:
             left_s = pending.due_s - now_s
             pending.request.deadline_s = max(left_s - round_trip_s, 0.1 * left_s, wire.MIN_AMOUNT)

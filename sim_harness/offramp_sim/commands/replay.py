@@ -14,7 +14,7 @@ from offramp.errors import UsageError
 from offramp.files import write_atomically
 from offramp.flags import JsonFlag, Target, TlsCa, TokenFile
 from offramp.output import note, print_json
-from offramp.wire import DEFAULT_TARGET, split_address
+from offramp.wire import DEFAULT_TARGET, check_address
 from offramp_controller.service.metrics_port import serve_metrics
 from offramp_sim.commands.options import takes_run
 from offramp_sim.commands.simulate import print_result, result
@@ -68,17 +68,12 @@ def replay(
     if speed is not None and not 1e-4 <= speed <= 1e4:
         raise UsageError(f"--speed must be from 0.0001 to 10000, found {speed:g}")
     credentials = Credentials(tls_ca, token_file)
-    seen, registry = (
-        HarnessMetrics([service.name for service in run.scenario.services]),
-        CollectorRegistry(),
-    )
+    seen = HarnessMetrics([service.name for service in run.scenario.services])
+    registry = CollectorRegistry()
     registry.register(seen)
     with ExitStack() as stack:
         if metrics:
-            try:
-                split_address(metrics)
-            except ValueError as error:
-                raise UsageError(f"--metrics: {error}, found {metrics!r}") from None
+            check_address("--metrics", metrics)
             stack.callback(serve_metrics(registry, metrics, Guard(insecure=insecure)).shutdown)
         if not lockstep:
             note(f"Replaying for about {run.duration_s / (speed or 1.0):.3g} s.")

@@ -27,7 +27,8 @@ _CAUSES = {
 _CAUSE_OF = {_UNKNOWN: "unknown_node", _BLANK: "no_node", REJECT: "no_node"}
 
 
-def _choices_by_name(run: Run) -> tuple[Trace, list[int]]:
+def check_recorded(run: Run) -> tuple[Trace, list[int]]:
+    """The trace, and the choice for each of its node names. Raises if the rule cannot play it."""
     if run.trace is None:
         raise UsageError(f"the rule {RECORDED} repeats the choices in a trace, so it needs --trace")
     if "node" not in run.trace.fields:
@@ -51,22 +52,16 @@ def _choices_by_name(run: Run) -> tuple[Trace, list[int]]:
     return run.trace, choices
 
 
-def check_recorded(run: Run) -> None:
-    """Raise the reason, if the rule cannot play this run."""
-    _choices_by_name(run)
-
-
-def _choices(run: Run) -> Iterator[int]:
-    trace, by_name = _choices_by_name(run)
+def _choices(trace: Trace, by_name: list[int]) -> Iterator[int]:
     for chunk in trace.chunks():
         yield from np.array(by_name)[chunk["node"].astype(np.int64)].tolist()
 
 
 def simulate_recorded(run: Run) -> tuple[Figures, dict[str, int]]:
     """The figures, and the tasks that were `repeated` or else why not. The latter are fallbacks."""
-    check_recorded(run)
+    trace, by_name = check_recorded(run)
     counts = Counter(dict.fromkeys(["repeated", *_CAUSES], 0))
-    to_make, made = _choices(run), _choices(run)
+    to_make, made = _choices(trace, by_name), _choices(trace, by_name)
     simulation = Simulation(
         run,
         on_retire=lambda tasks: counts.update(

@@ -4,7 +4,6 @@ import hashlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -51,10 +50,7 @@ class Trace:
     def __len__(self) -> int:
         return len(self._rows)
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {key: value for key, value in vars(self).items() if key != "columns"}
-
-    @cached_property
+    @property
     def columns(self) -> Columns:
         """The whole trace, in memory. For a long one, use `chunks`."""
         return next(self.chunks(len(self)))

@@ -4,8 +4,7 @@ import os
 import pickle
 import sys
 import traceback
-from collections.abc import Callable, Sequence
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 from offramp.errors import OfframpError
 
@@ -20,24 +19,8 @@ class Failure(NamedTuple):
     message: str
 
 
-class JobPool(Protocol):
-    def has_room(self) -> bool: ...
-
-    def start(self, number: int, call: bytes) -> None: ...
-
-    def next_ended(self) -> tuple[int, bytes | Failure] | None:
-        """Wait for a call to end, and give its number and result. None: none has ended yet."""
-
-    def close(self) -> None:
-        """Stop at once, and abandon the calls that are running."""
-
-
-def pack_call(function: Callable[..., bytes], arguments: Sequence[bytes]) -> bytes:
-    return pickle.dumps((function, arguments))
-
-
 def execute(call: bytes) -> bytes | Failure:
-    """Run a call from `pack_call`, in a worker."""
+    """Run a pickled function and its arguments, in a worker."""
     os.environ.update(ONE_THREAD)
     try:
         function, arguments = pickle.loads(call)

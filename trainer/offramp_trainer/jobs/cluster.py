@@ -99,6 +99,7 @@ class ClusterPool:
         future.add_done_callback(self._ended.put)
 
     def next_ended(self) -> tuple[int, bytes | Failure] | None:
+        """The number and result of a call that has ended. None: none has yet."""
         from distributed import KilledWorker
 
         try:

@@ -73,6 +73,7 @@ class LocalPool:
             connection.send_bytes(call)
 
     def next_ended(self) -> tuple[int, bytes | Failure]:
+        """Wait for a call to end, and give its number and result."""
         ready = wait(self._running)
         connection = next(each for each in self._running if each in ready)
         number = self._running.pop(connection)
@@ -86,6 +87,7 @@ class LocalPool:
             return number, Failure(OfframpError, f"its worker {how}; the same command resumes")
 
     def close(self) -> None:
+        """Stop at once, and abandon the calls that are running."""
         for process in self._processes.values():
             process.kill()
         for connection, process in self._processes.items():

@@ -6,6 +6,7 @@ Only the calling process touches the cache. A worker is sent all that its job re
 import hashlib
 import heapq
 import json
+import pickle
 from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
@@ -15,7 +16,7 @@ from pathlib import Path
 
 from offramp.errors import OfframpError
 from offramp.output import note
-from offramp_trainer.jobs.calls import Failure, JobPool, pack_call
+from offramp_trainer.jobs.calls import Failure
 from offramp_trainer.jobs.cluster import ClusterPool
 from offramp_trainer.jobs.local_pool import LocalPool
 from offramp_trainer.jobs.store import Store
@@ -93,7 +94,7 @@ class Workers(AbstractContextManager["Workers"]):
     def __init__(self, cache: Path, scheduler: str | None = None) -> None:
         self._store = Store(cache)
         self._scheduler = scheduler
-        self._pool: JobPool | None = None
+        self._pool: LocalPool | ClusterPool | None = None
 
     def __exit__(self, *_: object) -> None:
         self._stop()
@@ -128,9 +129,8 @@ class Workers(AbstractContextManager["Workers"]):
         while finished < len(todo):
             while pool.has_room() and (index := queue.take()) is not None:
                 job = todo[index]
-                pool.start(
-                    index, pack_call(job.function, [self._result(n, uncached) for n in job.needs])
-                )
+                arguments = [self._result(need, uncached) for need in job.needs]
+                pool.start(index, pickle.dumps((job.function, arguments)))
             if (ended := pool.next_ended()) is None:
                 continue
             index, result = ended

@@ -2,11 +2,11 @@
 
 import io
 import json
-import time
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 from statistics import fmean
+from timeit import timeit
 from typing import Any
 
 import torch
@@ -91,10 +91,7 @@ class Stage:
         """How long an update takes on one core here."""
         learner = self.training.learner()
         learner.step(0.0)
-        started_s = time.perf_counter()
-        for _ in range(_TIMED_UPDATES):
-            learner.step(0.0)
-        return (time.perf_counter() - started_s) / _TIMED_UPDATES
+        return timeit(lambda: learner.step(0.0), number=_TIMED_UPDATES) / _TIMED_UPDATES
 
 
 def _test_runs(site: Scenario, budget: Budget) -> list[Run]:
