@@ -9,7 +9,7 @@ from itertools import count
 import pytest
 from rich.console import Console
 
-from offramp import watch
+from offramp.cli import watch
 from offramp.errors import AccessDenied, OfframpError
 from offramp.v1 import task_pb2
 from offramp.v1.operator_pb2 import NodeStatus, StatusResponse

@@ -17,8 +17,8 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from in_process import call, result
 from offramp import units
+from offramp.cli.flags import completed
 from offramp.files import write_atomically
-from offramp.flags import completed
 from offramp_controller.policies.bundle import SHIPPED, Metadata
 from offramp_controller.policies.rules import RULES
 from offramp_controller.service import layers

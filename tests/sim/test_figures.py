@@ -74,9 +74,9 @@ def test_load_cv_is_sampled_each_slot():
 
 def test_the_priority_score_of_reference():
     score = PriorityScorer(priority_score(built_in().scenario))
-    assert score.score("service-5", 200_000, 0.02, 0, 0) == pytest.approx(1)
-    assert score.score("service-0", 25_000, 0.06, 0, 0) == pytest.approx(0)
-    found = score.score("service-1", 112_500, 0.03, 0, 0)
+    assert score.score("service-5", 200_000, 0.02) == pytest.approx(1)
+    assert score.score("service-0", 25_000, 0.06) == pytest.approx(0)
+    found = score.score("service-1", 112_500, 0.03)
     assert found == pytest.approx(0.4 * 0.2 + 0.2 * 0.5 + 0.4 * 0.75)
 
 

@@ -24,7 +24,7 @@ from in_process import result
 from manual import PAGES, ROOT, Page
 from offramp.access import grants
 from offramp.access.grants import AccessFile, Grant
-from offramp.flags import with_parameters
+from offramp.cli.flags import with_parameters
 from offramp_controller.policies import Choice, bundle
 from offramp_controller.service import config, decision_log
 from offramp_sim import envs

@@ -6,8 +6,16 @@ from typing import Annotated, Any
 
 import typer
 
+from offramp.cli.flags import (
+    AccessPath,
+    Insecure,
+    TlsCa,
+    TlsCert,
+    TlsKey,
+    TokenFile,
+    takes_variables,
+)
 from offramp.errors import UsageError
-from offramp.flags import AccessPath, Insecure, TlsCa, TlsCert, TlsKey, TokenFile, takes_variables
 from offramp.imports import import_object
 from offramp.node.agent import Agent
 from offramp.node.app import Node

@@ -129,14 +129,11 @@ class Controller:
         return assignment
 
     def _new_assignment(self, request: TaskRequest) -> Assignment:
-        priority, demand = request.priority, self.site.demand
+        priority, demand, scorer = request.priority, self.site.demand, self._priorities
         if priority is None:
-            size_bytes, deadline_s = request.size_bytes, request.deadline_s
-            mean_bytes = demand.mean_size_bytes or size_bytes
-            mean_s = demand.mean_deadline_s or deadline_s
-            priority = self._priorities.score(
-                request.service, size_bytes, deadline_s, mean_bytes, mean_s
-            )
+            scorer.mean_size_bytes = demand.mean_size_bytes
+            scorer.mean_deadline_s = demand.mean_deadline_s
+            priority = scorer.score(request.service, request.size_bytes, request.deadline_s)
         return Assignment(request.key, priority, self.policy_revision)
 
     def _answer_again(self, task: Task, request: TaskRequest, now_s: float) -> Assignment | None:

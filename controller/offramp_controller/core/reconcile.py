@@ -15,6 +15,7 @@ The rules that it keeps:
 In a node's queue, a job's `tag` is the number of the last heartbeat that listed it, or 0.
 """
 
+from collections import OrderedDict
 from typing import Final
 
 from offramp_controller.core import limits
@@ -25,7 +26,7 @@ from offramp_controller.core.nodes.node import NodeState
 from offramp_controller.core.queues.queue import Job
 from offramp_controller.core.queues.run import advance
 from offramp_controller.core.site import SiteState
-from offramp_controller.core.tasks.sequences import Senders
+from offramp_controller.core.tasks.sequences import SeenSequences
 from offramp_controller.core.tasks.task import Task
 
 _OVERRUN_LEFT: Final = 0.1  # of its work is assumed to be left of a task that has used it all
@@ -48,7 +49,7 @@ def _was_named(task: Task, node: NodeState) -> bool:
 class Reconciler:
     def __init__(self, site: SiteState) -> None:
         self._site = site
-        self._senders = Senders()
+        self._senders: OrderedDict[tuple[str, int], SeenSequences] = OrderedDict()
 
     def _task(self, key: TaskKey, service: str, now_s: float) -> Task:
         site = self._site
@@ -67,11 +68,16 @@ class Reconciler:
     # Terminals
 
     def apply_reports(self, reports: Reports, now_s: float) -> None:
-        if reports.reports:
-            seen = self._senders.seen_from(reports.sender, reports.incarnation)
-            for report in reports.reports:
-                if seen.is_new(report.sequence):
-                    self._apply_report(report, now_s)
+        if not reports.reports:
+            return
+        sender = reports.sender, reports.incarnation
+        seen = self._senders.setdefault(sender, SeenSequences())
+        self._senders.move_to_end(sender)
+        if len(self._senders) > limits.SENDERS:
+            self._senders.popitem(last=False)
+        for report in reports.reports:
+            if seen.is_new(report.sequence):
+                self._apply_report(report, now_s)
 
     def _apply_report(self, report: Report, now_s: float) -> None:
         site, task = self._site, self._task(report.key, report.service, now_s)

@@ -1,7 +1,6 @@
 """Runs each kind of bundle as a policy, on the version of the features that it was trained on."""
 
 import math
-from collections.abc import Callable
 from typing import Final
 
 import numpy as np
@@ -56,15 +55,10 @@ class _D3qnCall:
         self.local_allowed = True  # as in the mask
         self.advantages: Array = np.zeros(1 + count, np.float32)
         costs, nodes = np.split(self.input.array, [1 + count])
-        self.run: Callable[[], None] = bound_run(
-            bundle.session,
-            {
-                "nodes": nodes.reshape(1, count, 2, width),
-                "costs": costs[None],
-                "mask": self.mask[None],
-            },
-            {"action": action, "advantages": self.advantages[None]},
-        )
+        nodes = nodes.reshape(1, count, 2, width)
+        inputs = {"nodes": nodes, "costs": costs[None], "mask": self.mask[None]}
+        outputs = {"action": action, "advantages": self.advantages[None]}
+        self.run = bound_run(bundle.session, inputs, outputs)
 
 
 class D3qnChooser(Learned):

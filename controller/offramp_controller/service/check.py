@@ -7,8 +7,8 @@ from typing import Annotated, NamedTuple
 import typer
 
 from offramp.access.guard import Guard
+from offramp.cli.flags import JsonFlag
 from offramp.errors import OfframpError
-from offramp.flags import JsonFlag
 from offramp.installs import needs_install
 from offramp.output import note, print_json, printable
 from offramp_controller import toml_files

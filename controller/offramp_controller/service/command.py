@@ -8,8 +8,8 @@ from typing import Annotated, Literal
 
 import typer
 
+from offramp.cli.flags import AccessPath, Insecure, TlsCert, TlsKey
 from offramp.errors import OfframpError
-from offramp.flags import AccessPath, Insecure, TlsCert, TlsKey
 from offramp.installs import description, installed, needs_install
 from offramp_controller import BUILD_STATUS
 from offramp_controller.policies.bundle import Provider

@@ -8,8 +8,8 @@ from importlib.metadata import entry_points
 from pathlib import Path
 from typing import Any
 
+from offramp.cli.flags import variable
 from offramp.errors import OfframpError, UsageError
-from offramp.flags import variable
 from offramp.output import note
 from offramp_controller import toml_files
 from offramp_controller.service.config import Config, load_config

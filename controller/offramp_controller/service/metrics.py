@@ -14,8 +14,9 @@ from prometheus_client.registry import Collector
 
 from offramp.installs import VERSION
 from offramp.v1 import task_pb2
-from offramp.v1.operator_pb2 import NodeStatus
+from offramp.v1.operator_pb2 import NodeStatus, StatusResponse
 from offramp.words import MASK_REASONS, PLACEMENTS
+from offramp_controller.core.site import SiteState
 from offramp_controller.core.tasks.totals import OTHER_SERVICE, OUTCOME_WORDS, Histogram
 from offramp_controller.service.daemon import Daemon
 
@@ -60,15 +61,13 @@ class DaemonMetrics(Collector):
         self._version = VERSION
 
     def collect(self) -> Iterable[Metric]:
-        return list(self._families())
-
-    def _families(self) -> Iterator[Metric]:
         with self._daemon.locked() as (frontend, now_s):
             status = frontend.status(now_s)
-            totals = frontend.site.totals.copy()
-            latency_s = self._daemon.latency_s.copy()
-            services = [*frontend.site.nodes.services, OTHER_SERVICE]
+            families = list(self._site_families(status, frontend.site))
+        return [*families, *_node_families(status.nodes)]
 
+    def _site_families(self, status: StatusResponse, site: SiteState) -> Iterator[Metric]:
+        totals, services = site.totals, [*site.nodes.services, OTHER_SERVICE]
         yield labelled(
             CounterMetricFamily(
                 "offramp_tasks", "Tasks by how they ended.", labels=["outcome", "service"]
@@ -105,7 +104,6 @@ class DaemonMetrics(Collector):
             totals.load_cv_samples,
             totals.load_cv_sum,
         )
-        yield from _node_families(status.nodes)
         yield histogram(
             "offramp_task_delay_seconds", "Task delay, as terminals report it.", totals.delays_s
         )
@@ -115,7 +113,7 @@ class DaemonMetrics(Collector):
         yield histogram(
             "offramp_decision_latency_seconds",
             "Time in the daemon per decision, without any wait for a window.",
-            latency_s,
+            self._daemon.latency_s,
         )
         yield labelled(
             CounterMetricFamily(

@@ -3,7 +3,7 @@
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
-from typing import Self, cast
+from typing import Self
 
 import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
@@ -21,7 +21,6 @@ from offramp_controller.service.daemon import Daemon
 from offramp_controller.service.metrics import DaemonMetrics
 from offramp_controller.service.metrics_port import serve_metrics
 from offramp_controller.service.probes import start_probes
-from offramp_controller.service.thread_pool import ThreadPool
 
 _SERVICES = [f"offramp.v1.{name}Service" for name in ("Terminal", "Node", "Operator", "Replay")]
 _SPARE_THREADS = 64
@@ -61,8 +60,8 @@ class Server:
 
     def _start_grpc(self, stack: ExitStack, guard: Guard) -> None:
         threads = servicers.CALLS_IN_FLIGHT + servicers.OPEN_STREAMS + _SPARE_THREADS
-        pool = ThreadPool(threads, "offramp-call")
-        stack.callback(pool.shutdown)
+        pool = ThreadPoolExecutor(threads, "offramp-call")
+        stack.callback(pool.shutdown, wait=False)
         node_pool = ThreadPoolExecutor(_NODE_THREADS, "offramp-node")
         stack.callback(node_pool.shutdown, wait=False)
         options = [
@@ -71,7 +70,7 @@ class Server:
         ]
         daemon = self.daemon
         server = grpc.server(
-            cast(ThreadPoolExecutor, pool),
+            pool,
             interceptors=guard.interceptors,
             options=options,
             maximum_concurrent_rpcs=MAX_CALLS,

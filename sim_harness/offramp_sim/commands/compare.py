@@ -5,8 +5,8 @@ from typing import Annotated
 
 import typer
 
+from offramp.cli.flags import JsonFlag
 from offramp.errors import UsageError
-from offramp.flags import JsonFlag
 from offramp.output import print_json, print_table, printable
 from offramp_controller.policies import load_policy
 from offramp_controller.policies.rules import RECORDED

@@ -9,8 +9,8 @@ from typing import Annotated, Any, Literal
 from typer import Option
 
 from offramp import units
+from offramp.cli.flags import takes_variables, with_parameters
 from offramp.errors import UsageError, suggest
-from offramp.flags import takes_variables, with_parameters
 from offramp_controller.settings import PlacementName
 from offramp_sim.run import Run, build_run
 from offramp_sim.scenario.model import BUILT_IN, load_scenario

@@ -10,9 +10,9 @@ from prometheus_client import CollectorRegistry, generate_latest
 
 from offramp.access.credentials import Credentials
 from offramp.access.guard import Guard
+from offramp.cli.flags import JsonFlag, Target, TlsCa, TokenFile
 from offramp.errors import UsageError
 from offramp.files import write_atomically
-from offramp.flags import JsonFlag, Target, TlsCa, TokenFile
 from offramp.output import note, print_json
 from offramp.wire import DEFAULT_TARGET, check_address
 from offramp_controller.service.metrics_port import serve_metrics

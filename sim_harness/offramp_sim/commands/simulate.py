@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 import typer
 
-from offramp.flags import JsonFlag
+from offramp.cli.flags import JsonFlag
 from offramp.output import print_json, print_table, printable
 from offramp_controller.policies import load_policy
 from offramp_controller.policies.bundle import revision_of

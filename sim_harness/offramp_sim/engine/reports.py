@@ -30,8 +30,8 @@ class Reporting:
             if task.ran_on == node.index:
                 task.node_must_report = False
 
-    def gather(self, nodes: list[SimNode], now_s: float) -> Round:
-        """The reports of all terminals, and of those of these nodes that are up."""
+    def gather(self, nodes: list[SimNode], terminals: bool, now_s: float) -> Round:
+        """The reports of those of these nodes that are up, and of all terminals or none."""
         attempts = self._attempts
         attempts.advance_all(now_s)
         self._rounds += 1
@@ -46,7 +46,8 @@ class Reporting:
                 self._list(task, beat, now_s)
             ended = task.outcome is not Outcome.UNSPECIFIED and task.end_s <= now_s
             # A node that cannot cancel runs a task on, after its terminal has stopped waiting.
-            if not task.reported and (ended or (task.job is not None and task.due_s < now_s)):
+            overdue = task.job is not None and task.due_s < now_s
+            if terminals and not task.reported and (ended or overdue):
                 reports.append(self._report(task))
         self.pending = [t for t in self.pending if t.job or t.node_must_report or not t.reported]
         heartbeats = [beat for beat in beats if beat is not None]

@@ -144,7 +144,7 @@ class World:
             elif self._round is None:
                 # The nodes' first report is their registration, which precedes the first task.
                 self._round_arrives_s = now_s + (self._report_lag_s if self._rounds else 0.0)
-                self._round = self.reporting.gather(self.nodes, now_s)
+                self._round = self.reporting.gather(self.nodes, True, now_s)
                 self._rounds += 1
             else:
                 return Event.REPORTS, now_s
@@ -238,7 +238,7 @@ class World:
     def last_rounds(self, end_s: float) -> list[Round]:
         """What is left to report after `run_out`."""
         on_its_way = [] if self._round is None else [self.take_round()]
-        return [*on_its_way, self.reporting.gather(self.nodes, end_s)]
+        return [*on_its_way, self.reporting.gather(self.nodes, True, end_s)]
 
     def finish(self) -> Figures:
         """Call it once, at the end."""

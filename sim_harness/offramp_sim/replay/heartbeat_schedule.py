@@ -1,12 +1,13 @@
 """The reports of a replay on the wall clock.
 
 Nodes take turns through each interval, as real ones drift apart. All at once, their heartbeats
-would be stale by the time that the last was read, and would hold up decisions meanwhile.
+would be stale by the time that the last was read, and would hold up decisions meanwhile. The
+terminals report in the first node's turn.
 """
 
 import math
 from collections import deque
-from concurrent.futures import Executor, Future
+from concurrent.futures import Future, ThreadPoolExecutor
 
 from offramp_sim.engine.reports import Round
 from offramp_sim.replay.metrics import HarnessMetrics
@@ -17,17 +18,13 @@ _TURNS = 8  # in an interval
 
 
 class HeartbeatSchedule:
-    """Times are the scenario's. `thread` makes the calls, one after another."""
+    """Times are the scenario's."""
 
     def __init__(
-        self,
-        site: Site,
-        lag_s: float,
-        metrics: HarnessMetrics,
-        reporter: Reporter,
-        thread: Executor,
+        self, site: Site, lag_s: float, metrics: HarnessMetrics, reporter: Reporter
     ) -> None:
-        self._site, self._metrics, self._reporter, self._thread = site, metrics, reporter, thread
+        self._site, self._metrics, self._reporter = site, metrics, reporter
+        self.thread = ThreadPoolExecutor(1)  # makes the calls, one after another
         interval_s = site.world.attempts.report_interval_s
         self._turn_s, self._lag_s = interval_s / _TURNS, min(lag_s, 0.9 * interval_s)
         self._turns = 0  # taken so far
@@ -46,7 +43,7 @@ class HeartbeatSchedule:
         due = max(int(now_s / self._turn_s) - self._turns, 1)
         world = self._site.world
         nodes = [node for node in world.nodes if (node.index - self._turns) % _TURNS < due]
-        gathered = world.reporting.gather(nodes, now_s)
+        gathered = world.reporting.gather(nodes, world.nodes[0] in nodes, now_s)
         self._turns += due
         self._gathers_s = (self._turns + 1) * self._turn_s
         self._metrics.add_round(gathered, self._site.speed, world.load_cv)
@@ -55,7 +52,7 @@ class HeartbeatSchedule:
     def _send(self, now_s: float) -> None:
         while self._on_its_way and self._on_its_way[0][0] <= now_s:
             _, gathered = self._on_its_way.popleft()
-            self._calls.append(self._thread.submit(self._reporter.send, gathered))
+            self._calls.append(self.thread.submit(self._reporter.send, gathered))
 
     def advance(self, now_s: float) -> None:
         """The site must have been run to `now_s`. It raises the error of any call that failed."""

@@ -40,8 +40,10 @@ class HarnessMetrics(Collector):
 
     def collect(self) -> Iterable[Metric]:
         with self._lock:
-            outcomes = self._outcomes.copy()
-            delays_s, calls_s = self._delays_s.copy(), self._calls_s.copy()
+            return self._families()
+
+    def _families(self) -> list[Metric]:
+        outcomes, delays_s, calls_s = self._outcomes, self._delays_s, self._calls_s
         tasks = CounterMetricFamily(
             "offramp_harness_tasks", "Tasks by how they ended.", labels=["outcome", "service"]
         )

@@ -178,18 +178,14 @@ class WallClock:
 
     def run(self) -> tuple[Figures, Timing]:
         self._register()
-        callers, reporter = ThreadPoolExecutor(_CALLS_IN_FLIGHT), ThreadPoolExecutor(1)
+        callers = ThreadPoolExecutor(_CALLS_IN_FLIGHT)
+        reports = HeartbeatSchedule(self._site, self._report_lag_s, self._metrics, self._reporter)
         try:
             with short_pauses(), _quick_thread_switches():
-                self._play(
-                    callers,
-                    HeartbeatSchedule(
-                        self._site, self._report_lag_s, self._metrics, self._reporter, reporter
-                    ),
-                )
+                self._play(callers, reports)
         finally:
             callers.shutdown(cancel_futures=True)
-            reporter.shutdown(cancel_futures=True)
+            reports.thread.shutdown(cancel_futures=True)
             with suppress(grpc.RpcError):
                 self._reporter.leave()
         figures = self._site.world.finish()

@@ -21,10 +21,8 @@ WORKLOAD = record(
 def _bursty_times(scenario: Scenario, random: np.random.Generator) -> Iterator[Array]:
     """Poisson arrivals whose rate switches between two levels, after exponential times."""
     arrivals = scenario.arrivals
-    share, burst_s = (
-        arrivals.burst_share,
-        arrivals.burst_s or 2 * scenario.tasks.deadline_s.expected,
-    )
+    share = arrivals.burst_share
+    burst_s = arrivals.burst_s or 2 * scenario.tasks.deadline_s.expected
     calm_rate = arrivals.rate_per_s / (1 - share + share * arrivals.burst_factor)
     start_s = 0.0
     while True:
@@ -109,13 +107,10 @@ def _complete(scenario: Scenario, given: Mapping[str, Array], seed: int, chunk: 
     elif spec.priority:
         tasks["priority"] = spec.priority.draw(random("priority"), count)
     else:
-        names = [service.name for service in scenario.services]
-        tasks["priority"] = PriorityScorer(priority_score(scenario)).score_all(
-            [names[service] for service in tasks["service"].tolist()],
-            tasks["size_bytes"].tolist(),
-            tasks["deadline_s"].tolist(),
-            (spec.size_bytes.expected, spec.deadline_s.expected),
-        )
+        names = np.array([service.name for service in scenario.services], object)
+        columns = names[tasks["service"]], tasks["size_bytes"], tasks["deadline_s"]
+        score = PriorityScorer(priority_score(scenario)).score  # which has both ranges
+        tasks["priority"] = list(map(score, *(column.tolist() for column in columns)))
     return tasks
 
 

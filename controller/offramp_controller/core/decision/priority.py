@@ -14,24 +14,12 @@ class PriorityScorer:
         self._levels = score.levels
         self._sizes = score.size_range_bytes
         self._deadlines = score.deadline_range_s
+        # Of all tasks. They scale a term whose range is not set.
+        self.mean_size_bytes = self.mean_deadline_s = 0.0
 
-    def score(
-        self, service: str, size_bytes: float, deadline_s: float, mean_bytes: float, mean_s: float
-    ) -> float:
-        """The means are of the sizes and deadlines of all tasks."""
+    def score(self, service: str, size_bytes: float, deadline_s: float) -> float:
         by_service, by_size, by_urgency = self._weights
-        level, size = self._levels.get(service, 0.5), _scaled(size_bytes, self._sizes, mean_bytes)
-        urgency = 1.0 - _scaled(deadline_s, self._deadlines, mean_s)
+        level = self._levels.get(service, 0.5)
+        size = _scaled(size_bytes, self._sizes, self.mean_size_bytes or size_bytes)
+        urgency = 1.0 - _scaled(deadline_s, self._deadlines, self.mean_deadline_s or deadline_s)
         return min(by_service * level + by_size * size + by_urgency * urgency, 1.0)
-
-    def score_all(
-        self,
-        services: list[str],
-        sizes: list[float],
-        deadlines: list[float],
-        means: tuple[float, float],
-    ) -> list[float]:
-        return [
-            self.score(service, sizes[index], deadlines[index], means[0], means[1])
-            for index, service in enumerate(services)
-        ]

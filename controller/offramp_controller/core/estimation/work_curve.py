@@ -22,21 +22,14 @@ _OUTLIER: Final = 3.0  # times the median
 
 
 class RunTime:
-    """One measured run. `declared_cycles` and `declared_hz` are 0 if they were not declared."""
+    """One measured run. Its work and its host's speed are 0 if they were not declared."""
 
-    def __init__(
-        self,
-        host: Host,
-        size_bytes: float,
-        run_s: float,
-        declared_cycles: float,
-        declared_hz: float,
-    ) -> None:
+    def __init__(self, host: Host, size_bytes: float, run_s: float, work: float, hz: float) -> None:
         self.host = host
         self.size_bytes = size_bytes
         self.run_s = run_s
-        self.declared_cycles = declared_cycles
-        self.declared_hz = declared_hz
+        self.declared_cycles = work
+        self.declared_hz = hz
 
 
 class WorkCurve:

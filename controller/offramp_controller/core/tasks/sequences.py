@@ -1,7 +1,5 @@
 """Tells a new report from one that was sent again, by its sender's sequence number."""
 
-from collections import OrderedDict
-
 from offramp_controller.core import limits
 
 
@@ -25,15 +23,3 @@ class SeenSequences:
         self._floor += unbroken
         self._above >>= unbroken
         return True
-
-
-class Senders:
-    def __init__(self) -> None:
-        self._seen: OrderedDict[tuple[str, int], SeenSequences] = OrderedDict()
-
-    def seen_from(self, sender: str, incarnation: int) -> SeenSequences:
-        seen = self._seen.pop((sender, incarnation), None) or SeenSequences()
-        self._seen[sender, incarnation] = seen
-        if len(self._seen) > limits.SENDERS:
-            self._seen.popitem(last=False)
-        return seen

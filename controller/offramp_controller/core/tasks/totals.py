@@ -31,11 +31,6 @@ class Histogram:
         add_to(self.counts, bisect_left(self.bounds, value), times)
         self.total += value * times
 
-    def copy(self) -> "Histogram":
-        histogram = Histogram(self.bounds)
-        histogram.counts, histogram.total = self.counts[:], self.total
-        return histogram
-
 
 class Totals:
     def __init__(self) -> None:
@@ -67,12 +62,3 @@ class Totals:
             word: sum([counts[outcome] for counts in self.outcomes.values()])
             for outcome, word in enumerate(OUTCOME_WORDS)
         }
-
-    def copy(self) -> "Totals":
-        totals = Totals()
-        totals.outcomes = {service: counts.copy() for service, counts in self.outcomes.items()}
-        totals.decisions, totals.masks = self.decisions[:], self.masks[:]
-        totals.delays_s, totals.energy_j = self.delays_s.copy(), self.energy_j
-        totals.overruled, totals.open_tasks = self.overruled, self.open_tasks
-        totals.load_cv_sum, totals.load_cv_samples = self.load_cv_sum, self.load_cv_samples
-        return totals

@@ -7,8 +7,8 @@ from typing import Annotated
 
 import typer
 
+from offramp.cli.flags import completed
 from offramp.errors import OfframpError, UsageError
-from offramp.flags import completed
 from offramp.installs import COMMAND_INSTALLS, description, needs_install
 
 

@@ -11,13 +11,13 @@ from google.protobuf.message import Message
 from offramp import words
 from offramp.access.credentials import Credentials
 from offramp.channel import connect
+from offramp.cli.flags import JsonFlag, Target, TlsCa, TokenFile
+from offramp.cli.watch import watch_status
 from offramp.errors import UsageError
-from offramp.flags import JsonFlag, Target, TlsCa, TokenFile
 from offramp.output import print_json, print_table, printable
 from offramp.v1 import operator_pb2, task_pb2, terminal_pb2
 from offramp.v1.operator_pb2_grpc import OperatorServiceStub
 from offramp.v1.terminal_pb2_grpc import TerminalServiceStub
-from offramp.watch import watch_status
 from offramp.wire import DEFAULT_TARGET
 
 _TIMEOUT_S = 10.0
