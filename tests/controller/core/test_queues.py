@@ -13,7 +13,7 @@ from offramp_controller.core.heap import Heap, Item
 from offramp_controller.core.queues import scan
 from offramp_controller.core.queues.event_driven import OrderedRun, SharedRun
 from offramp_controller.core.queues.queue import Job, Queue
-from offramp_controller.core.queues.run import run
+from offramp_controller.core.queues.run import run, run_out
 from offramp_controller.policies import Choice
 from stories import MISSED, ON_TIME
 from worlds import plain, play, scripted
@@ -100,13 +100,14 @@ def random_queue(discipline, cores, cancels, count, seed):
         queue.add(
             job := Job(random.uniform(0.1, 2), ready_s, due_s, 9.0, random.integers(3), share)
         )
-        if index < cores + 2 and ready_s == 0 and due_s > 1:
+        if index < cores and ready_s == 0 and due_s > 1:
             queue.start(job)
     return queue
 
 
 def by_heaps(queue, until_s):
-    (SharedRun if queue.discipline is Discipline.SHARES else OrderedRun)(queue).run(until_s)
+    kind = SharedRun if queue.discipline is Discipline.SHARES else OrderedRun
+    kind(queue, until_s).complete()
     queue.clock_s = until_s
 
 
@@ -136,6 +137,18 @@ def test_the_quick_methods_equal_the_plain_one(discipline, cores, cancels, count
             assert (own.ended, own.finished) == (other.ended, other.finished)
             assert own.left_cycles == pytest.approx(other.left_cycles, abs=1e-7)
             assert not own.ended or own.end_s == pytest.approx(other.end_s)
+
+
+@pytest.mark.parametrize("discipline", [Discipline.PREEMPTIVE, Discipline.FIFO, Discipline.SHARES])
+@pytest.mark.parametrize("cores", [1, 5, 32])
+def test_running_out_a_long_queue_tells_how_busy_it_was_on_the_way(discipline, cores):
+    quick, plain = (random_queue(discipline, cores, True, 60, 0) for _ in range(2))
+    busy_s = []
+    for until_s in (1.2, 2.0, 3.5, math.inf):
+        scan.run_any(plain, until_s, 10_000)
+        busy_s.append(plain.busy_s)
+    assert [*run_out(quick, 1.2, 2.0, 3.5), quick.busy_s] == pytest.approx(busy_s)
+    assert [job.end_s for job in quick.jobs] == pytest.approx([job.end_s for job in plain.jobs])
 
 
 @given(st.lists(st.tuples(st.integers(0, 9), st.none() | st.floats(0, 5))))

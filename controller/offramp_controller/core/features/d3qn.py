@@ -15,7 +15,7 @@ from offramp_controller.core.enums import Discipline
 from offramp_controller.core.estimation.demand import QUICK_MEMORY, NodeDemand
 from offramp_controller.core.features.base import FeatureSet, indicator, squash
 from offramp_controller.core.queues.queue import Job, Queue
-from offramp_controller.core.queues.run import run
+from offramp_controller.core.queues.run import run_out
 from offramp_controller.core.site import SiteState
 
 NODE_FEATURES: Final[tuple[str, ...]] = (
@@ -71,10 +71,10 @@ def _write_queue(queue: Queue, unit_s: float, load_price: float, out: vec[float]
     out[at + 2] = queue.backlog_cycles / unit_cycles
     out[at + 3] = 2.0 * by_priority / unit_cycles
     out[at + 4] = by_time_left / unit_cycles
-    out[at + 5] = _busy_within(queue, now_s, 0.1 * unit_s)
-    out[at + 6] = _busy_within(queue, now_s, 0.25 * unit_s)
-    out[at + 7] = _busy_within(queue, now_s, 0.5 * unit_s)
-    run(queue, math.inf)
+    soon_s, later_s, latest_s = 0.1 * unit_s, 0.25 * unit_s, 0.5 * unit_s
+    busy_s = run_out(queue, now_s + soon_s, now_s + later_s, now_s + latest_s)
+    out[at + 5], out[at + 6] = busy_s[0] / soon_s, busy_s[1] / later_s
+    out[at + 7] = busy_s[2] / latest_s
 
     # A job is fragile if it is on time, but has little slack and may be overtaken.
     last = sharpest = sharp = mild = mildest = flat = near = doomed = 0.0
@@ -103,11 +103,6 @@ def _write_queue(queue: Queue, unit_s: float, load_price: float, out: vec[float]
     out[at + 19] = out[at + 18] * last
     for index in range(at, at + _QUEUE_WIDTH):
         out[index] = squash(out[index])
-
-
-def _busy_within(queue: Queue, now_s: float, span_s: float) -> float:
-    run(queue, now_s + span_s)
-    return queue.busy_s / span_s
 
 
 def _write_node(

@@ -26,44 +26,49 @@ class _Entry:
         self.since = 0.0  # when its rate last changed; in virtual time if it shares cores
 
 
-class _Run:
+class EventRun:
     """What both kinds of run do: take the events in order, and keep the jobs with whole cores."""
 
-    def __init__(self, queue: Queue) -> None:
+    def __init__(self, queue: Queue, until_s: float) -> None:
         self.queue = queue
-        self.now_s = queue.clock_s
+        self.now_s, self.until_s = queue.clock_s, until_s
+        self.begun = False
         self.events = Heap()
         self.on_cores = Heap()  # the first to give up its core comes first
         self.others = Heap()  # the ready jobs without one; the next to get it first
         self.entries = [_Entry(job, index) for index, job in enumerate(queue.jobs)]
 
-    def run(self, until_s: float) -> None:
+    def run_to(self, pause_s: float) -> float:
+        """Go part of the way, and return the queue's `busy_s`."""
         events = self.events.items
-        for entry in self.entries:
-            if entry.job.ended:
-                continue
-            if (first_s := min(entry.job.ready_s, entry.job.cancel_s)) <= self.now_s:
-                self._handle(entry, until_s)
-            else:
-                self.events.put(entry.event, first_s)
+        if not self.begun:
+            self.begun = True
+            for entry in self.entries:
+                if not entry.job.ended:
+                    self._handle(entry)
         while True:
             while events and events[0].rank <= self.now_s:
-                self._handle(self.entries[events[0].value], until_s)
-            if self.now_s >= until_s:
-                break
+                self._handle(self.entries[events[0].value])
+            if self.now_s >= pause_s:
+                return self.queue.busy_s
             self.allot()
-            self.move_to(min(events[0].rank, until_s) if events else until_s)
+            self.move_to(min(events[0].rank, pause_s) if events else pause_s)
+
+    def complete(self) -> None:
+        self.run_to(self.until_s)
         for entry in self.entries:
             if entry.ready and not entry.job.ended:
                 self.leave(entry)
 
-    def _handle(self, entry: _Entry, until_s: float) -> None:
+    def _handle(self, entry: _Entry) -> None:
         job = entry.job
         if entry.on_core and job.end_s <= self.now_s:
             self.end(entry, True)
         elif job.cancel_s <= self.now_s:
             self.end(entry, False)
-        elif self.now_s < until_s:
+        elif job.ready_s > self.now_s:
+            self.events.put(entry.event, min(job.ready_s, job.cancel_s))
+        elif self.now_s < self.until_s:
             entry.ready = True
             self.join(entry)
         else:
@@ -73,14 +78,9 @@ class _Run:
         if entry.ready:
             self.leave(entry)
         if finished:
-            self.serve(entry.job, math.inf)
+            entry.job.serve(math.inf)
         self.events.remove(entry.event)
         entry.job.end(self.now_s, finished)
-
-    def serve(self, job: Job, cycles: float) -> None:
-        cycles = min(cycles, job.left_cycles)
-        job.serve(cycles)
-        self.queue.busy_s += cycles / self.queue.capacity_hz
 
     def give_core(self, entry: _Entry) -> None:
         """To the first of `others`. The order of `on_cores` is the reverse of theirs."""
@@ -98,11 +98,14 @@ class _Run:
         if entry.on_core:
             entry.on_core = False
             self.on_cores.remove(entry.claim)
-            self.serve(entry.job, (self.now_s - entry.since) * self.queue.speed_hz)
+            entry.job.serve((self.now_s - entry.since) * self.queue.speed_hz)
         else:
             self.others.remove(entry.claim)
 
     def move_to(self, at_s: float) -> None:
+        if self.on_cores.items:
+            used = float(len(self.on_cores.items)) / self.queue.cores
+            self.queue.busy_s += used * (at_s - self.now_s)
         self.now_s = at_s
 
     def join(self, entry: _Entry) -> None:
@@ -114,7 +117,7 @@ class _Run:
         raise NotImplementedError
 
 
-class OrderedRun(_Run):
+class OrderedRun(EventRun):
     """Each core serves one job at a time, by rank."""
 
     def join(self, entry: _Entry) -> None:
@@ -137,15 +140,15 @@ class OrderedRun(_Run):
             self.give_core(self.entries[first.value])
 
 
-class SharedRun(_Run):
+class SharedRun(EventRun):
     """The heaviest jobs may each have a core, and `others` share the rest by weight.
 
     Virtual time counts the cycles that a sharing job of weight 1 would have had, so a job's
     finishing time in it stays the same as others come and go.
     """
 
-    def __init__(self, queue: Queue) -> None:
-        super().__init__(queue)
+    def __init__(self, queue: Queue, until_s: float) -> None:
+        super().__init__(queue, until_s)
         self.finishing = Heap()
         self.virtual_time = 0.0
         self.weight = 0.0  # of all the jobs that share
@@ -167,7 +170,7 @@ class SharedRun(_Run):
         super().leave(entry)
         if shared:
             self.finishing.remove(entry.finish)
-            self.serve(entry.job, (self.virtual_time - entry.since) * entry.job.share)
+            entry.job.serve((self.virtual_time - entry.since) * entry.job.share)
             if self.others.items:  # rounding must not leave less than the heaviest's weight
                 self.weight = max(self.weight - entry.job.share, -self.others.items[0].rank)
             else:
@@ -186,10 +189,11 @@ class SharedRun(_Run):
         """Or only as far as the next sharing job's finish."""
         finishing = self.finishing.items
         if not finishing:
-            self.now_s = at_s
+            super().move_to(at_s)
             return
         rate = self.queue.speed_hz * self._shared_cores() / self.weight
         finish_s = self.now_s + max(finishing[0].rank - self.virtual_time, 0.0) / rate
+        self.queue.busy_s += min(finish_s, at_s) - self.now_s
         if finish_s <= at_s:
             self.now_s, self.virtual_time = finish_s, finishing[0].rank
         else:

@@ -53,6 +53,7 @@ class Job:
         return job
 
     def serve(self, cycles: float) -> None:
+        cycles = min(cycles, self.left_cycles)
         self.left_cycles -= cycles
         self.done_cycles += cycles
 

@@ -18,6 +18,11 @@ def _is_waiting(job: Job, now_s: float) -> bool:
 
 def _allot_cores(queue: Queue) -> None:
     free = queue.cores
+    if queue.discipline is not Discipline.PREEMPTIVE:
+        for job in queue.jobs:
+            if job.started and not job.ended and free > 0.0:
+                job.rate_hz = queue.speed_hz
+                free -= 1.0
     while free > 0.0:
         best: Job | None = None
         best_rank = best_ready_s = math.inf
@@ -162,7 +167,7 @@ def run_one_core(queue: Queue, until_s: float, most_events: int) -> bool:
                 best.serve(best.left_cycles)
                 best.end(finish_s, True)
             else:
-                best.serve(min((stop_s - now_s) * queue.speed_hz, best.left_cycles))
+                best.serve((stop_s - now_s) * queue.speed_hz)
             queue.busy_s += stop_s - now_s
         now_s = stop_s
         if until_s <= now_s < first_cancel_s:
