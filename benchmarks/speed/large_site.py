@@ -35,7 +35,7 @@ class Site:
 
     def __init__(self, nodes: int, links: int) -> None:
         first, self._requests = reference.traffic(_TASKS)
-        specs = [beat.spec.message for beat in first.heartbeats]
+        specs = [beat.spec.message for _, beat in first.heartbeats]
         self._frontend = _frontend()
         for index in range(nodes):
             spec = NodeSpec.FromString(specs[index % len(specs)])

@@ -48,7 +48,7 @@ class Load:
         """Scale time so that this rate loads the nodes as much as `reference` does."""
         scenario = reference.RUN.scenario
         first, requests = self._traffic(speed=1.0)
-        wanted, specs = {r.service for r in requests}, [b.spec for b in first.heartbeats]
+        wanted, specs = {r.service for r in requests}, [b.spec for _, b in first.heartbeats]
         used_hz = sum(s.speed_hz for s in specs if wanted & set(s.speeds_hz))
         usual = scenario.arrivals.rate_per_s * scenario.tasks.mean_work_cycles
         offered = tasks_per_s * statistics.fmean(r.work_cycles for r in requests)

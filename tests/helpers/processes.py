@@ -14,16 +14,21 @@ def offramp(*arguments, **options):
 
 
 @contextmanager
-def daemon_process(*arguments, listen="127.0.0.1:0", metrics="off", **options):
-    """Yields the process and its address once it serves, and ends it afterwards."""
-    command = [*COMMAND, "serve", "--listen", listen, "--metrics", metrics, *map(str, arguments)]
+def server_process(arguments, ready_line, **options):
+    """Yields the process and the address in its `ready_line`, and ends it afterwards."""
+    command = [*COMMAND, *map(str, arguments)]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, **options) as process:
         try:
             log = ""
-            while not (ready := re.search(r"serving policy .* on (\S+)\n", log)):
+            while not (ready := re.search(ready_line, log)):
                 line = process.stderr.readline()
-                assert line, f"the daemon ended:\n{log}"
+                assert line, f"`offramp {arguments[0]}` ended:\n{log}"
                 log += line
             yield process, ready[1]
         finally:
             process.kill()
+
+
+def daemon_process(*arguments, listen="127.0.0.1:0", metrics="off", **options):
+    arguments = ["serve", "--listen", listen, "--metrics", metrics, *arguments]
+    return server_process(arguments, r"serving policy .* on (\S+)\n", **options)

@@ -1,8 +1,6 @@
 """What the tests of agents, terminals and examples share."""
 
-import re
 import socket
-import subprocess
 import time
 from contextlib import contextmanager
 from pathlib import Path
@@ -12,7 +10,7 @@ import offramp
 from offramp.channel import open_channel
 from offramp.v1.operator_pb2 import StatusRequest
 from offramp.v1.operator_pb2_grpc import OperatorServiceStub
-from processes import COMMAND
+from processes import server_process
 
 HELPERS = Path(__file__).parent
 PATIENCE_S = 60.0
@@ -50,17 +48,6 @@ def start_agent(target, **settings):
     return offramp.Node(**{"target": target, "handlers": handlers, "drain_s": 0} | settings).start()
 
 
-@contextmanager
 def node_process(app, target, *arguments, cwd=HELPERS):
-    """Yields `offramp node` and its address once it takes tasks, and ends it afterwards."""
-    command = [*COMMAND, "node", app, "--target", target, *map(str, arguments)]
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, cwd=cwd) as process:
-        try:
-            log = ""
-            while not (ready := re.search(r"takes tasks on (\S+)\n", log)):
-                line = process.stderr.readline()
-                assert line, f"the node ended:\n{log}"
-                log += line
-            yield process, ready[1]
-        finally:
-            process.kill()
+    arguments = ["node", app, "--target", target, *arguments]
+    return server_process(arguments, r"takes tasks on (\S+)\n", cwd=cwd)

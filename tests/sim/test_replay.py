@@ -132,7 +132,7 @@ def test_nodes_that_take_turns_report_each_attempt_once():
             )
             sent.append((node, request.task_id))
         gathered = world.reporting.gather([world.nodes[turn % 8]], True, 0.01 * turn)
-        (beat,) = gathered.heartbeats
+        ((_, beat),) = gathered.heartbeats
         assert beat.spec.name == f"node-{turn % 8}"
         told += [(beat.spec.name, attempt.key.task_id) for attempt in beat.ended]
         reported += [report.key.task_id for report in gathered.reports.reports]

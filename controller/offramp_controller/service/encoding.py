@@ -14,7 +14,7 @@ from offramp_controller.core.nodes.load import NodeLoad, load_cv
 from offramp_controller.core.tasks.totals import UNREPORTED, Totals
 
 _LISTED_SPEEDS: Final = 2048  # in a status: the most recently measured
-_PLACEMENTS: Final = task_pb2.Placement.values()
+PLACEMENTS: Final = task_pb2.Placement.values()
 _MASK_REASONS: Final = task_pb2.MaskReason.values()
 
 
@@ -25,7 +25,7 @@ _MASK_REASONS: Final = task_pb2.MaskReason.values()
 @lru_cache(maxsize=2 * limits.NODES)
 def _choice(placement: int, node: str, address: str, revision: str, epoch: str) -> bytes:
     part = DecideResponse(node=node, address=address, policy_revision=revision, epoch=epoch)
-    part.placement = _PLACEMENTS[placement]
+    part.placement = PLACEMENTS[placement]
     return part.SerializeToString()
 
 
@@ -76,7 +76,7 @@ def learned_services(estimator: RunTimeEstimator) -> list[operator_pb2.LearnedSe
     for service, host in sorted(latest, key=lambda pair: (-pair[1][0], pair[1][1])):
         curve, speed = estimator.services[service].curve, estimator.by_age[service, host]
         services[service].speeds.add(
-            placement=_PLACEMENTS[host[0]],
+            placement=PLACEMENTS[host[0]],
             name=host[1],
             speed_hz=speed.measured_hz(curve),
             typical_run_s=curve.cycles(curve.typical_size_bytes) / speed.measured_hz(curve),

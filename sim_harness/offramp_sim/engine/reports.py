@@ -9,9 +9,9 @@ from offramp_sim.engine.task import SimTask
 
 
 class Round:
-    """One round of reports. In place of its incarnation, a heartbeat counts its node's starts."""
+    """One round of reports. Each heartbeat comes with the number of times its node has started."""
 
-    def __init__(self, heartbeats: list[Heartbeat], reports: Reports) -> None:
+    def __init__(self, heartbeats: list[tuple[int, Heartbeat]], reports: Reports) -> None:
         self.heartbeats = heartbeats
         self.reports = reports
 
@@ -38,7 +38,7 @@ class Reporting:
         beats: list[Heartbeat | None] = [None] * len(attempts.nodes)
         for node in nodes:
             if node.up:
-                beats[node.index] = first = Heartbeat(node.spec, node.starts, self._rounds)
+                beats[node.index] = first = Heartbeat(node.spec, 0, self._rounds)
                 first.ended, node.refused = node.refused, []
         reports: list[Report] = []
         for task in self.pending:
@@ -50,7 +50,7 @@ class Reporting:
             if terminals and not task.reported and (ended or overdue):
                 reports.append(self._report(task))
         self.pending = [t for t in self.pending if t.job or t.node_must_report or not t.reported]
-        heartbeats = [beat for beat in beats if beat is not None]
+        heartbeats = [(node.starts, sent) for node in nodes if (sent := beats[node.index])]
         return Round(heartbeats, Reports("harness", self._incarnation, reports))
 
     def _list(self, task: SimTask, beat: Heartbeat, now_s: float) -> None:

@@ -59,16 +59,11 @@ class Simulation:
         self._terminals = _Terminals(self.world.attempts)
         settings = site_settings(run.scenario, run.seed, run.placement)
         self.controller = Controller(settings, self._terminals, 0, self.world.names)
-        self._registered: dict[str, tuple[int, int]] = {}  # by node: its starts and incarnation
         self._context: Context | None = None
 
     def _deliver(self, reports: Round, now_s: float) -> None:
-        for beat in reports.heartbeats:
-            starts, incarnation = self._registered.get(beat.spec.name, (0, 0))
-            if starts != beat.incarnation:
-                incarnation = self.controller.register(beat.spec, now_s, 0, 0.0).incarnation
-                self._registered[beat.spec.name] = beat.incarnation, incarnation
-            beat.incarnation = incarnation
+        for starts, beat in reports.heartbeats:
+            beat.incarnation = self.controller.register(beat.spec, now_s, starts, 0.0).incarnation
             self.controller.heartbeat(beat, now_s)
         self.controller.report(reports.reports, now_s)
 

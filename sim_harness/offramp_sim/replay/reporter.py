@@ -23,21 +23,21 @@ class Reporter:
         self._terminals = TerminalServiceStub(channel)
         self._registered: dict[str, tuple[int, int]] = {}  # by node: its starts and incarnation
 
-    def _beat(self, beat: Heartbeat) -> None:
+    def _beat(self, starts: int, beat: Heartbeat) -> None:
         request = wire.heartbeat(beat, self._speed)
-        starts, request.incarnation = self._registered.get(beat.spec.name, (0, 0))
-        if starts != beat.incarnation:
+        known_starts, request.incarnation = self._registered.get(beat.spec.name, (0, 0))
+        if known_starts != starts:
             reply = self._nodes.Register(
                 node_pb2.RegisterRequest(node=request.node, heartbeat_interval_s=self.interval_s),
                 timeout=CALL_TIMEOUT_S,
             )
-            self._registered[beat.spec.name] = beat.incarnation, reply.incarnation
+            self._registered[beat.spec.name] = starts, reply.incarnation
             request.incarnation, self.interval_s = reply.incarnation, reply.heartbeat_interval_s
         self._nodes.Heartbeat(request, timeout=CALL_TIMEOUT_S)
 
     def send(self, gathered: Round) -> None:
-        for beat in gathered.heartbeats:
-            self._beat(beat)
+        for starts, beat in gathered.heartbeats:
+            self._beat(starts, beat)
         reports = gathered.reports
         for start in range(0, len(reports.reports), limits.REPORTS_PER_CALL):
             part = reports.reports[start : start + limits.REPORTS_PER_CALL]

@@ -8,9 +8,9 @@ from typing import Final
 
 from offramp.v1 import node_pb2, task_pb2, terminal_pb2
 from offramp_controller.core import events
+from offramp_controller.service.encoding import PLACEMENTS
 
 _OUTCOMES: Final = task_pb2.Outcome.values()
-_PLACEMENTS: Final = task_pb2.Placement.values()
 
 
 def write_request(
@@ -76,7 +76,7 @@ def reports(sent: events.Reports, part: list[events.Report], speed: float) -> te
     for report in part:
         _write_key((each := message.reports.add()).key, report.key)
         each.sequence, each.service, each.node = report.sequence, report.service, report.node
-        each.outcome, each.placement = _OUTCOMES[report.outcome], _PLACEMENTS[report.placement]
+        each.outcome, each.placement = _OUTCOMES[report.outcome], PLACEMENTS[report.placement]
         each.delay_s, each.energy_j = report.delay_s / speed, report.energy_j
         if report.run_s is not None:
             each.run_s = report.run_s / speed

@@ -52,10 +52,12 @@ class Job:
         job.left_cycles, job.cancel_s, job.started = self.left_cycles, self.cancel_s, self.started
         return job
 
-    def serve(self, cycles: float) -> None:
+    def serve(self, cycles: float) -> float:
+        """Returns how many of the cycles it needed."""
         cycles = min(cycles, self.left_cycles)
         self.left_cycles -= cycles
         self.done_cycles += cycles
+        return cycles
 
     def end(self, at_s: float, finished: bool) -> None:
         self.ended, self.finished, self.end_s = True, finished, at_s

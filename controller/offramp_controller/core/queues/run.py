@@ -36,9 +36,7 @@ def run(queue: Queue, until_s: float) -> bool:
     """`until_s` may be infinite. Ended jobs stay in the queue. False: no job can have ended."""
     if queue.clock_s <= until_s < queue.steady_until_s:
         if (job := queue.serving) is not None:
-            cycles = min((until_s - queue.clock_s) * queue.speed_hz, job.left_cycles)
-            job.serve(cycles)
-            queue.backlog_cycles -= cycles
+            queue.backlog_cycles -= job.serve((until_s - queue.clock_s) * queue.speed_hz)
             queue.busy_s += until_s - queue.clock_s
         queue.clock_s = until_s
         return False

@@ -28,7 +28,7 @@ def _allot_cores(queue: Queue) -> None:
         best_rank = best_ready_s = math.inf
         for job in queue.jobs:
             if _is_waiting(job, queue.clock_s):
-                rank = queue.claim(job)
+                rank = queue.rank(job.priority, job.due_s)
                 if rank < best_rank or (rank == best_rank and job.ready_s < best_ready_s):
                     best, best_rank, best_ready_s = job, rank, job.ready_s
         if best is None:
@@ -109,8 +109,7 @@ def _serve(queue: Queue, until_s: float) -> None:
             continue
         if job.rate_hz > 0.0:
             finished = job.end_s <= until_s
-            cycles = job.left_cycles if finished else min(job.rate_hz * span_s, job.left_cycles)
-            job.serve(cycles)
+            cycles = job.serve(math.inf if finished else job.rate_hz * span_s)
             queue.busy_s += cycles / queue.capacity_hz
             if finished:
                 job.end(job.end_s, True)
