@@ -76,7 +76,9 @@ class StatusResponse(_message.Message):
     def outcomes(self) -> Global___OutcomeCounts: ...
     @_builtins.property
     def learned(self) -> _containers.RepeatedCompositeFieldContainer[Global___LearnedService]:
-        """The services for which some work or speed was not declared, and a run was reported."""
+        """The services whose reported runs were not declared, or not as declared.
+        One is listed twice if some of its tasks declare their work and some do not.
+        """
 
     def __init__(
         self,
@@ -119,6 +121,26 @@ class LearnedService(_message.Message):
 
     DESCRIPTOR: _descriptor.Descriptor
 
+    @_typing.final
+    class WorkFactorsEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.float
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.float = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     SERVICE_FIELD_NUMBER: _builtins.int
     RUNS_FIELD_NUMBER: _builtins.int
     TYPICAL_SIZE_BYTES_FIELD_NUMBER: _builtins.int
@@ -126,15 +148,28 @@ class LearnedService(_message.Message):
     SIZED_CYCLES_FIELD_NUMBER: _builtins.int
     EXPONENT_FIELD_NUMBER: _builtins.int
     SPEEDS_FIELD_NUMBER: _builtins.int
+    WORK_DECLARED_FIELD_NUMBER: _builtins.int
+    SPREAD_FIELD_NUMBER: _builtins.int
+    WORK_FACTORS_FIELD_NUMBER: _builtins.int
     service: _builtins.str
     runs: _builtins.int
     typical_size_bytes: _builtins.float
     fixed_cycles: _builtins.float
     sized_cycles: _builtins.float
     exponent: _builtins.float
+    work_declared: _builtins.bool
+    """These runs declared their work. The curve is then their typical declared work."""
+    spread: _builtins.float
+    """The standard deviation of a run time, over its estimate."""
     @_builtins.property
     def speeds(self) -> _containers.RepeatedCompositeFieldContainer[Global___LearnedSpeed]:
-        """Of the nodes and terminals that declare none. Only the latest are listed."""
+        """Of the nodes and terminals that declare none, or a wrong one. Only the latest are listed."""
+
+    @_builtins.property
+    def work_factors(self) -> _containers.ScalarMap[_builtins.str, _builtins.float]:
+        """The terminals whose tasks take much more or less work than is declared or usual:
+        the factor by which each one's is multiplied.
+        """
 
     def __init__(
         self,
@@ -146,10 +181,13 @@ class LearnedService(_message.Message):
         sized_cycles: _builtins.float = ...,
         exponent: _builtins.float = ...,
         speeds: _abc.Iterable[Global___LearnedSpeed] | None = ...,
+        work_declared: _builtins.bool = ...,
+        spread: _builtins.float = ...,
+        work_factors: _abc.Mapping[_builtins.str, _builtins.float] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["exponent", b"exponent", "fixed_cycles", b"fixed_cycles", "runs", b"runs", "service", b"service", "sized_cycles", b"sized_cycles", "speeds", b"speeds", "typical_size_bytes", b"typical_size_bytes"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["exponent", b"exponent", "fixed_cycles", b"fixed_cycles", "runs", b"runs", "service", b"service", "sized_cycles", b"sized_cycles", "speeds", b"speeds", "spread", b"spread", "typical_size_bytes", b"typical_size_bytes", "work_declared", b"work_declared", "work_factors", b"work_factors"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -164,6 +202,7 @@ class LearnedSpeed(_message.Message):
     SPEED_HZ_FIELD_NUMBER: _builtins.int
     TYPICAL_RUN_S_FIELD_NUMBER: _builtins.int
     RUNS_FIELD_NUMBER: _builtins.int
+    OVERRULED_HZ_FIELD_NUMBER: _builtins.int
     placement: _task_pb2.Placement.ValueType
     """PLACEMENT_EDGE for a node, PLACEMENT_LOCAL for a terminal."""
     name: _builtins.str
@@ -171,6 +210,8 @@ class LearnedSpeed(_message.Message):
     typical_run_s: _builtins.float
     """The time that it takes over a task of the typical size."""
     runs: _builtins.int
+    overruled_hz: _builtins.float
+    """Set if `speed_hz` overrules this declared speed."""
     def __init__(
         self,
         *,
@@ -179,12 +220,15 @@ class LearnedSpeed(_message.Message):
         speed_hz: _builtins.float = ...,
         typical_run_s: _builtins.float = ...,
         runs: _builtins.int = ...,
+        overruled_hz: _builtins.float | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_overruled_hz", b"_overruled_hz", "overruled_hz", b"overruled_hz"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["name", b"name", "placement", b"placement", "runs", b"runs", "speed_hz", b"speed_hz", "typical_run_s", b"typical_run_s"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_overruled_hz", b"_overruled_hz", "name", b"name", "overruled_hz", b"overruled_hz", "placement", b"placement", "runs", b"runs", "speed_hz", b"speed_hz", "typical_run_s", b"typical_run_s"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    _WhichOneofReturnType__overruled_hz: _TypeAlias = _typing.Literal["overruled_hz"]  # noqa: Y015
+    _WhichOneofArgType__overruled_hz: _TypeAlias = _typing.Literal["_overruled_hz", b"_overruled_hz"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__overruled_hz) -> _WhichOneofReturnType__overruled_hz | None: ...
 
 Global___LearnedSpeed: _TypeAlias = LearnedSpeed  # noqa: Y015
 
@@ -197,6 +241,7 @@ class NodeStatus(_message.Message):
     LOAD_RATIO_FIELD_NUMBER: _builtins.int
     TASKS_FIELD_NUMBER: _builtins.int
     CONFIGURED_FIELD_NUMBER: _builtins.int
+    SET_ASIDE_FIELD_NUMBER: _builtins.int
     masked: _task_pb2.MaskReason.ValueType
     """Why it takes no task of any service. Unspecified: it takes tasks."""
     load_ratio: _builtins.float
@@ -205,6 +250,10 @@ class NodeStatus(_message.Message):
     """It comes from the configuration and sends no heartbeats."""
     @_builtins.property
     def node(self) -> _node_pb2.NodeSpec: ...
+    @_builtins.property
+    def set_aside(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The services for which it is set aside."""
+
     def __init__(
         self,
         *,
@@ -213,10 +262,11 @@ class NodeStatus(_message.Message):
         load_ratio: _builtins.float = ...,
         tasks: _builtins.int = ...,
         configured: _builtins.bool = ...,
+        set_aside: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["node", b"node"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["configured", b"configured", "load_ratio", b"load_ratio", "masked", b"masked", "node", b"node", "tasks", b"tasks"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["configured", b"configured", "load_ratio", b"load_ratio", "masked", b"masked", "node", b"node", "set_aside", b"set_aside", "tasks", b"tasks"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

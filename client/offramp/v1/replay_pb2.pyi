@@ -9,6 +9,7 @@ from collections import abc as _abc
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
 from google.protobuf.internal import containers as _containers
+from offramp.v1 import node_pb2 as _node_pb2
 from offramp.v1 import terminal_pb2 as _terminal_pb2
 import builtins as _builtins
 import sys
@@ -53,6 +54,7 @@ class ResetRequest(_message.Message):
     HEARTBEAT_INTERVAL_S_FIELD_NUMBER: _builtins.int
     RULE_PARAMETERS_FIELD_NUMBER: _builtins.int
     TEMPERATURE_BYTES_FIELD_NUMBER: _builtins.int
+    NODES_FIELD_NUMBER: _builtins.int
     seed: _builtins.int
     window_s: _builtins.float
     heartbeat_interval_s: _builtins.float
@@ -64,6 +66,10 @@ class ResetRequest(_message.Message):
     def rule_parameters(self) -> _containers.ScalarMap[_builtins.str, _builtins.float]:
         """For the rule that the daemon serves."""
 
+    @_builtins.property
+    def nodes(self) -> _containers.RepeatedCompositeFieldContainer[_node_pb2.NodeSpec]:
+        """The servers with no agent, as if the configuration listed them."""
+
     def __init__(
         self,
         *,
@@ -73,10 +79,11 @@ class ResetRequest(_message.Message):
         heartbeat_interval_s: _builtins.float | None = ...,
         rule_parameters: _abc.Mapping[_builtins.str, _builtins.float] | None = ...,
         temperature_bytes: _builtins.float | None = ...,
+        nodes: _abc.Iterable[_node_pb2.NodeSpec] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_heartbeat_interval_s", b"_heartbeat_interval_s", "_temperature_bytes", b"_temperature_bytes", "_window_s", b"_window_s", "heartbeat_interval_s", b"heartbeat_interval_s", "temperature_bytes", b"temperature_bytes", "weights", b"weights", "window_s", b"window_s"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_heartbeat_interval_s", b"_heartbeat_interval_s", "_temperature_bytes", b"_temperature_bytes", "_window_s", b"_window_s", "heartbeat_interval_s", b"heartbeat_interval_s", "rule_parameters", b"rule_parameters", "seed", b"seed", "temperature_bytes", b"temperature_bytes", "weights", b"weights", "window_s", b"window_s"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_heartbeat_interval_s", b"_heartbeat_interval_s", "_temperature_bytes", b"_temperature_bytes", "_window_s", b"_window_s", "heartbeat_interval_s", b"heartbeat_interval_s", "nodes", b"nodes", "rule_parameters", b"rule_parameters", "seed", b"seed", "temperature_bytes", b"temperature_bytes", "weights", b"weights", "window_s", b"window_s"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__heartbeat_interval_s: _TypeAlias = _typing.Literal["heartbeat_interval_s"]  # noqa: Y015
     _WhichOneofArgType__heartbeat_interval_s: _TypeAlias = _typing.Literal["_heartbeat_interval_s", b"_heartbeat_interval_s"]  # noqa: Y015

@@ -102,7 +102,11 @@ class _MaskReasonEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_MaskReason
     MASK_REASON_FULL: _MaskReason.ValueType  # 5
     """The task would pass its limit on queued work or tasks."""
     MASK_REASON_UNHEALTHY: _MaskReason.ValueType  # 6
-    """Its health probe fails, or it is set aside after failing tasks."""
+    """Its health probe fails, or it is set aside after failing, refusing or missing tasks."""
+    MASK_REASON_LATE: _MaskReason.ValueType  # 7
+    """The task is predicted to be late there."""
+    MASK_REASON_CROWDING: _MaskReason.ValueType  # 8
+    """The task would make others late there, and so cause more loss than its own."""
 
 class MaskReason(_MaskReason, metaclass=_MaskReasonEnumTypeWrapper):
     """Why a node may not take a task."""
@@ -119,7 +123,11 @@ MASK_REASON_UNREACHABLE: MaskReason.ValueType  # 4
 MASK_REASON_FULL: MaskReason.ValueType  # 5
 """The task would pass its limit on queued work or tasks."""
 MASK_REASON_UNHEALTHY: MaskReason.ValueType  # 6
-"""Its health probe fails, or it is set aside after failing tasks."""
+"""Its health probe fails, or it is set aside after failing, refusing or missing tasks."""
+MASK_REASON_LATE: MaskReason.ValueType  # 7
+"""The task is predicted to be late there."""
+MASK_REASON_CROWDING: MaskReason.ValueType  # 8
+"""The task would make others late there, and so cause more loss than its own."""
 Global___MaskReason: _TypeAlias = MaskReason  # noqa: Y015
 
 @_typing.final

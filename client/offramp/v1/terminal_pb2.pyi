@@ -39,6 +39,7 @@ class DecideRequest(_message.Message):
     REPORTS_FIELD_NUMBER: _builtins.int
     CLOCK_S_FIELD_NUMBER: _builtins.int
     LINKS_ARE_PARTIAL_FIELD_NUMBER: _builtins.int
+    BEST_EFFORT_FIELD_NUMBER: _builtins.int
     terminal: _builtins.str
     terminal_incarnation: _builtins.int
     """Changes when the terminal restarts, so that it may use its task ids again."""
@@ -64,6 +65,8 @@ class DecideRequest(_message.Message):
     """The time of this request. Only a daemon on the replay clock accepts it."""
     links_are_partial: _builtins.bool
     """The nodes that `links` leaves out are reachable too, at the default rate."""
+    best_effort: _builtins.bool
+    """Place the task even if it is predicted to be late, or to make others late."""
     @_builtins.property
     def terminal_state(self) -> Global___TerminalState: ...
     @_builtins.property
@@ -93,10 +96,11 @@ class DecideRequest(_message.Message):
         reports: Global___Reports | None = ...,
         clock_s: _builtins.float | None = ...,
         links_are_partial: _builtins.bool = ...,
+        best_effort: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_can_run_locally", b"_can_run_locally", "_clock_s", b"_clock_s", "_priority", b"_priority", "_work_cycles", b"_work_cycles", "can_run_locally", b"can_run_locally", "clock_s", b"clock_s", "priority", b"priority", "reports", b"reports", "terminal_state", b"terminal_state", "work_cycles", b"work_cycles"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_can_run_locally", b"_can_run_locally", "_clock_s", b"_clock_s", "_priority", b"_priority", "_work_cycles", b"_work_cycles", "can_run_locally", b"can_run_locally", "clock_s", b"clock_s", "deadline_s", b"deadline_s", "explain", b"explain", "links", b"links", "links_are_partial", b"links_are_partial", "priority", b"priority", "reports", b"reports", "service", b"service", "size_bytes", b"size_bytes", "task_id", b"task_id", "terminal", b"terminal", "terminal_incarnation", b"terminal_incarnation", "terminal_state", b"terminal_state", "will_not_report", b"will_not_report", "work_cycles", b"work_cycles"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_can_run_locally", b"_can_run_locally", "_clock_s", b"_clock_s", "_priority", b"_priority", "_work_cycles", b"_work_cycles", "best_effort", b"best_effort", "can_run_locally", b"can_run_locally", "clock_s", b"clock_s", "deadline_s", b"deadline_s", "explain", b"explain", "links", b"links", "links_are_partial", b"links_are_partial", "priority", b"priority", "reports", b"reports", "service", b"service", "size_bytes", b"size_bytes", "task_id", b"task_id", "terminal", b"terminal", "terminal_incarnation", b"terminal_incarnation", "terminal_state", b"terminal_state", "will_not_report", b"will_not_report", "work_cycles", b"work_cycles"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__can_run_locally: _TypeAlias = _typing.Literal["can_run_locally"]  # noqa: Y015
     _WhichOneofArgType__can_run_locally: _TypeAlias = _typing.Literal["_can_run_locally", b"_can_run_locally"]  # noqa: Y015
@@ -241,6 +245,7 @@ class DecideResponse(_message.Message):
     WINDOW_FIELD_NUMBER: _builtins.int
     ACKNOWLEDGED_FIELD_NUMBER: _builtins.int
     CLOSES_CLOCK_S_FIELD_NUMBER: _builtins.int
+    REFUSAL_FIELD_NUMBER: _builtins.int
     placement: _task_pb2.Placement.ValueType
     node: _builtins.str
     """Set for PLACEMENT_EDGE."""
@@ -260,6 +265,10 @@ class DecideResponse(_message.Message):
     """Counts the scheduling windows. 0: the scheduler did not place this task."""
     closes_clock_s: _builtins.float
     """With PLACEMENT_DEFERRED: when the window closes, unless a later task closes it sooner."""
+    refusal: _task_pb2.MaskReason.ValueType
+    """With PLACEMENT_REJECT: why the node that came closest to taking the task did not.
+    For MASK_REASON_LATE, `predicted_delay_s` is the delay on that node.
+    """
     @_builtins.property
     def key(self) -> _task_pb2.TaskKey: ...
     @_builtins.property
@@ -292,10 +301,11 @@ class DecideResponse(_message.Message):
         window: _builtins.int = ...,
         acknowledged: _abc.Iterable[_builtins.int] | None = ...,
         closes_clock_s: _builtins.float = ...,
+        refusal: _task_pb2.MaskReason.ValueType = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["key", b"key"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["acknowledged", b"acknowledged", "address", b"address", "at_risk", b"at_risk", "closes_clock_s", b"closes_clock_s", "cpu_share", b"cpu_share", "epoch", b"epoch", "explanations", b"explanations", "fallbacks", b"fallbacks", "key", b"key", "node", b"node", "placement", b"placement", "policy_revision", b"policy_revision", "predicted_delay_s", b"predicted_delay_s", "priority", b"priority", "window", b"window"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["acknowledged", b"acknowledged", "address", b"address", "at_risk", b"at_risk", "closes_clock_s", b"closes_clock_s", "cpu_share", b"cpu_share", "epoch", b"epoch", "explanations", b"explanations", "fallbacks", b"fallbacks", "key", b"key", "node", b"node", "placement", b"placement", "policy_revision", b"policy_revision", "predicted_delay_s", b"predicted_delay_s", "priority", b"priority", "refusal", b"refusal", "window", b"window"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -550,7 +560,7 @@ class GivenUp(_message.Message):
     OUTCOME_FIELD_NUMBER: _builtins.int
     node: _builtins.str
     outcome: _task_pb2.Outcome.ValueType
-    """OUTCOME_FAILED counts against the node. Unspecified: it was not tried."""
+    """A failure or a refusal counts against the node. Unspecified: it was not tried."""
     def __init__(
         self,
         *,

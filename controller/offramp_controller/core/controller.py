@@ -47,6 +47,9 @@ class Listener:
     def policy_failed(self, error: Exception) -> None:
         """A rule answered instead."""
 
+    def contradicted(self, warning: str) -> None:
+        """Run times have overruled what a node or a terminal declared."""
+
 
 class Controller:
     """`epoch` is a random number that differs each time the controller starts.
@@ -214,8 +217,8 @@ class Controller:
         else:
             self.site.nodes.remove(node)
 
-    def probed(self, name: str, healthy: bool) -> None:
-        """A configured node's health probe has answered."""
+    def probed(self, name: str, healthy: bool, timed_out: bool, now_s: float) -> None:
+        """A configured node's health probe has passed, failed, or had no answer in time."""
         node = self.site.nodes.named(name)
         node.probe_fails = not healthy and not node.incarnation
 

@@ -27,6 +27,8 @@ class MaskReason(IntEnum):
     UNREACHABLE = 4
     FULL = 5
     UNHEALTHY = 6
+    LATE = 7
+    CROWDING = 8
 
 
 class Discipline(IntEnum):

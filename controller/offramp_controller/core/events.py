@@ -87,6 +87,7 @@ class TaskRequest:
         self.work_cycles = 0.0
         self.priority: float | None = None
         self.can_run_locally = True
+        self.best_effort = False
         self.explain = False
         self.will_not_report = False
         self.place_only = False  # its terminal would use neither a predicted delay nor fallbacks
@@ -157,5 +158,7 @@ class Heartbeat:
         self.spec = spec
         self.incarnation = incarnation
         self.sequence = sequence
+        # True: `held` omits the waiting tasks that an earlier heartbeat listed.
+        self.partial = False
         self.held: list[NodeAttempt] = []
         self.ended: list[NodeAttempt] = []

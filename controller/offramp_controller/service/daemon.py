@@ -10,6 +10,7 @@ from contextlib import closing, contextmanager
 
 from offramp.errors import OfframpError
 from offramp.v1 import replay_pb2
+from offramp.v1.node_pb2 import NodeSpec
 from offramp.v1.terminal_pb2 import DecideBatchResponse, DecideRequest, DecideResponse
 from offramp_controller import toml_files
 from offramp_controller.core.controller import Listener
@@ -60,14 +61,13 @@ class Daemon(Listener):
         self.decision_log = (
             DecisionLog(config.decision_log, self._origin_s) if config.decision_log else None
         )
-        self._restart(config, self._policy)
+        self._restart(config, self._policy, [node.spec() for node in config.nodes])
         self._warn_of_misfit()
         self._timer = threading.Thread(target=self._keep_time, name="offramp-timer", daemon=True)
         if not self.replaying:
             self._timer.start()
 
-    def _restart(self, config: Config, policy: NamedPolicy) -> None:
-        nodes = [node.spec() for node in config.nodes]
+    def _restart(self, config: Config, policy: NamedPolicy, nodes: Sequence[NodeSpec]) -> None:
         self.frontend = Frontend(config, policy, nodes, self, secrets.randbits(32))
         self._replay_s = 0.0
         self._released: list[replay_pb2.Released] = []
@@ -117,6 +117,9 @@ class Daemon(Listener):
         if (now_s := self._clock() - self._started_s) >= self._logged_s + _ERROR_LOG_INTERVAL_S:
             self._logged_s = now_s
             log.warning("the policy failed, and a rule answered: %r", error)
+
+    def contradicted(self, warning: str) -> None:
+        log.warning("%s", warning)
 
     # Decisions
 
@@ -246,7 +249,7 @@ class Daemon(Listener):
                 raise OfframpError(f"rule_parameters: the policy {policy.name!r} is not a rule")
             policy = named_rule(Rule(policy.rule.name, request.rule_parameters))
         with self._lock:
-            self._restart(config, policy)
+            self._restart(config, policy, request.nodes)
             return self.frontend.epoch
 
     def advance_clock(self, clock_s: float) -> list[replay_pb2.Released]:

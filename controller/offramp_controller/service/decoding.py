@@ -149,6 +149,7 @@ def decide(message: terminal_pb2.DecideRequest) -> DecideCall:
         request.priority = number("priority", priority, 0.0, 1.0)
     request.can_run_locally = message.can_run_locally or not has("can_run_locally")
     request.explain, request.will_not_report = message.explain, message.will_not_report
+    request.best_effort = message.best_effort
     return DecideCall(
         request,
         nested("reports", message.reports, reports) if has("reports") else None,

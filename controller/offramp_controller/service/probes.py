@@ -37,8 +37,8 @@ def _watch(daemon: Daemon, node: ConfiguredNode, probe: str, stop: threading.Eve
     was_healthy = True
     while not stop.is_set():
         healthy = is_healthy(probe, max(node.probe_interval_s, 0.5))
-        with daemon.locked() as (frontend, _):
-            frontend.controller.probed(node.name, healthy)
+        with daemon.locked() as (frontend, now_s):
+            frontend.controller.probed(node.name, healthy, False, now_s)
         if healthy != was_healthy:
             log.info("node %r %s its probe", node.name, "passes" if healthy else "fails")
         was_healthy = healthy

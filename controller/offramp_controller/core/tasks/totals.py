@@ -38,6 +38,7 @@ class Totals:
         self.outcomes: dict[str, list[int]] = {}
         self.decisions = vec[i64]([0] * len(Placement))
         self.masks = vec[i64]([0] * len(MaskReason))
+        self.refusals = vec[i64]([0] * len(MaskReason))
         self.delays_s = Histogram(DELAY_BOUNDS_S)
         self.energy_j = 0.0
         self.overruled = 0  # decisions for which the policy failed, or chose against the mask
