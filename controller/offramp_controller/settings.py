@@ -76,6 +76,7 @@ class PriorityScore(Model):
 
 class Settings(Model):
     weights: Weights | None = None  # unset: the bundle's, or the defaults for a rule
+    admission: bool = True  # else every task is placed as if it asked for best effort
     priority: PriorityScore = PriorityScore()
     placement: PlacementName = "policy"  # `softmax`: every edge choice goes to the scheduler
     window_s: NonNegative = 0.002

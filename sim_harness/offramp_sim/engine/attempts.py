@@ -21,6 +21,7 @@ from offramp_sim.engine.task import SimTask
 from offramp_sim.scenario.model import Scenario
 
 _ROUNDING: Final = 1e-9
+_BACKGROUND: Final = -1  # the tag of a job that bypassed the controller
 
 
 class Attempts:
@@ -43,11 +44,15 @@ class Attempts:
     def task(self, handle: int) -> SimTask:
         return self.tasks[handle - self.first_handle]
 
+    def declared_cycles(self, task: SimTask) -> float:
+        factor = self.terminals[task.terminal].declared_work_factor
+        return min(max(task.work_cycles * factor, 1e-9), 1e18) if self.work_declared else 0.0
+
     def as_reported(self, task: SimTask, served_s: float) -> NodeAttempt:
         """The task as its node would report it."""
         assert task.key is not None
-        work_cycles = task.work_cycles if self.work_declared else 0.0
-        attempt = NodeAttempt(task.key, self.services[task.service], work_cycles, served_s)
+        service = self.services[task.service]
+        attempt = NodeAttempt(task.key, service, self.declared_cycles(task), served_s)
         attempt.size_bytes = None if self.work_declared else task.size_bytes
         return attempt
 
@@ -82,7 +87,7 @@ class Attempts:
         if task.job is None:
             lacks_service = self.services[task.service] not in node.spec.speeds_hz
             task.violation = lacks_service or (
-                self.exact if node.up else task.decided_s > noticed_s
+                self.exact if node.up else node.has_agent and task.decided_s > noticed_s
             )
 
     def _takes(self, node: SimNode, task: SimTask) -> bool:
@@ -93,25 +98,29 @@ class Attempts:
             if after_cycles > queue.limit_cycles * (1.0 + _ROUNDING):
                 return False
         offered = self.services[task.service] in node.spec.speeds_hz
-        return offered and len(queue.jobs) < queue.limit_jobs
+        return offered and not node.refuses and len(queue.jobs) < queue.limit_jobs
 
     def _offload(self, task: SimTask, node: SimNode, start_s: float) -> float:
         """Returns the time that the upload takes."""
         upload_s = 8.0 * task.size_bytes / task.uplinks[node.index]
-        if not node.up:
+        sender = self.terminals[task.terminal]
+        if not node.up or node.name in sender.broken_links:
             self._give_up(task, node, Outcome.FAILED, start_s)
             return upload_s
-        sender = self.terminals[task.terminal]
         task.device_j += sender.transmit_power_w * upload_s  # R13
         sender.battery_j -= sender.transmit_power_w * upload_s
-        if self._takes(node, task):
+        if node.hangs and not node.has_agent:
+            self._give_up(task, node, Outcome.MISSED, task.due_s)
+        elif self._takes(node, task):
             task.ran_on = node.index
             task.used_share = task.share if node.queue.discipline is Discipline.SHARES else 1.0
-            self._enqueue(task, node.queue, task.share, start_s + upload_s)
+            cycles = task.real_cycles + node.extra_cycles(task.deadline_s)
+            self._enqueue(task, node.queue, cycles, task.share, start_s + upload_s)
         else:
             task.refusals += 1
-            node.refused.append(attempt := self.as_reported(task, 0.0))
-            attempt.outcome = Outcome.REFUSED
+            if node.has_agent:
+                node.refused.append(attempt := self.as_reported(task, 0.0))
+                attempt.outcome = Outcome.REFUSED
             self._give_up(task, node, Outcome.REFUSED, start_s + upload_s)
         return upload_s
 
@@ -120,16 +129,25 @@ class Attempts:
         task.ran_on, task.used_share = LOCAL, 1.0
         if terminal.has_queue:
             self.advance(terminal.queue, now_s)
-            self._enqueue(task, terminal.queue, share, start_s)
+            self._enqueue(task, terminal.queue, task.real_cycles, share, start_s)
         else:
             end_s = start_s + task.real_cycles / terminal.queue.speed_hz
             task.served_s = max(min(end_s, task.due_s) - start_s, 0.0)
             self._end(task, min(end_s, task.due_s), end_s <= task.due_s)
 
-    def _enqueue(self, task: SimTask, queue: Queue, share: float, ready_s: float) -> None:
-        job = Job(task.real_cycles, ready_s, task.due_s, task.deadline_s, task.priority, share)
+    def _enqueue(
+        self, task: SimTask, queue: Queue, cycles: float, share: float, ready_s: float
+    ) -> None:
+        job = Job(cycles, ready_s, task.due_s, task.deadline_s, task.priority, share)
         job.work_cycles, job.tag, task.job = task.work_cycles, task.handle, job
         queue.add(job)
+
+    def add_background(self, node: SimNode, cycles: float, deadline_s: float, now_s: float) -> None:
+        """A request that bypasses the controller. The node's queue is up to date."""
+        if node.up and len(node.queue.jobs) < node.queue.limit_jobs:
+            job = Job(cycles, now_s, now_s + deadline_s, deadline_s, 0.5, 1.0)
+            job.tag = _BACKGROUND
+            node.queue.add(job)
 
     def _give_up(self, task: SimTask, node: SimNode, outcome: Outcome, at_s: float) -> None:
         if at_s >= task.due_s:  # the terminal has stopped waiting by then
@@ -162,18 +180,20 @@ class Attempts:
         if node.up:
             node.up, node.down_since_s, node.refused = False, now_s, []
         for job in node.queue.jobs:
-            task = self.task(job.tag)
-            task.server_j += task.used_share * job.done_cycles * node.spec.energy_j_per_cycle
-            task.job, job.ended = None, True
-            self._give_up(task, node, Outcome.FAILED, now_s)
+            job.ended = True
+            if job.tag != _BACKGROUND:
+                task = self.task(job.tag)
+                task.server_j += task.used_share * job.done_cycles * node.spec.energy_j_per_cycle
+                task.job = None
+                self._give_up(task, node, Outcome.FAILED, now_s)
         node.queue.after_edit()
 
     def advance(self, queue: Queue, now_s: float) -> None:
         """Run a queue up to now, and end the tasks that leave it."""
-        if not run(queue, now_s):
+        if now_s < queue.clock_s or not run(queue, now_s):
             return
         for job in queue.jobs:
-            if job.ended:
+            if job.ended and job.tag != _BACKGROUND:
                 task = self.task(job.tag)
                 task.job, task.served_s = None, job.done_cycles / queue.speed_hz
                 if task.ran_on == LOCAL:
@@ -197,4 +217,4 @@ class Attempts:
             terminal.battery_j -= cycles * terminal.energy_j_per_cycle
         else:
             task.server_j += cycles * self.nodes[task.ran_on].spec.energy_j_per_cycle
-            task.node_must_report = True
+            task.node_must_report = self.nodes[task.ran_on].has_agent

@@ -10,7 +10,7 @@ from offramp_controller.core.queues.scan import free_share
 from offramp_controller.errors import BadRequest
 from offramp_controller.service import decoding
 from offramp_controller.service.config import ConfiguredNode
-from offramp_sim.scenario.model import TerminalGroup
+from offramp_sim.scenario.model import NodeGroup, TerminalGroup
 
 
 def terminal_name(index: int) -> str:
@@ -33,25 +33,49 @@ def _decoded(message: node_pb2.NodeSpec) -> NodeSpec:
 
 
 class SimNode:
-    def __init__(self, index: int, real: ConfiguredNode, declared: ConfiguredNode) -> None:
+    def __init__(
+        self, index: int, group: NodeGroup, real: ConfiguredNode, declared: ConfiguredNode
+    ) -> None:
         self.index = index
         self.name = real.name
+        self.has_agent = group.agent
         self.spec = _decoded(declared.spec())
+        self._declared_hz = self.spec.speed_hz
         self.own_speed_hz = real.speed_hz or 0.0
         self.queue = Queue(self.own_speed_hz, self.spec.discipline, 0.0)
-        self.queue.configure(_decoded(real.spec()), self.own_speed_hz)
+        self.queue.configure(_decoded(real.spec()), self.own_speed_hz, group.agent)
         self.up = False
         self.down_since_s = -math.inf
         self.starts = 0
         self.refused: list[NodeAttempt] = []  # since its last heartbeat
+        self.hangs = self.refuses = False
+        self.stalled_until_s = 0.0
+        self._warm_up_s = group.warm_up_s
+        self._cold = True
+
+    def recover(self) -> None:
+        self.hangs = self.refuses = False
+        if not self.up:
+            self.up, self.starts, self._cold = True, self.starts + 1, True
+
+    def stall(self, until_s: float) -> None:
+        """It does nothing until then, and sends no heartbeat. Its queue is up to date."""
+        self.stalled_until_s = self.queue.clock_s = max(until_s, self.queue.clock_s)
+        self.queue.after_edit()
+
+    def extra_cycles(self, deadline_s: float) -> float:
+        """What the next task needs here beyond its own work. A hung handler outlasts it."""
+        extra_s = (self._warm_up_s if self._cold else 0.0) + (deadline_s if self.hangs else 0.0)
+        self._cold = False
+        return extra_s * self.queue.speed_hz
 
     def change_speed(self, factor: float) -> None:
-        """A node that declares its speed declares the new one."""
+        """A node that declares its speed declares the change."""
         self.queue.speed_hz = self.own_speed_hz * factor
         self.queue.after_edit()
-        if self.spec.speed_hz:
+        if self._declared_hz and self.has_agent:
             message = node_pb2.NodeSpec.FromString(self.spec.message)
-            message.speed_hz = self.queue.speed_hz
+            message.speed_hz = self._declared_hz * factor
             self.spec = _decoded(message)
 
 
@@ -63,6 +87,8 @@ class SimTerminal:
         self.has_cpu = group.cpu != "none"
         self.has_queue = group.cpu == "shares"
         self.speed_declared = group.speed_declared
+        self.declared_work_factor = group.declared_work_factor
+        self.broken_links = group.broken_links
         self.queue = Queue(speed_hz / group.work_factor, Discipline.SLICES, 0.0)
         self.energy_j_per_cycle = group.joules_per_declared_cycle(speed_hz)
         self.transmit_power_w = group.transmit_power_w

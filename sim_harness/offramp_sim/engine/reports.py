@@ -1,8 +1,11 @@
 """What the simulated nodes and terminals report, as the real ones would."""
 
+import math
+
 from offramp_controller.core.decision.context import LOCAL
 from offramp_controller.core.enums import Outcome, Placement
 from offramp_controller.core.events import Heartbeat, Report, Reports
+from offramp_controller.core.queues.scan import allot
 from offramp_sim.engine.attempts import Attempts
 from offramp_sim.engine.hosts import SimNode
 from offramp_sim.engine.task import SimTask
@@ -30,6 +33,17 @@ class Reporting:
             if task.ran_on == node.index:
                 task.node_must_report = False
 
+    def next_plain_end_s(self) -> float:
+        """When a task on a plain server may next end. Its terminal reports that at once."""
+        nodes, end_s = self._attempts.nodes, math.inf
+        for node in nodes:
+            if not node.has_agent and len(node.queue.jobs):
+                end_s = min(end_s, allot(node.queue))
+        for task in self.pending:
+            if not task.reported and task.ran_on >= 0 and not nodes[task.ran_on].has_agent:
+                end_s = min(end_s, min(task.end_s or math.inf, task.due_s))
+        return end_s
+
     def gather(self, nodes: list[SimNode], terminals: bool, now_s: float) -> Round:
         """The reports of those of these nodes that are up, and of all terminals or none."""
         attempts = self._attempts
@@ -37,7 +51,7 @@ class Reporting:
         self._rounds += 1
         beats: list[Heartbeat | None] = [None] * len(attempts.nodes)
         for node in nodes:
-            if node.up:
+            if node.up and node.has_agent and now_s >= node.stalled_until_s:
                 beats[node.index] = first = Heartbeat(node.spec, 0, self._rounds)
                 first.ended, node.refused = node.refused, []
         reports: list[Report] = []

@@ -59,6 +59,8 @@ class Simulation:
         self._terminals = _Terminals(self.world.attempts)
         settings = site_settings(run.scenario, run.seed, run.placement)
         self.controller = Controller(settings, self._terminals, 0, self.world.names)
+        for server in self.world.plain_servers:
+            self.controller.configure(server.spec, 0.0)
         self._context: Context | None = None
 
     def _deliver(self, reports: Round, now_s: float) -> None:

@@ -16,6 +16,7 @@ from offramp_controller.core.enums import Outcome
 from offramp_controller.core.events import TaskKey, TaskRequest, Uplinks
 from offramp_controller.core.nodes.load import coefficient_of_variation
 from offramp_sim.engine.attempts import Attempts
+from offramp_sim.engine.changes import NodeChanges
 from offramp_sim.engine.figures import Figures, Tally
 from offramp_sim.engine.hosts import SimNode, SimTerminal
 from offramp_sim.engine.links import LinkModel
@@ -26,6 +27,7 @@ from offramp_sim.scenario.site import real_nodes, site_nodes, site_terminals
 from offramp_sim.workload.tasks import chunks
 
 _MOST_SLOTS: Final = 1e9
+_PROMPT_REPORT: Final = 1e-3  # of a mean deadline: how long a report that is sent at once takes
 _RETIRE_EVERY: Final = 128  # arrivals; so that the tasks in memory fit the processor's cache
 _TALLIED_TOGETHER: Final = 4096  # always so many, so that sums round alike whoever drives
 
@@ -52,7 +54,11 @@ class World:
                 "lengthen slot_s, or check that the times are in seconds"
             )
         real, declared = real_nodes(scenario, run.seed), site_nodes(scenario, run.seed)
-        self.nodes = [SimNode(index, node, declared[index]) for index, node in enumerate(real)]
+        self.nodes = [
+            SimNode(index, group, real[index], declared[index])
+            for index, group in enumerate(scenario.each_node)
+        ]
+        self.plain_servers = [node for node in self.nodes if not node.has_agent]
         cycles = run.expected_tasks / scenario.terminal_count * scenario.tasks.mean_work_cycles
         self.terminals = [
             SimTerminal(index, group, speed_hz, cycles)
@@ -79,10 +85,9 @@ class World:
         self._slot_s = scenario.slot_s
         self._report_lag_s = control.report_lag_s
         self._deadline_cut_s = control.decision_lag_s if control.lag_off_deadline else 0.0
-        joins = [(node.joins_at_s, i, "recover", 1.0) for i, node in enumerate(scenario.each_node)]
-        events = [(e.at_s, self.names.index(e.node), e.action, e.factor) for e in scenario.events]
-        # The next change of a node is the last in the list.
-        self._changes = sorted([*joins, *events], key=lambda change: change[0])[::-1]
+        self._best_effort = not control.admission
+        self._prompt_report_s = _PROMPT_REPORT * scenario.tasks.deadline_s.expected
+        self._changes = NodeChanges(run, self.attempts, self.reporting)
         self._samples = 0
         self._cv_sum = 0.0
         self._rounds = 0
@@ -106,9 +111,6 @@ class World:
         task = self._next_task()
         return math.inf if task is None else task.arrival_s
 
-    def _next_change_s(self) -> float:
-        return self._changes[-1][0] if self._changes else math.inf
-
     def _next_sample_s(self) -> float:
         sample_s = (self._samples + 1) * self._slot_s
         return sample_s if sample_s <= self._duration_s * (1.0 + 1e-12) else math.inf
@@ -116,12 +118,26 @@ class World:
     def _next_report_s(self) -> float:
         if self._round is not None:
             return self._round_arrives_s
-        on_schedule_s = self._rounds * self.attempts.report_interval_s
-        return on_schedule_s if self.reports_on_schedule else math.inf
+        if not self.reports_on_schedule:
+            return math.inf
+        report_s = self._rounds * self.attempts.report_interval_s
+        if self.plain_servers:
+            prompt_s = self.reporting.next_plain_end_s() + self._prompt_report_s
+            report_s = min(report_s, max(prompt_s, self._round_arrives_s))
+        return report_s
+
+    def _gather(self, now_s: float) -> None:
+        if now_s < self._rounds * self.attempts.report_interval_s:
+            self._round, self._round_arrives_s = self.reporting.gather([], True, now_s), now_s
+            return
+        # The nodes' first report is their registration, which precedes the first task.
+        self._round_arrives_s = now_s + (self._report_lag_s if self._rounds else 0.0)
+        self._round = self.reporting.gather(self.nodes, True, now_s)
+        self._rounds += 1
 
     def next_own_event_s(self) -> float:
         """When anything next happens, other than an arrival."""
-        first_s = min(self.attempts.next_retry_s, self._next_change_s())
+        first_s = min(self.attempts.next_retry_s, self._changes.next_s)
         return min(first_s, min(self._next_sample_s(), self._next_report_s()))
 
     def next_event(self, until_s: float) -> tuple[Event, float]:
@@ -137,29 +153,14 @@ class World:
                 return event, event_s
             if now_s == self.attempts.next_retry_s:
                 self.attempts.retry()
-            elif now_s == self._next_change_s():
-                self._change()
+            elif now_s == self._changes.next_s:
+                self._changes.apply_next()
             elif now_s == self._next_sample_s():
                 self._sample_load(now_s)
             elif self._round is None:
-                # The nodes' first report is their registration, which precedes the first task.
-                self._round_arrives_s = now_s + (self._report_lag_s if self._rounds else 0.0)
-                self._round = self.reporting.gather(self.nodes, True, now_s)
-                self._rounds += 1
+                self._gather(now_s)
             else:
                 return Event.REPORTS, now_s
-
-    def _change(self) -> None:
-        now_s, index, action, factor = self._changes.pop()
-        node = self.nodes[index]
-        self.attempts.advance(node.queue, now_s)
-        if action == "fail":
-            self.attempts.crash(node, now_s)
-            self.reporting.forget(node)
-        elif action == "slow":
-            node.change_speed(factor)
-        elif not node.up:
-            node.up, node.starts = True, node.starts + 1
 
     def _sample_load(self, now_s: float) -> None:
         live = [node.queue for node in self.nodes if node.up]
@@ -194,7 +195,7 @@ class World:
         service = attempts.services[task.service]
         deadline_s = max(task.deadline_s - self._deadline_cut_s, 0.01 * task.deadline_s)
         request = TaskRequest(key, service, task.size_bytes, deadline_s, state, links)
-        request.work_cycles = task.work_cycles if attempts.work_declared else 0.0
+        request.work_cycles, request.best_effort = attempts.declared_cycles(task), self._best_effort
         request.priority, request.can_run_locally = task.priority, terminal.has_cpu
         request.place_only = attempts.exact  # no node will refuse it
         return task, request

@@ -16,6 +16,7 @@ from offramp_sim.replay.metrics import HarnessMetrics
 from offramp_sim.replay.reporter import CALL_TIMEOUT_S, Reporter
 from offramp_sim.replay.site import Site
 from offramp_sim.run import Run
+from offramp_sim.scenario.site import site_nodes
 
 _BATCH_LINKS = 8192  # tasks times nodes
 
@@ -29,6 +30,11 @@ def reset(channel: grpc.Channel, run: Run, rule_parameters: Mapping[str, float])
         temperature_bytes=scenario.control.temperature_bytes or 0.0,
         heartbeat_interval_s=scenario.report_interval_s,
         rule_parameters=rule_parameters,
+        nodes=[
+            node.spec()
+            for group, node in zip(scenario.each_node, site_nodes(scenario, run.seed), strict=True)
+            if not group.agent
+        ],
     )
     ReplayServiceStub(channel).Reset(request, timeout=CALL_TIMEOUT_S)
 
@@ -45,7 +51,7 @@ class Lockstep:
         self._now_s = 0.0
         # Tasks share a call only if no answer can change what the next one asks, or when.
         scenario = run.scenario
-        independent = not scenario.control.window_s and not any(
+        independent = not (scenario.control.window_s or self._site.world.plain_servers) and not any(
             group.cpu == "shares" or group.battery_j or group.battery_factor
             for group in scenario.terminals
         )

@@ -70,6 +70,8 @@ class Tasks(Model):
     priority: Annotated[Distribution, AfterValidator(_within_unit)] | None = None  # unset: R7
     work_error: Annotated[float, Field(ge=0, le=3)] = 0.0
     work_declared: bool = True  # else the controller estimates it from run times
+    slow_share: Fraction = 0.0  # of the tasks, whose content makes them slow; nothing shows which
+    slow_factor: Positive = 10.0  # times the work of the others
 
     @model_validator(mode="after")
     def _has_work(self) -> Self:
@@ -79,9 +81,10 @@ class Tasks(Model):
 
     @property
     def mean_work_cycles(self) -> float:
+        hidden = 1.0 + self.slow_share * (self.slow_factor - 1.0)
         if self.cycles_per_byte:
-            return self.cycles_per_byte.expected * self.size_bytes.expected
-        return self.work_cycles.expected if self.work_cycles else 0.0
+            return self.cycles_per_byte.expected * self.size_bytes.expected * hidden
+        return self.work_cycles.expected * hidden if self.work_cycles else 0.0
 
 
 class Service(Model):
@@ -116,6 +119,8 @@ class TerminalGroup(Processor):
     transmit_power_w: NonNegative = 0.0
     battery_j: Positive | None = None
     battery_factor: Positive | None = None  # times what running all its tasks would use
+    declared_work_factor: Positive = 1.0  # the work that it declares, over the true work
+    broken_links: tuple[Name, ...] = ()  # the nodes that it fails to reach, without knowing it
 
     @model_validator(mode="after")
     def _one_battery(self) -> Self:
@@ -134,6 +139,21 @@ class NodeGroup(Processor):
     queue_limit_tasks: Count | None = None
     full_load_s: Positive | None = None  # at load ratio 1; unset: the limit, or 1.5 deadlines
     joins_at_s: NonNegative = 0.0
+    agent: bool = True  # else a plain server: it sends no heartbeats, and cancels nothing
+    declared_speed_hz: Positive | None = None  # unset: its true speed
+    warm_up_s: NonNegative = 0.0  # added to its first task after each start
+    background_load: Annotated[float, Field(ge=0, lt=1)] = 0.0  # that bypasses the controller
+
+    @model_validator(mode="after")
+    def _declares_or_not(self) -> Self:
+        if self.declared_speed_hz and not self.speed_declared:
+            raise ValueError("declared_speed_hz does not go with speed_declared = false")
+        return self
+
+    @property
+    def is_exact(self) -> bool:
+        hidden = self.declared_speed_hz or self.warm_up_s or self.background_load
+        return self.agent and self.speed_declared and not hidden
 
 
 class Links(Model):
@@ -166,6 +186,7 @@ class TraceFormat(Model):
 
 
 class Control(Model):
+    admission: bool = True  # else every task asks for best effort
     window_s: NonNegative = 0.0
     temperature_bytes: Positive | None = None
     report_interval_s: Positive | None = None  # unset: each slot
@@ -177,8 +198,15 @@ class Control(Model):
 class NodeEvent(Model):
     at_s: NonNegative
     node: Name
-    action: Literal["fail", "recover", "slow"]
+    action: Literal["fail", "recover", "slow", "stall", "hang", "refuse"]
     factor: Positive = 0.5  # slow: the new speed over the node's own; 1 restores it
+    for_s: Positive | None = None  # stall: how long it lasts
+
+    @model_validator(mode="after")
+    def _stall_has_length(self) -> Self:
+        if (self.action == "stall") != (self.for_s is not None):
+            raise ValueError('give action = "stall" and for_s together')
+        return self
 
 
 class Printed(Model):
@@ -251,8 +279,10 @@ class Scenario(Model):
     def is_exact(self) -> bool:
         """Whether the controller can know every node's queue exactly."""
         lagged = self.control.report_lag_s or self.control.decision_lag_s
-        declared = self.tasks.work_declared and all(node.speed_declared for node in self.nodes)
-        return declared and not (lagged or self.tasks.work_error or self.events)
+        declared = self.tasks.work_declared and all(node.is_exact for node in self.nodes)
+        misled = any(each.declared_work_factor != 1 or each.broken_links for each in self.terminals)
+        hidden = self.tasks.work_error or self.tasks.slow_share
+        return declared and not (lagged or misled or hidden or self.events)
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
@@ -267,10 +297,12 @@ class Scenario(Model):
                 if name not in services:
                     hint = suggest(name, services)
                     raise ValueError(f"nodes[{i}].services: unknown service {name!r}; {hint}")
-        for i, event in enumerate(self.events):
-            if event.node not in nodes:
-                hint = suggest(event.node, nodes)
-                raise ValueError(f"events[{i}].node: unknown node {event.node!r}; {hint}")
+        named = [(f"events[{i}].node", event.node) for i, event in enumerate(self.events)]
+        for i, group in enumerate(self.terminals):
+            named += [(f"terminals[{i}].broken_links", name) for name in group.broken_links]
+        for key, name in named:
+            if name not in nodes:
+                raise ValueError(f"{key}: unknown node {name!r}; {suggest(name, nodes)}")
         if self.control.report_lag_s >= self.report_interval_s:
             raise ValueError("control.report_lag_s: must be shorter than the report interval")
         return self

@@ -45,7 +45,7 @@ def real_nodes(scenario: Scenario, seed: int) -> list[ConfiguredNode]:
             "queue_limit_tasks": node.queue_limit_tasks,
             "full_load_cycles": (node.full_load_s or node.queue_limit_s or usual_s) * capacity_hz,
             "discipline": node.discipline,
-            "cancels_running": node.cancels_running,
+            "cancels_running": node.cancels_running and node.agent,
             "energy_j_per_cycle": node.joules_per_declared_cycle(node.speed_hz),
         }
         nodes.append(toml_files.validate(ConfiguredNode, fields, f"node {node.name!r}"))
@@ -55,10 +55,11 @@ def real_nodes(scenario: Scenario, seed: int) -> list[ConfiguredNode]:
 def site_nodes(scenario: Scenario, seed: int) -> list[ConfiguredNode]:
     """The nodes as they declare themselves. Without a speed, none can state a limit in cycles."""
     undeclared = dict.fromkeys(("speed_hz", "queue_limit_cycles", "full_load_cycles"))
-    return [
-        real if node.speed_declared else real.model_copy(update=undeclared)
-        for node, real in zip(scenario.each_node, real_nodes(scenario, seed), strict=True)
-    ]
+    nodes = []
+    for node, real in zip(scenario.each_node, real_nodes(scenario, seed), strict=True):
+        declared = {"speed_hz": (node.declared_speed_hz or node.speed_hz) / node.work_factor}
+        nodes.append(real.model_copy(update=declared if node.speed_declared else undeclared))
+    return nodes
 
 
 def site_terminals(scenario: Scenario) -> list[tuple[TerminalGroup, float]]:
@@ -105,6 +106,7 @@ def daemon_config(name_or_path: str) -> Config:
 
 def scenario_config(scenario: Scenario) -> Config:
     config = Config(
+        admission=scenario.control.admission,
         weights=scenario.weights,
         priority=priority_score(scenario),
         temperature_bytes=scenario.control.temperature_bytes,

@@ -36,6 +36,10 @@ def with_nodes(scenario: Scenario, count: int) -> Scenario:
         scenario,
         nodes=nodes,
         events=[event for event in scenario.events if event.node not in gone],
+        terminals=[
+            group.model_dump() | {"broken_links": sorted(set(group.broken_links) - gone)}
+            for group in scenario.terminals
+        ],
         eligibility=scenario.eligibility or DEFAULT_ELIGIBILITY,
     )
 

@@ -94,6 +94,10 @@ def _complete(scenario: Scenario, given: Mapping[str, Array], seed: int, chunk: 
     elif spec.work_cycles:
         tasks["work_cycles"] = spec.work_cycles.draw(random("work"), count)
     error = unit_lognormal(random("error"), spec.work_error, count)
+    if spec.slow_share:
+        error = error * np.where(
+            random("slow").random(count) < spec.slow_share, spec.slow_factor, 1
+        )
     tasks["real_cycles"] = tasks["work_cycles"] * error
 
     deadlines = spec.deadline_s.draw(random("deadline"), count)

@@ -92,7 +92,7 @@ def random_queue(discipline, cores, cancels, count, seed):
     random, spec = np.random.default_rng(seed), NodeSpec("node", 2.0, {})
     spec.discipline, spec.cores, spec.cancels_running = discipline, cores, cancels
     queue = Queue(2.0, discipline, 1.0)
-    queue.configure(spec, 2.0)
+    queue.configure(spec, 2.0, True)
     for index in range(count):
         ready_s = random.choice([0.0, 2.0, random.uniform(0, 4)])
         due_s = ready_s + random.uniform(0.1, 3) * max(count / cores / 8, 1)

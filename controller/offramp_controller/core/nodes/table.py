@@ -77,7 +77,7 @@ class NodeTable:
         """Take a node's word for its speed, limits and services."""
         self._withdraw(node)
         node.spec = spec
-        node.queue.configure(spec, spec.speed_hz or self.default_speed_hz)
+        node.queue.configure(spec, spec.speed_hz or self.default_speed_hz, node.incarnation > 0)
         for service in spec.speeds_hz:
             self.services.setdefault(service, ServiceState(service)).unoffered_since_s = math.inf
 

@@ -5,6 +5,7 @@ Every way of running a queue keeps these rules:
 - A job counts towards the backlog from its booking, and runs only once it is ready.
 - A job that has not ended at `cancel_s` is cancelled. Finishing exactly then is on time.
 - On a node that cannot cancel, a job that has started runs to its end.
+- A plain server that cannot cancel also runs the jobs that are late before they start.
 - Ties go to the job that was ready first, then to the one booked first.
 """
 
@@ -70,6 +71,7 @@ class Queue:
         self.cores = 1.0
         self.discipline = discipline
         self.cancels = True  # whether a running job is stopped at its deadline
+        self.keeps_late = False  # whether a waiting job outlasts its deadline
         self.limit_cycles = math.inf
         self.limit_jobs = 0
         self.full_cycles = speed_hz  # the backlog at which the load ratio is 1
@@ -82,13 +84,14 @@ class Queue:
         self.serving: Job | None = None
         self.by_priority = self.by_deadline = 0.0  # the weights of a job's rank: 0 or 1
 
-    def configure(self, spec: NodeSpec, speed_hz: float) -> None:
+    def configure(self, spec: NodeSpec, speed_hz: float, has_agent: bool) -> None:
         by_priority = spec.discipline in (Discipline.PREEMPTIVE, Discipline.PRIORITY)
         self.by_priority = float(by_priority)
         self.by_deadline = float(spec.discipline is Discipline.DEADLINE)
         self.steady_until_s = -math.inf
         self.speed_hz, self.cores = speed_hz, float(spec.cores)
         self.discipline, self.cancels = spec.discipline, spec.cancels_running
+        self.keeps_late = not (has_agent or spec.cancels_running)
         self.limit_cycles = spec.queue_limit_cycles
         self.limit_jobs = min(spec.queue_limit_tasks, limits.TASKS_PER_NODE)
         self.full_cycles = spec.full_load_cycles or self.capacity_hz
@@ -99,7 +102,7 @@ class Queue:
         queue.cores, queue.cancels, queue.full_cycles = self.cores, self.cancels, self.full_cycles
         queue.limit_cycles, queue.limit_jobs = self.limit_cycles, self.limit_jobs
         queue.by_priority, queue.by_deadline = self.by_priority, self.by_deadline
-        queue.backlog_cycles = self.backlog_cycles
+        queue.backlog_cycles, queue.keeps_late = self.backlog_cycles, self.keeps_late
         jobs = vec[Job](capacity=len(self.jobs) + 1)  # with room for one more
         for job in self.jobs:
             jobs = append(jobs, job.copy())
@@ -124,6 +127,8 @@ class Queue:
         return within_work and len(self.jobs) < self.limit_jobs
 
     def add(self, job: Job) -> None:
+        if self.keeps_late:
+            job.cancel_s = math.inf
         self.jobs = append(self.jobs, job)
         self.backlog_cycles += job.left_cycles
         self.steady_until_s = min(self.steady_until_s, min(job.ready_s, job.cancel_s))

@@ -78,7 +78,7 @@ def _allot_slices(queue: Queue) -> None:
             job.rate_hz = queue.speed_hz * job.share
 
 
-def _allot(queue: Queue) -> float:
+def allot(queue: Queue) -> float:
     """Set each job's rate, and return the next time at which the rates change."""
     for job in queue.jobs:
         job.rate_hz = 0.0
@@ -124,7 +124,7 @@ def _serve(queue: Queue, until_s: float) -> None:
 def run_any(queue: Queue, until_s: float, most_events: int) -> bool:
     """For every discipline and number of cores. The other methods are tested against it."""
     for _ in range(most_events):
-        if (change_s := _allot(queue)) > until_s or change_s == math.inf:
+        if (change_s := allot(queue)) > until_s or change_s == math.inf:
             if change_s < math.inf and until_s > queue.clock_s:
                 _serve(queue, until_s)
             return True
