@@ -25,7 +25,8 @@ from offramp_controller.core.enums import Placement
 from offramp_controller.core.events import Heartbeat, NodeSpec, Reports, TaskRequest
 from offramp_controller.core.nodes.load import NodeLoad, load_cv
 from offramp_controller.core.nodes.node import NodeState
-from offramp_controller.core.reconcile import Reconciler
+from offramp_controller.core.reconcile import heartbeats
+from offramp_controller.core.reconcile.reports import TerminalReports
 from offramp_controller.core.site import CostWeights, SiteState
 from offramp_controller.core.tasks.task import Task, TaskState
 from offramp_controller.errors import UnknownNode, WrongState
@@ -63,6 +64,7 @@ class Controller:
         self.site = SiteState(settings, numbered)
         self.policy_revision = ""
         self.reserved_tasks = 0  # room in the task table, kept for batches that are being decided
+        self.heartbeats_per_s = limits.HEARTBEATS_PER_S  # that it can take
         self._policy = Chooser()
         self._listener = listener
         self._weights = settings.weights
@@ -70,7 +72,7 @@ class Controller:
         self._always_schedule = settings.placement == "softmax"
         self._priorities = PriorityScorer(settings.priority)
         self._scheduler = Scheduler(self.site, settings.temperature_bytes or 0.0)
-        self._reconciler = Reconciler(self.site)
+        self._reports = TerminalReports(self.site)
         self._configured: dict[str, NodeSpec] = {}
         self._explained: deque[Assignment] = deque()
         # Incarnations start from the epoch, so that none from before a restart is taken for new.
@@ -167,14 +169,20 @@ class Controller:
 
     def report(self, reports: Reports, now_s: float) -> None:
         self.advance(now_s)
-        self._reconciler.apply_reports(reports, now_s)
+        self._reports.apply(reports, now_s)
+        self._pass_on_warnings()
+
+    def _pass_on_warnings(self) -> None:
+        warnings = self.site.run_times.warnings
+        while warnings:
+            self._listener.contradicted(warnings.pop(0))
 
     # Nodes
 
     def configure(self, spec: NodeSpec, now_s: float) -> None:
         """Add a server that has no agent. An agent may take its name, until it leaves."""
         self._configured[spec.name] = spec
-        self.site.describe(self.site.nodes.add(spec, 0, now_s), spec)
+        self.site.add_node(spec, 0, now_s)
 
     def register(self, spec: NodeSpec, now_s: float, instance: int, interval_s: float) -> NodeState:
         """Start a new incarnation of a node, unless this instance has one already."""
@@ -183,12 +191,17 @@ class Controller:
             return known
         self.advance(now_s)
         self._incarnation += 1
-        node = self.site.nodes.add(spec, self._incarnation, now_s)
-        self.site.describe(node, spec)
-        interval_s = min(interval_s, limits.ASKED_HEARTBEAT_INTERVAL_S)
-        node.instance, node.interval_s = instance, max(interval_s, self._heartbeat_interval_s)
+        node = self.site.add_node(spec, self._incarnation, now_s)
+        node.instance = instance
+        node.asked_interval_s = min(interval_s, limits.ASKED_HEARTBEAT_INTERVAL_S)
+        self._set_interval(node)
         node.heard_from(now_s)
         return node
+
+    def _set_interval(self, node: NodeState) -> None:
+        agents = self.site.nodes.count() - float(len(self.site.servers))
+        usual_s = max(self._heartbeat_interval_s, agents / self.heartbeats_per_s)
+        node.interval_s = max(node.asked_interval_s, usual_s)
 
     def _current(self, name: str, incarnation: int) -> NodeState:
         node = self.site.nodes.named(name)
@@ -204,7 +217,9 @@ class Controller:
         if beat.sequence > node.sequence:
             node.sequence = beat.sequence
             room = limits.REMEMBERED_TASKS - self.reserved_tasks
-            self._reconciler.apply_heartbeat(node, beat, room, now_s)
+            self._set_interval(node)
+            heartbeats.apply(self.site, node, beat, room, now_s)
+            self._pass_on_warnings()
         return node
 
     def leave(self, name: str, incarnation: int, now_s: float) -> None:
@@ -215,12 +230,13 @@ class Controller:
         if node.name in self._configured:
             self.configure(self._configured[node.name], now_s)
         else:
-            self.site.nodes.remove(node)
+            self.site.remove_node(node)
 
     def probed(self, name: str, healthy: bool, timed_out: bool, now_s: float) -> None:
         """A configured node's health probe has passed, failed, or had no answer in time."""
-        node = self.site.nodes.named(name)
-        node.probe_fails = not healthy and not node.incarnation
+        server = self.site.servers.get(name)
+        if server is not None and not (timed_out and server.is_busy(now_s)):
+            server.node.probe_fails = not healthy
 
     def drain(self, name: str, draining: bool) -> None:
         self.site.nodes.drain(name, draining)

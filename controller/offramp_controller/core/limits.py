@@ -17,6 +17,7 @@ REMEMBERED_TASKS = 1_000_000
 SENDERS = 65_536  # whose numbering is remembered; the longest unheard is forgotten first
 REPORT_SPREAD = REPORTS_PER_CALL  # how far a sender's reports may overtake one another
 DRAINED_NAMES = NODES
+HEARTBEATS_PER_S = 500.0  # from all nodes together; a larger site gets a longer interval
 ASKED_HEARTBEAT_INTERVAL_S = 60.0
 DEADLINE_S = wire.MAX_DEADLINE_S
 LEARNED_SPEEDS = 32_768  # one for each service on each node or terminal

@@ -8,14 +8,17 @@ from mypy_extensions import u64
 from offramp_controller.core import rng
 from offramp_controller.core.estimation.demand import SiteDemand, running_mean
 from offramp_controller.core.estimation.run_times import RunTimeEstimator
-from offramp_controller.core.events import NodeSpec
+from offramp_controller.core.events import NodeSpec, TaskKey
 from offramp_controller.core.nodes.node import NodeState
 from offramp_controller.core.nodes.table import NodeTable
-from offramp_controller.core.tasks.task import TaskTable
+from offramp_controller.core.plain_server import PlainServer
+from offramp_controller.core.queues.run import advance
+from offramp_controller.core.tasks.task import Task, TaskTable
 from offramp_controller.core.tasks.totals import Totals
 from offramp_controller.settings import Settings, Weights
 
 _GRACE_HEARTBEATS: Final = 3  # a node cannot report sooner than its heartbeats come
+_REPORT_LAGS: Final = 16  # the latest, of which the upper quartile is taken
 _ROUNDING: Final = 1e-6  # a smaller work error is taken for none
 
 
@@ -31,11 +34,14 @@ class SiteState:
     def __init__(self, settings: Settings, numbered: list[str]) -> None:
         grace_s = max(settings.grace_s, _GRACE_HEARTBEATS * settings.heartbeat_interval_s)
         self.weights = CostWeights(settings.weights or Weights())
+        self.admission = settings.admission
         self.window_s = settings.window_s
         self.default_uplink_bits_per_s = settings.default_uplink_bits_per_s
         self.totals = Totals()
         self.tasks = TaskTable(self.totals, grace_s)
         self.nodes = NodeTable(settings.default_speed_hz, numbered)
+        self.servers: dict[str, PlainServer] = {}  # the nodes with no agent
+        self.held: dict[str, list[Task]] = {}  # by the others, at their last heartbeats
         self.run_times = RunTimeEstimator(self.nodes)
         self.demand = SiteDemand()
         self.decisions = 0  # begun so far
@@ -47,12 +53,60 @@ class SiteState:
         self.blocked_cost = 0.0
         self.local_work_s = 0.0
         self.queued_requests = 0.0
+        self._report_lags_s: list[float] = []
+        self._report_lag_s = math.inf
         self._random: u64 = settings.seed
+
+    def add_node(self, spec: NodeSpec, incarnation: int, now_s: float) -> NodeState:
+        self._forget_tasks_on(spec.name)
+        self.describe(node := self.nodes.add(spec, incarnation, now_s), spec)
+        if not incarnation:
+            self.servers[spec.name] = PlainServer(node)
+        return node
+
+    def remove_node(self, node: NodeState) -> None:
+        self._forget_tasks_on(node.name)
+        self.nodes.remove(node)
+
+    def _forget_tasks_on(self, name: str) -> None:
+        self.servers.pop(name, None)
+        self.held.pop(name, None)
 
     def describe(self, node: NodeState, spec: NodeSpec) -> None:
         self.nodes.describe(node, spec)
         for service in spec.speeds_hz:
-            self.run_times.update_speed(node, service)
+            self.run_times.update_offer(node, service)
+
+    def catch_up(self, node: NodeState, now_s: float) -> None:
+        """Bring a node's believed queue up to now."""
+        if node.incarnation:
+            advance(node.queue, now_s)
+        else:
+            self.servers[node.name].catch_up(now_s, now_s - self._report_lag_s)
+
+    def observe_report_lag(self, lag_s: float) -> None:
+        """From a task's end on a plain server to its report."""
+        self._report_lags_s = [*self._report_lags_s[1 - _REPORT_LAGS :], lag_s]
+        self._report_lag_s = sorted(self._report_lags_s)[3 * len(self._report_lags_s) // 4]
+
+    def task(
+        self, key: TaskKey, service: str, size_bytes: float | None, cycles: float, now_s: float
+    ) -> Task:
+        """One that a report or a heartbeat mentions. Its request, if any, describes it better."""
+        tasks = self.tasks
+        task = tasks.by_key.get(key) or tasks.observe(key, self.nodes.service(service).name, now_s)
+        if task.assignment is None:
+            task.service, task.declared_cycles = service, cycles or task.declared_cycles
+            task.size_bytes = task.size_bytes if size_bytes is None else size_bytes
+        return task
+
+    def work_on(self, task: Task, node: NodeState) -> float:
+        """A task's work as it is now estimated, in cycles at the node's own speed."""
+        declared, offer = task.declared_cycles, node.offers.get(task.service)
+        cycles = self.run_times.work_cycles(
+            task.service, task.key.terminal, task.size_bytes, declared, task.deadline_s
+        )
+        return cycles if offer is None else cycles * offer.work_factor(declared > 0.0)
 
     def observe_work(self, expected_cycles: float, real_cycles: float) -> None:
         if expected_cycles > 0.0 and real_cycles / expected_cycles > 0.0:

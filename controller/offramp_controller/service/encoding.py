@@ -9,7 +9,7 @@ from offramp.v1.terminal_pb2 import DecideResponse, Fallback
 from offramp_controller.core import limits
 from offramp_controller.core.decision.result import Assignment
 from offramp_controller.core.enums import Placement
-from offramp_controller.core.estimation.run_times import RunTimeEstimator
+from offramp_controller.core.estimation.run_times import RunTimeEstimator, ServiceEstimate
 from offramp_controller.core.nodes.load import NodeLoad, load_cv
 from offramp_controller.core.tasks.totals import UNREPORTED, Totals
 
@@ -50,6 +50,8 @@ def write_assignment(response: DecideResponse, assignment: Assignment, epoch: st
     key.terminal_incarnation = assignment.key.incarnation
     response.priority, response.cpu_share = assignment.priority, assignment.cpu_share
     response.predicted_delay_s = assignment.predicted_delay_s
+    if assignment.refusal:
+        response.refusal = _MASK_REASONS[assignment.refusal]
     if assignment.at_risk:
         response.at_risk = True
     if assignment.closes_s or assignment.window:
@@ -60,29 +62,42 @@ def write_assignment(response: DecideResponse, assignment: Assignment, epoch: st
             response.explanations.add(node=name, score=score, masked=_MASK_REASONS[reason])
 
 
+def _learned(known: ServiceEstimate) -> operator_pb2.LearnedService:
+    curve = known.work.curve
+    return operator_pb2.LearnedService(
+        service=known.service,
+        runs=known.runs,
+        typical_size_bytes=curve.typical_size_bytes,
+        fixed_cycles=curve.fixed_cycles,
+        sized_cycles=curve.sized_cycles,
+        exponent=curve.exponent,
+        work_declared=known.work_declared,
+        work_factors=known.work.factors,
+    )
+
+
 def learned_services(estimator: RunTimeEstimator) -> list[operator_pb2.LearnedService]:
-    services = {
-        name: operator_pb2.LearnedService(
-            service=name,
-            runs=estimator.services[name].runs,
-            typical_size_bytes=(curve := estimator.services[name].curve).typical_size_bytes,
-            fixed_cycles=curve.fixed_cycles,
-            sized_cycles=curve.sized_cycles,
-            exponent=curve.exponent,
-        )
-        for name in sorted(estimator.services)
-    }
+    """Only what is not as declared."""
+    services = {known: _learned(known) for known in estimator.estimates()}
+    runs = dict.fromkeys(services, 0)
     latest = islice(reversed(estimator.by_age), _LISTED_SPEEDS)
-    for service, host in sorted(latest, key=lambda pair: (-pair[1][0], pair[1][1])):
-        curve, speed = estimator.services[service].curve, estimator.by_age[service, host]
-        services[service].speeds.add(
-            placement=PLACEMENTS[host[0]],
-            name=host[1],
-            speed_hz=speed.measured_hz(curve),
-            typical_run_s=curve.cycles(curve.typical_size_bytes) / speed.measured_hz(curve),
-            runs=speed.runs,
-        )
-    return list(services.values())
+    for known, host in sorted(latest, key=lambda pair: (-pair[1][0], pair[1][1])):
+        message, speed, curve = services[known], known.speed(host), known.work.curve
+        if speed is None or not speed.recent:
+            continue
+        runs[known] += len(speed.recent)
+        message.spread += (speed.spread - message.spread) * len(speed.recent) / runs[known]
+        if not speed.declared_hz or known.overrules(speed):
+            message.speeds.add(
+                placement=PLACEMENTS[host[0]],
+                name=host[1],
+                speed_hz=speed.measured_hz,
+                typical_run_s=curve.cycles(curve.typical_size_bytes) / speed.measured_hz,
+                runs=speed.runs,
+                overruled_hz=speed.declared_hz or None,
+            )
+    listed = [m for m in services.values() if m.speeds or m.work_factors or not m.work_declared]
+    return sorted(listed, key=lambda message: message.service)
 
 
 def status(totals: Totals, loads: list[NodeLoad]) -> operator_pb2.StatusResponse:
@@ -106,5 +121,6 @@ def status(totals: Totals, loads: list[NodeLoad]) -> operator_pb2.StatusResponse
             load_ratio=load.load_ratio,
             tasks=load.tasks,
             configured=load.configured,
+            set_aside=load.set_aside,
         )
     return message

@@ -3,6 +3,7 @@
 A lockstep replay sends a daemon the same events over the wire, and gets the same decisions.
 """
 
+import math
 from collections.abc import Callable
 
 from librt.vecs import append
@@ -59,6 +60,7 @@ class Simulation:
         self._terminals = _Terminals(self.world.attempts)
         settings = site_settings(run.scenario, run.seed, run.placement)
         self.controller = Controller(settings, self._terminals, 0, self.world.names)
+        self.controller.heartbeats_per_s = math.inf
         for server in self.world.plain_servers:
             self.controller.configure(server.spec, 0.0)
         self._context: Context | None = None

@@ -3,9 +3,10 @@
 import math
 from typing import Final
 
+from offramp_controller.core.decision import mask
 from offramp_controller.core.decision.context import LOCAL, OFFLOAD, REJECT, Candidate, Context
 from offramp_controller.core.decision.result import Assignment
-from offramp_controller.core.enums import Placement
+from offramp_controller.core.enums import MaskReason, Placement
 from offramp_controller.core.nodes.node import NodeState
 from offramp_controller.core.queues.queue import Queue
 from offramp_controller.core.queues.run import run
@@ -70,18 +71,41 @@ def _last_end_s(queue: Queue) -> float:
     return ahead.jobs[-1].end_s
 
 
+def book_on(context: Context, candidate: Candidate, sent_s: float, share: float) -> None:
+    task, node, job = context.task, candidate.node, context.job(candidate, sent_s, share)
+    task.book(node, job)
+    task.chance, task.wait_share, task.trial = (
+        candidate.chance,
+        candidate.wait_share,
+        candidate.trial,
+    )
+    candidate.offer.health.sent(task.key.terminal, task.deadline_s, sent_s)
+    if not node.incarnation:
+        context.site.servers[node.name].add(task, job, candidate.speed)
+
+
+def refuse(context: Context) -> None:
+    assignment = context.assignment
+    assignment.placement, assignment.refusal = Placement.REJECT, mask.refusal(context)
+    if assignment.refusal is MaskReason.LATE:
+        delays_s = [each.delay_s for each in context.capable if each.reason is MaskReason.LATE]
+        assignment.predicted_delay_s = min(delays_s)
+    add_to(context.site.totals.refusals, assignment.refusal, 1)
+
+
 def book(context: Context, place: int, share: float) -> None:
     """Carry out an allowed choice other than OFFLOAD."""
     if (candidate := _candidate(context, place)) is not None:
         node = candidate.node
-        context.task.book(node, context.job(candidate, context.arrival_s))
+        book_on(context, candidate, context.arrival_s, 1.0)
         node.last_chosen = context.site.decisions
         delay_s = 0.0 if context.request.place_only else _last_end_s(node.queue) - context.arrival_s
         context.assignment.place(node, 1.0, delay_s)
     elif place == LOCAL:
         context.assignment.place(None, share, context.local_delay_s(share))
+        context.task.trial = context.local_trial
     else:
-        context.assignment.placement = Placement.REJECT
+        refuse(context)
 
 
 def _listed_fallbacks(assignment: Assignment) -> tuple[NodeState | None, ...]:

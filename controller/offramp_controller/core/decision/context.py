@@ -5,8 +5,11 @@ from typing import Final
 from mypy_extensions import mypyc_attr
 
 from offramp_controller.core.decision.result import Assignment
+from offramp_controller.core.enums import MaskReason
+from offramp_controller.core.estimation.host_speed import HostSpeed
 from offramp_controller.core.events import TaskRequest
 from offramp_controller.core.nodes.node import NodeState
+from offramp_controller.core.nodes.offer import Offer
 from offramp_controller.core.nodes.service import ServiceState
 from offramp_controller.core.queues.queue import Job
 from offramp_controller.core.queues.scan import LEAST_FREE_SHARE
@@ -23,12 +26,19 @@ REJECT: Final = -3
 class Candidate:
     """A node as one task sees it. `work_cycles` is the task's work at that node's speed."""
 
-    def __init__(self, node: NodeState, work_cycles: float, upload_s: float) -> None:
+    def __init__(
+        self, node: NodeState, offer: Offer, speed: HostSpeed, work_cycles: float, upload_s: float
+    ) -> None:
         queue = node.queue
         self.node = node
+        self.offer = offer
+        self.speed = speed
         self.work_cycles = work_cycles
         self.upload_s = upload_s
-        self.has_room = queue.has_room(work_cycles)
+        self.reason = MaskReason.ELIGIBLE  # or why admission keeps the task from it
+        self.chance = 0.0  # of being on time; 0 if admission did not ask
+        self.wait_share = 0.0  # of the deadline
+        self.trial = False  # its work is then a hope; see `trials`
         self.run_s = work_cycles / queue.speed_hz
         self.backlog_s = queue.backlog_s
         self.load = queue.load_ratio  # before the task is booked
@@ -60,20 +70,31 @@ class Context:
         self.arrival_s = now_s
         self.deadline_s = request.deadline_s
         self.priority = assignment.priority
-        # These are estimated where they were not declared.
-        self.work_cycles = declared or site.run_times.work_cycles(
-            request.service, request.size_bytes, request.deadline_s
-        )
-        self.terminal_hz = terminal.speed_hz or site.run_times.terminal_hz(
-            request.service, request.key.terminal, declared > 0.0
-        )
+        self.best_effort = request.best_effort or not site.admission
+        # What was declared, or else what run times have shown:
+        run_times, name, sender = site.run_times, request.service, request.key.terminal
+        known = run_times.estimate(name, declared > 0.0)
+        self.work_declared = declared > 0.0
+        self.work_is_guessed = known is None and not declared
+        self.work_cycles = declared
+        self.terminal_speed: HostSpeed | None = None
+        self.terminal_hz = terminal.speed_hz
+        if known is not None or not declared:
+            self.work_cycles = run_times.work_cycles(
+                name, sender, request.size_bytes, declared, request.deadline_s
+            )
+            speed = run_times.terminal_speed(name, sender, declared > 0.0)
+            if speed is not None and speed.learned and speed.declared_hz == terminal.speed_hz:
+                self.terminal_speed, self.terminal_hz = speed, speed.measured_hz
+        self.terminal_hz = self.terminal_hz or run_times.untried_terminal_hz(name, declared > 0.0)
         queue_s = terminal.queue_s
         self.queue_cycles = terminal.queue_cycles if queue_s is None else queue_s * self.terminal_hz
         self.local_allowed = request.can_run_locally and terminal.battery_level > 0.0
         # The mask sets the rest.
         self.links = request.links
-        self.capable: list[Candidate] = []  # the nodes that would take the task if they had room
-        self.candidates = self.capable  # those that have room: the eligible nodes
+        self.capable: list[Candidate] = []  # the nodes that would take the task if they were idle
+        self.candidates = self.capable  # those that admit it: the eligible nodes
+        self.local_trial = False
         self.mean_load = 0.0  # of the candidates
         self.local_cost = 0.0
         self.local_score = 0.0

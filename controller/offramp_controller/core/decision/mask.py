@@ -5,44 +5,43 @@ from typing import Final
 
 from librt.vecs import vec
 
-from offramp_controller.core.decision import cost
+from offramp_controller.core.decision import admission, cost, trials
 from offramp_controller.core.decision.context import Candidate, Context
 from offramp_controller.core.decision.result import Explanation
 from offramp_controller.core.enums import MaskReason
 from offramp_controller.core.estimation.demand import QUICK_MEMORY, running_mean
 from offramp_controller.core.events import DEFAULT_RATE, Uplinks
 from offramp_controller.core.nodes.node import NodeState
-from offramp_controller.core.queues.run import advance
+from offramp_controller.core.nodes.offer import Offer
 from offramp_controller.core.tasks.totals import add_to
 
 FULL_LOAD_DEADLINES: Final = 1.5  # a node that states no full load has it at so many mean deadlines
+_LONGEST_RUN: Final = 20.0  # mean deadlines; a longer task adds no more to the demand
+_MOST_ENERGY_RATIO: Final = 1000.0  # likewise
+_CLOSEST_FIRST: Final = [
+    *(MaskReason.CROWDING, MaskReason.LATE, MaskReason.FULL, MaskReason.UNHEALTHY),
+    *(MaskReason.DRAINING, MaskReason.SILENT, MaskReason.UNREACHABLE),
+]
 
 
 def uplink_rate(context: Context, given: float) -> float:
     return context.site.default_uplink_bits_per_s if given == DEFAULT_RATE else given
 
 
-def mask_reason(node: NodeState, work_cycles: float, rate: float, now_s: float) -> MaskReason:
-    """`work_cycles` is 0 if the node lacks the service. Its queue may be brought up to now."""
-    if work_cycles <= 0.0:
+def _reason_before_admission(context: Context, node: NodeState, rate: float) -> MaskReason:
+    if context.service.offer(node) is None:
         return MaskReason.SERVICE
-    if (reason := node.health(now_s)) is not MaskReason.ELIGIBLE:
+    if (reason := node.health(context.arrival_s)) is not MaskReason.ELIGIBLE:
         return reason
-    if rate == 0.0:
-        return MaskReason.UNREACHABLE
-    advance(node.queue, now_s)
-    return MaskReason.ELIGIBLE if node.queue.has_room(work_cycles) else MaskReason.FULL
+    return MaskReason.UNREACHABLE if rate == 0.0 else MaskReason.ELIGIBLE
 
 
-def work_on(context: Context, node: NodeState) -> float:
-    """The task's work at a node's speed; 0 if it lacks the service."""
-    return context.work_cycles * context.service.work_factor(node)
-
-
-def candidate_for(context: Context, node: NodeState, work_cycles: float, rate: float) -> Candidate:
+def _candidate(
+    context: Context, node: NodeState, offer: Offer, work_cycles: float, upload_s: float
+) -> Candidate:
     site, terminal = context.site, context.terminal
-    upload_s = 8.0 * context.request.size_bytes / uplink_rate(context, rate)
-    candidate = Candidate(node, work_cycles, upload_s)
+    candidate = Candidate(node, offer, offer.speed(context.work_declared), work_cycles, upload_s)
+    candidate.reason = admission.verdict(context, candidate, node.queue, context.arrival_s)
     # R13, R14 and R18
     energy_j = terminal.transmit_power_w * upload_s + node.spec.energy_j_per_cycle * work_cycles
     local_j = terminal.energy_j_per_cycle * context.work_cycles
@@ -58,36 +57,66 @@ def candidate_for(context: Context, node: NodeState, work_cycles: float, rate: f
     return candidate
 
 
-def apply_mask(context: Context) -> None:
-    """Find the task's candidates, and count it towards the demand."""
-    site, nodes, masks = context.site, context.site.nodes.by_name, context.site.totals.masks
-    if context.request.reaches_all:
-        listed = context.links.by_node()
-        context.links = Uplinks(
-            list(nodes), vec[float]([listed.get(n, DEFAULT_RATE) for n in nodes])
-        )
-    if context.local_allowed:
-        context.local_cost = cost.local_cost(context, 0.0, 1.0)
-    else:
-        context.local_cost = cost.task_cost(site.weights, 1.0, 0.0, 1.0)
-    context.local_score = -context.local_cost
+def _find_capable(context: Context, with_set_aside: bool) -> bool:
+    """Returns whether any node was left out for being set aside. Only a first pass is counted."""
+    site, now_s, terminal = context.site, context.arrival_s, context.request.key.terminal
     full_s = FULL_LOAD_DEADLINES * (site.demand.mean_deadline_s or context.deadline_s)
-    unlisted, any_full = len(nodes), False
+    unlisted, any_set_aside = len(site.nodes.by_name), False
     for index, node in enumerate(site.nodes.resolve(context.links.nodes)):
         if node is None:
             continue
         unlisted -= 1
         if not node.spec.full_load_cycles:
             node.queue.full_cycles = full_s * node.queue.speed_hz * node.queue.cores
-        work_cycles, rate = work_on(context, node), context.links.rates[index]
-        reason = mask_reason(node, work_cycles, rate, context.arrival_s)
-        add_to(masks, reason, 1)
-        if reason is MaskReason.ELIGIBLE or reason is MaskReason.FULL:
-            context.capable.append(candidate_for(context, node, work_cycles, rate))
-            any_full = any_full or reason is MaskReason.FULL
-    if any_full:
-        context.candidates = [candidate for candidate in context.capable if candidate.has_room]
-    add_to(masks, MaskReason.UNREACHABLE, unlisted)
+        rate = context.links.rates[index]
+        reason, offer = _reason_before_admission(context, node, rate), context.service.offer(node)
+        if reason is MaskReason.ELIGIBLE and offer is not None:
+            if with_set_aside or not offer.health.is_set_aside_for(terminal, now_s):
+                site.catch_up(node, now_s)
+                work_cycles = context.work_cycles * offer.work_factor(context.work_declared)
+                upload_s = 8.0 * context.request.size_bytes / uplink_rate(context, rate)
+                context.capable.append(_candidate(context, node, offer, work_cycles, upload_s))
+                continue
+            reason, any_set_aside = MaskReason.UNHEALTHY, True
+        if not with_set_aside:
+            add_to(site.totals.masks, reason, 1)
+    if not with_set_aside:
+        add_to(site.totals.masks, MaskReason.UNREACHABLE, unlisted)
+    return any_set_aside
+
+
+def _offer_trial(context: Context) -> None:
+    bad, hopeful_s = trials.choose(context)
+    if bad is not None:
+        work_cycles = hopeful_s * bad.node.queue.speed_hz
+        trial = _candidate(context, bad.node, bad.offer, work_cycles, bad.upload_s)
+        trial.trial = True
+        context.capable[context.capable.index(bad)] = trial
+
+
+def apply_mask(context: Context) -> None:
+    """Find the task's candidates, and count it towards the demand."""
+    site, nodes = context.site, context.site.nodes.by_name
+    if context.request.reaches_all:
+        listed = context.links.by_node()
+        context.links = Uplinks(
+            list(nodes), vec[float]([listed.get(n, DEFAULT_RATE) for n in nodes])
+        )
+    # A node that is set aside is still better than nowhere.
+    if _find_capable(context, False) and not (context.capable or context.local_allowed):
+        _find_capable(context, True)
+    _offer_trial(context)
+    if context.local_allowed:
+        context.local_cost = cost.local_cost(context, 0.0, 1.0)
+    else:
+        context.local_cost = cost.task_cost(site.weights, 1.0, 0.0, 1.0)
+    context.local_score = -context.local_cost
+    all_admit = True
+    for candidate in context.capable:
+        add_to(site.totals.masks, candidate.reason, 1)
+        all_admit = all_admit and candidate.reason is MaskReason.ELIGIBLE
+    if not all_admit:
+        context.candidates = [c for c in context.capable if c.reason is MaskReason.ELIGIBLE]
     for candidate in context.candidates:
         context.mean_load += candidate.load / float(len(context.candidates))
     _observe_demand(context)
@@ -97,37 +126,56 @@ def _observe_demand(context: Context) -> None:
     overall, request, now_s = context.site.demand, context.request, context.arrival_s
     deadline_s = overall.observe(request.size_bytes, context.deadline_s, now_s)
     unit_s, count = overall.mean_deadline_s, float(len(context.capable))
-    capacity_hz = backlog_s = 0.0
+    capacity_hz, backlog_s, longest_s = 0.0, 0.0, _LONGEST_RUN * unit_s
     for candidate in context.capable:
         factor = candidate.work_cycles / context.work_cycles
         capacity_hz += candidate.node.queue.capacity_hz / factor
-        backlog_s += candidate.backlog_s
+        backlog_s += min(candidate.backlog_s, longest_s)
     for candidate in context.capable:
-        demand, offered = candidate.node.demand, context.work_cycles / capacity_hz / unit_s
+        demand = candidate.node.demand
+        offered = min(context.work_cycles / capacity_hz / unit_s, _LONGEST_RUN / count)
         demand.count_request(now_s, unit_s)
         quick, seen = math.exp(-demand.gap / QUICK_MEMORY), demand.count
         demand.load = demand.load * demand.decay + offered
         demand.burst = demand.burst * quick + offered
-        peers_s = (backlog_s - candidate.backlog_s) / max(count - 1.0, 1.0)
+        peers_s = (backlog_s - min(candidate.backlog_s, longest_s)) / max(count - 1.0, 1.0)
         demand.peer_backlog = demand.peer_backlog * quick + (1.0 - quick) * peers_s / unit_s
-        demand.task_s = running_mean(demand.task_s, candidate.run_s, seen)
+        demand.task_s = running_mean(demand.task_s, min(candidate.run_s, longest_s), seen)
         demand.upload_s = running_mean(demand.upload_s, min(candidate.upload_s, deadline_s), seen)
         demand.scarcity = running_mean(demand.scarcity, 1.0 / count, seen)
         demand.local_cost = running_mean(demand.local_cost, context.local_cost, seen)
-        if candidate.has_room:
-            demand.energy_ratio = running_mean(demand.energy_ratio, candidate.energy_ratio, seen)
+        if candidate.reason is not MaskReason.FULL:
+            ratio = min(candidate.energy_ratio, _MOST_ENERGY_RATIO)
+            demand.energy_ratio = running_mean(demand.energy_ratio, ratio, seen)
+
+
+def _reasons(context: Context) -> dict[str, MaskReason]:
+    """Why each node is masked, or ELIGIBLE."""
+    rates = context.links.by_node()
+    reasons: dict[str, MaskReason] = {}
+    for name, node in context.site.nodes.by_name.items():
+        reason = _reason_before_admission(context, node, rates.get(name, 0.0))
+        reasons[name] = MaskReason.UNHEALTHY if reason is MaskReason.ELIGIBLE else reason
+    for candidate in context.capable:
+        reasons[candidate.node.name] = candidate.reason
+    return reasons
+
+
+def refusal(context: Context) -> MaskReason:
+    """The reason of the node that came closest to taking the task."""
+    reasons = set(_reasons(context).values())
+    for reason in _CLOSEST_FIRST:
+        if reason in reasons:
+            return reason
+    return MaskReason.SERVICE
 
 
 def explain(context: Context) -> list[Explanation]:
-    """Each place's score, or why it is masked. Call it before the task is booked."""
+    """Each place's score, or why it is masked."""
     explanations: list[Explanation] = []
     if context.local_allowed:
         explanations.append(("", max(context.local_score, -1e300), MaskReason.ELIGIBLE))
-    rates = context.links.by_node()
     scores = {candidate.node.name: candidate.score for candidate in context.candidates}
-    for name, node in context.site.nodes.by_name.items():
-        reason, rate = MaskReason.UNREACHABLE, rates.get(name)
-        if rate is not None:
-            reason = mask_reason(node, work_on(context, node), rate, context.arrival_s)
+    for name, reason in _reasons(context).items():
         explanations.append((name, scores.get(name), reason))
     return explanations

@@ -23,6 +23,7 @@ class Assignment:
         self.cpu_share = 0.0
         self.predicted_delay_s = 0.0
         self.at_risk = False
+        self.refusal = MaskReason.ELIGIBLE  # why it is rejected
         self.fallbacks: tuple[NodeState | None, ...] = ()  # None is the terminal
         self.overruled = False  # the policy failed, or chose against the mask
         self.window = 0  # the number of the scheduling window that placed it, if any

@@ -8,7 +8,7 @@ import math
 from typing import Final
 
 from offramp_controller.core import limits
-from offramp_controller.core.decision import mask
+from offramp_controller.core.decision import admission, commit
 from offramp_controller.core.decision.context import Candidate, Context
 from offramp_controller.core.enums import MaskReason, Placement
 from offramp_controller.core.site import SiteState
@@ -70,21 +70,22 @@ class Scheduler:
         """The eligible node with the least backlog time. Ties are broken at random."""
         best: Candidate | None = None
         ties = 0
-        for index, node in enumerate(self._site.nodes.resolve(context.links.nodes)):
-            if node is None:
+        for candidate in context.capable:
+            node = candidate.node
+            candidate.reason = node.health(now_s) if node.current else MaskReason.SILENT
+            if context.service.offer(node) is None:
+                candidate.reason = MaskReason.SERVICE
+            if candidate.reason is MaskReason.ELIGIBLE:
+                self._site.catch_up(node, now_s)
+                candidate.reason = admission.verdict(context, candidate, node.queue, now_s)
+                candidate.backlog_s = node.queue.backlog_s
+            if candidate.reason is not MaskReason.ELIGIBLE:
                 continue
-            work_cycles, rate = mask.work_on(context, node), context.links.rates[index]
-            if mask.mask_reason(node, work_cycles, rate, now_s) is not MaskReason.ELIGIBLE:
-                continue
-            if best is None or node.queue.backlog_s < best.backlog_s:
-                ties = 1
-            elif node.queue.backlog_s == best.backlog_s:
+            if best is None or candidate.backlog_s < best.backlog_s:
+                best, ties = candidate, 1
+            elif candidate.backlog_s == best.backlog_s:
                 ties += 1
-                if self._site.draw_below(ties):
-                    continue
-            else:
-                continue
-            best = mask.candidate_for(context, node, work_cycles, rate)
+                best = best if self._site.draw_below(ties) else candidate
         return best
 
     def close(self) -> list[Context]:
@@ -110,11 +111,11 @@ class Scheduler:
                 most = budget - least * (len(waiting) - 1 - index)
                 share = max(min(shares[index] * budget, most), least)
                 budgets[best.node.name] = budget - share
-                task.book(best.node, context.job(best, now_s, share))
+                commit.book_on(context, best, now_s, share)
                 assignment.place(best.node, share, best.upload_s + best.backlog_s + best.run_s)
                 assignment.window = self._windows
             elif context.local_allowed:
                 assignment.place(None, 1.0, context.local_delay_s(1.0))
             else:
-                assignment.placement = Placement.REJECT
+                commit.refuse(context)
         return waiting

@@ -9,6 +9,9 @@ from typing import Final
 SLOW_MEMORY: Final = 10.0  # mean deadlines
 QUICK_MEMORY: Final = 0.5
 _MEAN_MEMORY: Final = 400.0  # values
+_FIRST_REQUESTS: Final = 9
+_OUTLIER: Final = 20.0  # times the usual deadline
+_SIZE_OUTLIER: Final = 1000.0
 
 
 def running_mean(mean: float, value: float, count: float) -> float:
@@ -45,12 +48,23 @@ class SiteDemand(Demand):
         super().__init__()
         self.mean_deadline_s = 0.0
         self.mean_size_bytes = 0.0
+        self._first_deadlines_s: list[float] = []
 
     def observe(self, size_bytes: float, deadline_s: float, now_s: float) -> float:
-        """Returns the deadline as it was counted."""
-        if self.count:  # one task with hours to spare must not change the time scale of the rest
-            deadline_s = min(deadline_s, 20.0 * self.mean_deadline_s)
-        self.mean_deadline_s = running_mean(self.mean_deadline_s, deadline_s, self.count + 1.0)
+        """Returns the deadline as it was counted. One with hours to spare counts for little."""
+        if len(self._first_deadlines_s) < _FIRST_REQUESTS:
+            # There is no mean to judge these by, so they are judged by one another.
+            firsts = self._first_deadlines_s
+            firsts.append(deadline_s)
+            most_s = _OUTLIER * sorted(firsts)[(len(firsts) - 1) // 2]
+            for index, first_s in enumerate(firsts):
+                deadline_s = min(first_s, most_s)
+                mean_s = self.mean_deadline_s if index else 0.0
+                self.mean_deadline_s = running_mean(mean_s, deadline_s, float(index + 1))
+        else:
+            deadline_s = min(deadline_s, _OUTLIER * self.mean_deadline_s)
+            size_bytes = min(size_bytes, _SIZE_OUTLIER * max(self.mean_size_bytes, 1.0))
+            self.mean_deadline_s = running_mean(self.mean_deadline_s, deadline_s, self.count + 1.0)
         self.mean_size_bytes = running_mean(self.mean_size_bytes, size_bytes, self.count + 1.0)
         self.count_request(now_s, self.mean_deadline_s)
         return deadline_s

@@ -1,196 +1,243 @@
-"""Estimates the work and the speeds that nobody declared, from reported run times.
+"""Estimates work and speeds from reported run times. What was declared is only the prior.
 
 The rules that it keeps:
 
-- What was declared is used as it is, and never learned.
-- A host (a node or a terminal) with no runs is taken to be fast, so that it is tried.
-- A run that was cut short counts only if it had already outlasted its estimate.
-- A speed that no run has confirmed for long is raised, so that one bad spell does not keep
-  a host idle for ever.
+- A service's tasks that declare their work, and those that do not, have separate estimates.
+- A node with no runs and no declared speed is taken to be fast, so that it is tried.
+- A run that was cut short counts only if it had already outlasted its estimate, and then as the
+  likely length of such a run.
+- A trial (see `decision.trials`) that goes well replaces all that was measured of its host.
 - Only services that some node offers are learned, for a bounded number of hosts.
 """
 
-import math
+import statistics
 from collections import OrderedDict
 from typing import Final
 
 from offramp_controller.core import limits
 from offramp_controller.core.enums import Placement
-from offramp_controller.core.estimation.work_curve import Host, RunTime, WorkCurve, fit, robust_mean
+from offramp_controller.core.estimation.host_speed import HostSpeed
+from offramp_controller.core.estimation.peers import Peers
+from offramp_controller.core.estimation.work_curve import Host, RunTime, WorkCurve, best_shape
+from offramp_controller.core.estimation.work_model import WorkModel, terminal_factors
 from offramp_controller.core.nodes.node import NodeState
 from offramp_controller.core.nodes.table import NodeTable
 
-_SERVICE_RUNS: Final = 256  # the latest, to which a curve is fitted
-_HOST_RUNS: Final = 24  # the latest, from which a speed is taken
+_SERVICE_RUNS: Final = 256  # the latest, to which the work model is fitted
 _FIRST_GUESS: Final = 0.1  # of its deadline, for a task of a service that has never run
-_CUT_SHORT: Final = 1.5  # such a run is taken to need this many times what it had
 _UNTRIED_NODE: Final = 2.0  # times as fast as the fastest node tried
 _NODE_OVER_TERMINAL: Final = 4.0  # in speed, while only one of the two kinds has been tried
-# An unconfirmed speed doubles after so many runs of its service, times the service's hosts,
-# times the runs that the speed rests on.
-_DOUBLING_RUNS: Final = 30
-_SETTLED_RUNS: Final = 8
-
-
-def _keep_latest(runs: list[RunTime], run: RunTime, most: int) -> None:
-    runs.append(run)
-    if len(runs) > most:
-        runs.pop(0)
-
-
-class HostSpeed:
-    def __init__(self) -> None:
-        self.recent: list[RunTime] = []
-        self.runs = 0
-        self.last_run = 0  # its number among the service's runs
-        self.cached_hz = 0.0
-        self.cached_for: WorkCurve | None = None
-
-    def measured_hz(self, curve: WorkCurve) -> float:
-        if self.cached_for is not curve:
-            paces = [
-                r.run_s / (r.declared_cycles or curve.cycles(r.size_bytes)) for r in self.recent
-            ]
-            self.cached_hz, self.cached_for = min(max(1.0 / robust_mean(paces), 1e-9), 1e18), curve
-        return self.cached_hz
+_AS_DECLARED: Final = 1e-6  # a relative error that is only rounding
+_GOOD_TRIAL: Final = 0.7  # of its estimate
+_ABSURD: Final = 30.0  # times its estimate, or the inverse; such a run is looked into at once
 
 
 class ServiceEstimate:
-    def __init__(self, curve: WorkCurve) -> None:
-        self.curve = curve
+    def __init__(self, service: str, work_declared: bool, curve: WorkCurve) -> None:
+        self.service = service
+        self.work_declared = work_declared
+        self.work = WorkModel(curve, {})
         self.recent: list[RunTime] = []
         self.runs = 0
         self.next_fit = 0
-        self.speeds: dict[Host, HostSpeed] = {}
+        self.speeds: dict[Host, HostSpeed] = {}  # of the hosts with runs
+        self.peers = Peers([])
         self.fastest_node_hz = 0.0  # of those tried or declared
         self.usual_terminal_hz = 0.0
+        self.judges_speeds = work_declared  # else it needs several declared speeds to compare
 
-    def measured_hz(self, host: Host) -> float:
-        """0 for a host with no runs."""
-        speed = self.speeds.get(host)
-        return 0.0 if speed is None else speed.measured_hz(self.curve)
+    def speed(self, host: Host) -> HostSpeed | None:
+        if (speed := self.speeds.get(host)) is not None:
+            speed.measure(self.work)
+        return speed
 
-    def speed_hz(self, host: Host) -> float:
-        """The measured speed, raised if it is old. 0 for a host with no runs."""
-        speed = self.speeds.get(host)
-        if speed is None:
-            return 0.0
-        measured_hz = speed.measured_hz(self.curve)
-        doubling_runs = _DOUBLING_RUNS * len(self.speeds) * len(speed.recent)
-        doublings = min((self.runs - speed.last_run) // doubling_runs, 64)
-        most_hz = max(max(self.fastest_node_hz, self.usual_terminal_hz), measured_hz)
-        return min(measured_hz * math.pow(2.0, doublings), most_hz)
+    def overrules(self, speed: HostSpeed) -> bool:
+        return self.judges_speeds and speed.contradicted
 
 
 class RunTimeEstimator:
     def __init__(self, nodes: NodeTable) -> None:
         self._nodes = nodes
-        self.services: dict[str, ServiceEstimate] = {}
-        self.by_age: OrderedDict[tuple[str, Host], HostSpeed] = OrderedDict()  # the oldest first
+        self._declared: dict[str, ServiceEstimate] = {}
+        self._undeclared: dict[str, ServiceEstimate] = {}
+        self.by_age: OrderedDict[tuple[ServiceEstimate, Host], None] = OrderedDict()  # oldest first
+        self.warnings: list[str] = []  # for the owner to take
 
-    def work_cycles(self, service: str, size_bytes: float | None, deadline_s: float) -> float:
-        """The estimate for a task that declared no work."""
-        if (known := self.services.get(service)) is None:
-            return _FIRST_GUESS * deadline_s * self._nodes.fastest_hz(service)
-        curve = known.curve
-        return curve.cycles(curve.typical_size_bytes if size_bytes is None else size_bytes)
+    def estimate(self, service: str, work_declared: bool) -> ServiceEstimate | None:
+        return (self._declared if work_declared else self._undeclared).get(service)
 
-    def settled_cycles(self, service: str, node: NodeState, size_bytes: float | None) -> float:
-        """The estimate, if enough runs support it on this node to judge a task by it; else 0."""
-        known = self.services.get(service)
-        if known is None or size_bytes is None or known.runs < _SETTLED_RUNS:
-            return 0.0
-        speed = known.speeds.get((Placement.EDGE, node.name))
-        if node.declared_hz(service) or (speed is not None and speed.runs >= _SETTLED_RUNS):
-            return known.curve.cycles(size_bytes)
-        return 0.0
+    def estimates(self) -> list[ServiceEstimate]:
+        return [*self._undeclared.values(), *self._declared.values()]
 
-    def terminal_hz(self, service: str, terminal: str, work_declared: bool) -> float:
-        """The speed of a terminal that declared none."""
-        known, node_hz = self.services.get(service), 0.0
-        if known is not None:
-            if speed_hz := known.speed_hz((Placement.LOCAL, terminal)) or known.usual_terminal_hz:
-                return speed_hz
-            node_hz = known.fastest_node_hz
+    def work_cycles(
+        self, service: str, terminal: str, size_bytes: float, declared: float, deadline_s: float
+    ) -> float:
+        """A negative size is unknown."""
+        if (known := self.estimate(service, declared > 0.0)) is None:
+            return declared or _FIRST_GUESS * deadline_s * self._nodes.fastest_hz(service)
+        size_bytes = known.work.curve.typical_size_bytes if size_bytes < 0.0 else size_bytes
+        return known.work.cycles(terminal, size_bytes, declared)
+
+    def terminal_speed(self, service: str, terminal: str, work_declared: bool) -> HostSpeed | None:
+        known = self.estimate(service, work_declared)
+        return None if known is None else known.speed((Placement.LOCAL, terminal))
+
+    def untried_terminal_hz(self, service: str, work_declared: bool) -> float:
+        known = self.estimate(service, work_declared)
+        if known is not None and known.usual_terminal_hz:
+            return known.usual_terminal_hz
         if work_declared:
             return self._nodes.default_speed_hz
+        node_hz = known.fastest_node_hz if known is not None else 0.0
         return (node_hz or self._nodes.fastest_hz(service)) / _NODE_OVER_TERMINAL
 
-    def _node_hz(self, service: str, name: str) -> float:
-        if (known := self.services.get(service)) is None:
+    def _untried_node_hz(self, known: ServiceEstimate | None) -> float:
+        if known is None:
             return 0.0
-        return (
-            known.speed_hz((Placement.EDGE, name))
-            or _UNTRIED_NODE * known.fastest_node_hz
-            or _NODE_OVER_TERMINAL * known.usual_terminal_hz
-        )
+        by_terminals_hz = _NODE_OVER_TERMINAL * known.usual_terminal_hz
+        return _UNTRIED_NODE * known.fastest_node_hz or by_terminals_hz
 
-    def update_speed(self, node: NodeState, service: str) -> None:
-        """Set a node's speed for one of its services: as declared, or else as estimated."""
-        if service in node.spec.speeds_hz:
-            own_hz = node.queue.speed_hz
-            speed_hz = node.declared_hz(service) or self._node_hz(service, node.name) or own_hz
-            self._nodes.service(service).set_work_factor(node, own_hz / speed_hz)
-
-    def _believed_hz(self, service: str, run: RunTime) -> float:
-        placement, name = run.host
-        if placement is Placement.LOCAL:
-            return run.declared_hz or self.terminal_hz(service, name, run.declared_cycles > 0.0)
-        return run.declared_hz or self._node_hz(service, name) or self._nodes.default_speed_hz
-
-    def observe(self, service: str, run: RunTime, finished: bool) -> None:
-        """Learn from a task that ran to its end, or else was cut short at its deadline."""
-        if run.declared_cycles and run.declared_hz:
+    def update_offer(self, node: NodeState, service: str) -> None:
+        """Set a node's speeds for one of its services, from its declaration and its runs."""
+        if (offer := node.offers.get(service)) is None:
             return
+        declared_hz = node.declared_hz(service)
+        for work_declared in (False, True):
+            known, speed = self.estimate(service, work_declared), offer.speed(work_declared)
+            if known is not None:
+                speed = known.speed((Placement.EDGE, node.name)) or speed
+            if speed.declared_hz != declared_hz:
+                speed.forget()
+                speed.declared_hz = declared_hz
+            speed_hz = speed.hz if known is None else known.peers.believed_hz(speed)
+            speed_hz = speed_hz or self._untried_node_hz(known) or node.queue.speed_hz
+            offer.set_speed(work_declared, speed, node.queue.speed_hz / speed_hz)
+
+    def observe(self, service: str, run: RunTime, finished: bool, now_s: float) -> None:
+        """Learn from a task that ran to its end, or else was cut short at its deadline."""
+        work_declared, (placement, name) = run.declared_cycles > 0.0, run.host
         if run.run_s < 1e-9 or service not in self._nodes.services:
             return
-        known, believed_hz = self.services.get(service), self._believed_hz(service, run)
-        if not finished:
-            cycles = run.declared_cycles or (known.curve.cycles(run.size_bytes) if known else 0.0)
-            if run.run_s * believed_hz <= cycles:
+        known, node = self.estimate(service, work_declared), None
+        if placement is Placement.EDGE:
+            node = self._nodes.by_name.get(name)
+            if node is None or (offer := node.offers.get(service)) is None:
                 return
-            run.run_s *= _CUT_SHORT
+            speed, run.declared_hz = offer.speed(work_declared), node.declared_hz(service)
+            believed_hz = node.queue.speed_hz / offer.work_factor(work_declared)
+        else:
+            speed = self.terminal_speed(service, name, work_declared) or HostSpeed(run.declared_hz)
+            if speed.declared_hz != run.declared_hz:
+                speed.forget()
+                speed.declared_hz = run.declared_hz
+            believed_hz = speed.hz or self.untried_terminal_hz(service, work_declared)
+        cycles = self.work_cycles(
+            service, run.terminal, run.size_bytes, run.declared_cycles, run.deadline_s
+        )
+        cycles = cycles or run.run_s * believed_hz  # with no deadline there was no first guess
+        ratio = run.run_s * believed_hz / cycles
+        if not finished:
+            if ratio <= 1.0 + _AS_DECLARED:
+                return
+            run.run_s *= speed.expected_total(1.0, ratio) / ratio
+        speed.has_run, speed.tried_s = True, now_s
+        speed.confirmations += 1
+        if (
+            work_declared
+            and run.declared_hz
+            and not speed.recent
+            and abs(ratio - 1.0) < _AS_DECLARED
+        ):
+            return
         if known is None:
-            first = WorkCurve(max(run.size_bytes, 1.0), run.run_s * believed_hz, 0.0, 1.0)
-            known = self.services[service] = ServiceEstimate(first)
-        _keep_latest(known.recent, run, _SERVICE_RUNS)
+            first = WorkCurve(max(run.size_bytes, 1.0), cycles, 0.0, 1.0)
+            known = ServiceEstimate(service, work_declared, first)
+            (self._declared if work_declared else self._undeclared)[service] = known
+        recovered = run.trial and finished and ratio < _GOOD_TRIAL
+        if recovered:
+            speed.forget()
+        changed = self._add(known, speed, run, believed_hz)
+        if changed or recovered or not (finished or run.trial):
+            speed.confirmations = 0
+        new_node = node is not None and len(speed.recent) <= 2
+        absurd = not 1.0 / _ABSURD < ratio < _ABSURD
+        if known.runs >= known.next_fit or changed or new_node or absurd:
+            self._refit(known)
+        elif node is not None:
+            self.update_offer(node, service)
+        speed.measure(known.work)
+        if known.overrules(speed) and not speed.warned:
+            speed.warned, kind = True, "terminal" if node is None else "node"
+            self.warnings.append(
+                f"{kind} {name!r} declares {speed.declared_hz:.3g} Hz, but runs {service!r} at "
+                f"{speed.measured_hz:.3g} Hz; the measured speed is used"
+            )
+
+    def _add(self, known: ServiceEstimate, speed: HostSpeed, run: RunTime, hz: float) -> bool:
+        known.recent.append(run)
+        if len(known.recent) > _SERVICE_RUNS:
+            known.recent.pop(0)
         known.runs += 1
-        first_here = not run.declared_hz and self._add_to_speed(service, known, run) == 1
-        placement, name = run.host
-        if known.runs >= known.next_fit or (first_here and placement is Placement.EDGE):
-            self._refit(service, known)
-        elif placement is Placement.EDGE:
-            self.update_speed(self._nodes.by_name[name], service)
-
-    def _add_to_speed(self, service: str, known: ServiceEstimate, run: RunTime) -> int:
-        """Returns the number of runs on that host."""
-        speed = known.speeds.get(run.host) or HostSpeed()
-        self.by_age[service, run.host] = known.speeds[run.host] = speed
-        self.by_age.move_to_end((service, run.host))
-        _keep_latest(speed.recent, run, _HOST_RUNS)
-        speed.runs, speed.last_run, speed.cached_for = speed.runs + 1, known.runs, None
+        known.speeds[run.host], self.by_age[known, run.host] = speed, None
+        self.by_age.move_to_end((known, run.host))
         if len(self.by_age) > limits.LEARNED_SPEEDS:
-            oldest_service, oldest_host = self.by_age.popitem(last=False)[0]
-            del self.services[oldest_service].speeds[oldest_host]
-        return speed.runs
+            oldest, host = self.by_age.popitem(last=False)[0]
+            oldest.speeds.pop(host).forget()
+        return speed.add(run, hz, known.work)
 
-    def _refit(self, service: str, known: ServiceEstimate) -> None:
+    def _refit(self, known: ServiceEstimate) -> None:
         """Fit after every run at first, and then ever more seldom."""
         known.next_fit = known.runs + min(1 + known.runs // 16, _SERVICE_RUNS // 4)
-        known.curve = fit(known.recent, known.curve)
-        terminals = {r.host: r.declared_hz for r in known.recent if r.host[0] is Placement.LOCAL}
-        speeds_hz = [hz or known.measured_hz(host) for host, hz in terminals.items()]
-        if speeds_hz := sorted([hz for hz in speeds_hz if hz]):
+        self._fit_work(known)
+        hosts = {run.host for run in known.recent if run.host[0] is Placement.LOCAL}
+        speeds_hz = sorted(
+            [speed.hz for host in hosts if (speed := known.speed(host)) and speed.hz]
+        )
+        if speeds_hz:
             known.usual_terminal_hz = speeds_hz[len(speeds_hz) // 2]
-        offering = [node for node in self._nodes.by_name.values() if service in node.spec.speeds_hz]
-        known.fastest_node_hz = 0.0
+        offering = [node for node in self._nodes.by_name.values() if known.service in node.offers]
+        known.fastest_node_hz, measured = 0.0, list[HostSpeed]()
         for node in offering:
-            node_hz = node.declared_hz(service) or known.measured_hz((Placement.EDGE, node.name))
+            speed = known.speed((Placement.EDGE, node.name))
+            node_hz = node.declared_hz(known.service) if speed is None else speed.hz
             known.fastest_node_hz = max(known.fastest_node_hz, node_hz)
+            if speed is not None and speed.recent:
+                measured.append(speed)
+        known.peers = Peers(measured)
         for node in offering:
-            self.update_speed(node, service)
+            self.update_offer(node, known.service)
+
+    def _fit_work(self, known: ServiceEstimate) -> None:
+        before, runs = known.work, known.recent
+        typical_bytes: float = max(statistics.median([run.size_bytes for run in runs]), 1.0)
+        if known.work_declared:
+            typical_cycles: float = statistics.median([run.declared_cycles for run in runs])
+            curve = WorkCurve(typical_bytes, typical_cycles, 0.0, 1.0)
+        else:
+            curve = best_shape(runs, typical_bytes).times(before.curve.cycles(typical_bytes))
+        factors = terminal_factors(runs, curve, self._nodes.default_speed_hz)
+        known.work = WorkModel(curve, factors)
+        if known.work_declared:
+            self.warnings += [
+                f"the {known.service!r} tasks of terminal {terminal!r} take {factor:.3g} times "
+                "the work that it declares; the measured work is used"
+                for terminal, factor in factors.items()
+                if terminal not in before.factors
+            ]
+            return
+        # Declared speeds set the scale, each host with one vote. With none, it stays as it was.
+        votes = [
+            speed.declared_hz / speed.measured_hz
+            for host in {run.host for run in runs if run.declared_hz}
+            if (speed := known.speed(host)) and speed.declared_hz and speed.recent
+        ]
+        known.judges_speeds = len(votes) > 1
+        if votes:
+            scale: float = statistics.median_low(votes)
+            known.work = WorkModel(curve.times(scale), factors)
 
     def forget(self, service: str) -> None:
-        if known := self.services.pop(service, None):
-            for host in known.speeds:
-                del self.by_age[service, host]
+        for estimates in (self._declared, self._undeclared):
+            if known := estimates.pop(service, None):
+                for host in known.speeds:
+                    del self.by_age[known, host]

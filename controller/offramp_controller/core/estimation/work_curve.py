@@ -5,7 +5,6 @@ on the same host, so it does not matter if the large inputs all go to the fast n
 """
 
 import math
-import statistics
 from typing import Final
 
 from offramp_controller.core.enums import Placement
@@ -18,18 +17,22 @@ _EXPONENTS: Final = [1.0, 0.5, 1.5, 2.0]
 # In summed log error. Until the runs say otherwise, work is constant, or else linear.
 _PENALTY_PER_PART: Final = 0.02
 _NONLINEAR_PENALTY: Final = 0.5
-_OUTLIER: Final = 3.0  # times the median
 
 
 class RunTime:
     """One measured run. Its work and its host's speed are 0 if they were not declared."""
 
-    def __init__(self, host: Host, size_bytes: float, run_s: float, work: float, hz: float) -> None:
+    def __init__(
+        self, host: Host, terminal: str, size_bytes: float, run_s: float, declared_cycles: float
+    ) -> None:
         self.host = host
+        self.terminal = terminal
         self.size_bytes = size_bytes
         self.run_s = run_s
-        self.declared_cycles = work
-        self.declared_hz = hz
+        self.declared_cycles = declared_cycles
+        self.declared_hz = 0.0
+        self.deadline_s = 0.0  # until it is known
+        self.trial = False
 
 
 class WorkCurve:
@@ -45,13 +48,9 @@ class WorkCurve:
         growth = math.pow(size_bytes / self.typical_size_bytes, self.exponent)
         return min(max(self.fixed_cycles + self.sized_cycles * growth, 1e-9), 1e18)
 
-
-def robust_mean(values: list[float]) -> float:
-    """A mean that one cold start or stall cannot move far."""
-    most, total = _OUTLIER * statistics.median_low(values), 0.0
-    for value in values:
-        total += min(value, most)
-    return total / len(values)
+    def times(self, factor: float) -> "WorkCurve":
+        fixed_cycles, sized_cycles = factor * self.fixed_cycles, factor * self.sized_cycles
+        return WorkCurve(self.typical_size_bytes, fixed_cycles, sized_cycles, self.exponent)
 
 
 def _misfit(runs: list[RunTime], growths: list[float], part: float) -> float:
@@ -65,7 +64,8 @@ def _misfit(runs: list[RunTime], growths: list[float], part: float) -> float:
     return total
 
 
-def _best_shape(runs: list[RunTime], typical_bytes: float) -> WorkCurve:
+def best_shape(runs: list[RunTime], typical_bytes: float) -> WorkCurve:
+    """The curve that fits best, with one cycle of work at the typical size."""
     by_host: dict[Host, list[RunTime]] = {}
     for run in runs:
         by_host.setdefault(run.host, []).append(run)
@@ -81,18 +81,3 @@ def _best_shape(runs: list[RunTime], typical_bytes: float) -> WorkCurve:
             if error < least:
                 best, least = WorkCurve(typical_bytes, 1.0 - part, part, exponent), error
     return best
-
-
-def fit(runs: list[RunTime], before: WorkCurve) -> WorkCurve:
-    """Declared work and speeds set the scale. With none, `before` does, so it does not drift."""
-    typical_bytes = max(statistics.median([run.size_bytes for run in runs]), 1.0)
-    curve = _best_shape(runs, typical_bytes)
-    scales = [
-        (run.declared_cycles or run.run_s * run.declared_hz) / curve.cycles(run.size_bytes)
-        for run in runs
-        if run.declared_cycles or run.declared_hz
-    ]
-    scale = robust_mean(scales) if scales else before.cycles(typical_bytes)
-    curve.fixed_cycles *= scale
-    curve.sized_cycles *= scale
-    return curve

@@ -60,7 +60,7 @@ class RoscoState(FeatureSet):
                 if job.priority >= context.priority:  # R8
                     higher_cycles += job.left_cycles
             rate = uplink_rate(context, rates.get(node.name, 0.0))
-            out[start(OFFERS, count) + at] = indicator(context.service.work_factor(node) > 0.0)
+            out[start(OFFERS, count) + at] = indicator(context.service.offer(node) is not None)
             out[start(UPLINKS, count) + at] = rate
             out[start(LOADS, count) + at] = queue.load_ratio
             out[start(HIGHER_LOADS, count) + at] = higher_cycles / queue.full_cycles

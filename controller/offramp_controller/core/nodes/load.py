@@ -14,6 +14,11 @@ class NodeLoad:
         self.spec = node.spec
         self.configured = node.incarnation == 0
         self.masked = node.health(now_s)
+        self.set_aside = [
+            name for name, each in node.offers.items() if each.health.is_set_aside(now_s)
+        ]
+        if self.masked is MaskReason.ELIGIBLE and 0 < len(self.set_aside) == len(node.offers):
+            self.masked = MaskReason.UNHEALTHY
         self.load_ratio = queue.load_ratio
         self.tasks = len(queue.jobs)
 

@@ -5,7 +5,9 @@ from typing import Final
 
 from offramp_controller.core.enums import MaskReason
 from offramp_controller.core.estimation.demand import NodeDemand
+from offramp_controller.core.estimation.host_speed import HostSpeed
 from offramp_controller.core.events import NodeSpec
+from offramp_controller.core.nodes.offer import Offer
 from offramp_controller.core.queues.queue import Queue
 
 MISSED_HEARTBEATS: Final = 3  # before a node is silent
@@ -22,20 +24,23 @@ class NodeState:
         self.instance = 0  # the number that its process registered with
         self.current = True  # false once it has left or restarted
         self.queue = Queue(1.0, spec.discipline, now_s)
+        self.offers: dict[str, Offer] = {}  # by service
         self.demand = NodeDemand()
         self.last_chosen = 0  # the number of that decision
         self.sequence = 0  # of its last heartbeat
         self.heartbeats = 0
-        self.interval_s = 0.0  # between them
+        self.asked_interval_s = 0.0
+        self.interval_s = 0.0  # between them, as it was last told
         self.silent_after_s = math.inf
         self.drained = False  # by an operator
         self.probe_fails = False
-        self.failures = 0  # in a row
-        self.times_set_aside = 0
-        self.set_aside_until_s = 0.0
 
     def declared_hz(self, service: str) -> float:
         return self.spec.speeds_hz.get(service) or 0.0
+
+    def speed(self, service: str, work_declared: bool) -> HostSpeed:
+        offer = self.offers.get(service)
+        return HostSpeed(0.0) if offer is None else offer.speed(work_declared)
 
     def heard_from(self, now_s: float) -> None:
         self.silent_after_s = now_s + (MISSED_HEARTBEATS + 0.5) * self.interval_s
@@ -46,6 +51,6 @@ class NodeState:
             return MaskReason.SILENT
         if self.drained or self.spec.draining:
             return MaskReason.DRAINING
-        if self.probe_fails or now_s < self.set_aside_until_s:
+        if self.probe_fails:
             return MaskReason.UNHEALTHY
         return MaskReason.ELIGIBLE

@@ -6,13 +6,11 @@ from typing import Final
 from offramp_controller.core import limits
 from offramp_controller.core.events import NodeSpec
 from offramp_controller.core.nodes.node import NodeState
+from offramp_controller.core.nodes.offer import Offer
 from offramp_controller.core.nodes.service import ServiceState
 from offramp_controller.core.tasks.totals import OTHER_SERVICE
 from offramp_controller.errors import LimitReached, UnknownNode
 
-_FAILURES_TO_SET_ASIDE: Final = 3  # in a row
-_FIRST_SET_ASIDE_S: Final = 1.0  # it doubles each time
-_LONGEST_SET_ASIDE_S: Final = 60.0
 _FORGET_S: Final = 600.0  # a silent node, or a service that no node offers
 
 
@@ -78,20 +76,19 @@ class NodeTable:
         self._withdraw(node)
         node.spec = spec
         node.queue.configure(spec, spec.speed_hz or self.default_speed_hz, node.incarnation > 0)
-        for service in spec.speeds_hz:
-            self.services.setdefault(service, ServiceState(service)).unoffered_since_s = math.inf
+        node.offers = {name: node.offers.get(name) or Offer() for name in spec.speeds_hz}
+        for name, offer in node.offers.items():
+            service = self.services.setdefault(name, ServiceState(name))
+            service.unoffered_since_s = math.inf
+            service.set_offer(node, offer)
 
     def _withdraw(self, node: NodeState) -> None:
         for service in node.spec.speeds_hz:
-            self.service(service).set_work_factor(node, 0.0)
+            self.service(service).set_offer(node, None)
 
     def service(self, name: str) -> ServiceState:
         """One that no node has offered is OTHER_SERVICE, so that callers cannot invent labels."""
         return self.services.get(name) or self._other_service
-
-    def cycles_on(self, node: NodeState, service: str, work_cycles: float) -> float:
-        """A task's work, as cycles at the node's own speed."""
-        return work_cycles * (self.service(service).work_factor(node) or 1.0)
 
     def remove(self, node: NodeState) -> None:
         del self.by_name[node.name]
@@ -104,8 +101,8 @@ class NodeTable:
         """The highest speed at which any node offers a service, or else the default speed."""
         fastest_hz, offered = 0.0, self.service(service)
         for node in self.by_name.values():
-            if factor := offered.work_factor(node):
-                fastest_hz = max(fastest_hz, node.queue.speed_hz / factor)
+            if (offer := offered.offer(node)) is not None:
+                fastest_hz = max(fastest_hz, node.queue.speed_hz / offer.work_factor(False))
         return fastest_hz or self.default_speed_hz
 
     def long_silent(self, now_s: float) -> list[NodeState]:
@@ -133,19 +130,3 @@ class NodeTable:
             del self._drained[next(old for old in self._drained if old not in self.by_name)]
         if name in self.by_name:
             self.by_name[name].drained = draining
-
-    def record_attempt(self, node: NodeState, failed: bool, now_s: float) -> None:
-        """Set aside a node that keeps failing, for a growing time, but never most nodes."""
-        if now_s < node.set_aside_until_s or not node.current:
-            return
-        if not failed:
-            node.failures = node.times_set_aside = 0
-            return
-        node.failures += 1
-        if node.failures < _FAILURES_TO_SET_ASIDE:
-            return
-        aside = [other for other in self.by_name.values() if now_s < other.set_aside_until_s]
-        if 2 * (len(aside) + 1) <= len(self.by_name):
-            span_s = _FIRST_SET_ASIDE_S * (1 << min(node.times_set_aside, 16))
-            node.set_aside_until_s = now_s + min(span_s, _LONGEST_SET_ASIDE_S)
-            node.times_set_aside += 1

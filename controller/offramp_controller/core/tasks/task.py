@@ -25,7 +25,7 @@ from offramp_controller.core.decision.result import Assignment
 from offramp_controller.core.enums import Outcome, Placement
 from offramp_controller.core.events import TaskKey, TaskRequest
 from offramp_controller.core.heap import Heap, Item
-from offramp_controller.core.nodes.node import NodeState
+from offramp_controller.core.nodes.node import MISSED_HEARTBEATS, NodeState
 from offramp_controller.core.queues.queue import Job
 from offramp_controller.core.queues.run import advance
 from offramp_controller.core.tasks.totals import Totals
@@ -52,22 +52,28 @@ class Task(Item):
         self.label = label
         self.state = TaskState.OBSERVED
         self.deadline_s = 0.0  # until it is known
-        self.due_s = now_s
-        # From its request, if `assignment` is set:
+        self.arrival_s = self.due_s = now_s
+        # From its request if `assignment` is set, and else from what mentions it:
         self.assignment: Assignment | None = None
         self.service = ""
-        self.size_bytes = 0.0
+        self.size_bytes = -1.0  # until it is known
         self.declared_cycles = 0.0
         self.terminal_hz = 0.0  # as declared
         self.will_not_report = False
+        # From its admission:
+        self.chance = 0.0  # of being on time; 0 if that was not asked
+        self.wait_share = 0.0  # of its deadline
+        self.trial = False
         # Its attempts:
         self.node: NodeState | None = None  # where it is booked
         self.job: Job | None = None  # in that node's queue, unless it is believed to have ended
-        self.listed_s = -math.inf  # when a heartbeat last listed it
+        self.listed_s = -math.inf  # when a heartbeat last listed it,
+        self.served_s = 0.0  # and how long it had run by then
+        self.started_s = math.inf  # on a plain server,
+        self.start_is_known = False  # and whether reports show that, or only estimates
         self.had_free_core = False  # when it was booked
         self.ended_on = vec[NodeState]()  # the nodes on which its attempts have ended
         self.timed_on: NodeState | None = None  # the last one whose run time was learned from
-        self.work_measured = False  # for the site's work error
 
     def book(self, node: NodeState, job: Job) -> None:
         self.node, self.job = node, job
@@ -87,9 +93,17 @@ class Task(Item):
             self.unbook()
             node.queue.after_edit()
 
+    def drop_overlong_job(self, now_s: float) -> None:
+        """Once it is forgotten nothing could end its job, which may have absurd work."""
+        if (node := self.node) is not None and (job := self.job) is not None and not job.ended:
+            queue = node.queue
+            if job.cancel_s > now_s and job.left_cycles > (now_s - queue.clock_s) * queue.speed_hz:
+                job.ended = True
+                queue.after_edit()
+
     def listed(self, now_s: float, left_s: float, served_s: float) -> None:
         """A node holds it. For a task that was only observed, that shows its deadline."""
-        self.listed_s = now_s
+        self.listed_s, self.served_s = now_s, served_s
         if not self.deadline_s:
             self.deadline_s = max(max(left_s + served_s, abs(left_s)), 1e-6)
             self.due_s = now_s + max(left_s, 0.0)
@@ -131,7 +145,8 @@ class TaskTable:
         task.assignment, task.will_not_report = assignment, request.will_not_report
         task.service, task.size_bytes = request.service, request.size_bytes
         task.declared_cycles, task.terminal_hz = request.work_cycles, request.terminal.speed_hz
-        task.deadline_s, task.due_s = request.deadline_s, now_s + request.deadline_s
+        task.arrival_s, task.deadline_s = now_s, request.deadline_s
+        task.due_s = now_s + request.deadline_s
         if task.state is TaskState.OBSERVED:
             task.state = TaskState.DECIDING
             self._totals.open_tasks += 1
@@ -169,6 +184,7 @@ class TaskTable:
             else:
                 self._expiries.remove(task)
                 del self.by_key[task.key]
+                task.drop_overlong_job(now_s)
 
     def _keep_until_s(self, task: Task, now_s: float) -> float:
         observed = task.state is TaskState.OBSERVED
@@ -177,7 +193,9 @@ class TaskTable:
                 return task.due_s + self._grace_s
             if not observed:
                 self._end_unreported(task, now_s)
-        return -math.inf if task.node is None else task.listed_s + self._grace_s
+        if task.node is None:
+            return -math.inf
+        return task.listed_s + max(self._grace_s, MISSED_HEARTBEATS * task.node.interval_s)
 
     def _end_unreported(self, task: Task, now_s: float) -> None:
         rejected = task.state is TaskState.REJECTED

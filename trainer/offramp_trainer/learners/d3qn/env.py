@@ -12,8 +12,9 @@ import math
 
 from librt.vecs import vec
 
-from offramp_controller.core.decision import blocking
-from offramp_controller.core.decision.context import LOCAL, Candidate
+from offramp_controller.core.decision import admission, blocking
+from offramp_controller.core.decision.context import LOCAL, Candidate, Context
+from offramp_controller.core.enums import MaskReason
 from offramp_controller.core.features import d3qn as features
 from offramp_controller.core.queues.queue import Queue
 from offramp_controller.core.queues.run import advance
@@ -33,6 +34,14 @@ class _Counterfactual:
 
     def load_gap_to(self, load: float) -> float:
         return load * load - self.queue.load_ratio * self.queue.load_ratio
+
+
+def _admits(context: Context, candidate: Candidate, queue: Queue) -> bool:
+    """Whether the node would admit the task if this were its queue."""
+    chance, wait_share = candidate.chance, candidate.wait_share
+    reason = admission.verdict(context, candidate, queue, context.arrival_s)
+    candidate.chance, candidate.wait_share = chance, wait_share
+    return reason is MaskReason.ELIGIBLE
 
 
 class D3qnEnv:
@@ -63,8 +72,8 @@ class D3qnEnv:
             other_cost = features.write_rows(context, candidate, other.queue, states, at)
             transition = buffer.add(
                 context.site.demand.age,
-                cost if candidate.has_room else math.inf,
-                other_cost if other.queue.has_room(candidate.work_cycles) else math.inf,
+                cost if candidate.reason is MaskReason.ELIGIBLE else math.inf,
+                other_cost if _admits(context, candidate, other.queue) else math.inf,
             )
             self._link(other, transition, other.load_gap_to(queue.load_ratio))
             self._transitions.append(transition)

@@ -1,0 +1,93 @@
+"""Keeps a task from a node where it would be late, or would cause more loss than its own.
+
+The node's believed queue is run forward with the task in it. Each task's chance of being on time
+follows from its slack and the spread of run times there. The busier the node, the nearer that
+chance must be to what it would be with no wait, since a later task could use the time better.
+"""
+
+import math
+from typing import Final
+
+from offramp_controller.core.decision.context import Candidate, Context
+from offramp_controller.core.decision.cost import miss_chance, slack_s
+from offramp_controller.core.enums import MaskReason
+from offramp_controller.core.queues.queue import Job, Queue
+from offramp_controller.core.queues.run import run
+
+_LEAST_CHANCE: Final = 0.1
+# The part of its chance with no wait that a task must keep: on a quiet node, and on a busy one.
+_QUIET_PART: Final = 0.3
+_BUSY_PART: Final = 0.9
+_QUIET_LOAD: Final = 0.5  # offered work over capacity
+_BUSY_LOAD: Final = 1.5
+_SAFE: Final = 0.99
+
+
+def _wait_s(queue: Queue, job: Job) -> float:
+    return max(job.end_s - max(job.ready_s, queue.clock_s) - job.done_cycles / queue.speed_hz, 0.0)
+
+
+def _chance(candidate: Candidate, queue: Queue, job: Job) -> float:
+    """Of a job in a queue that has been run to its end."""
+    speed, wait_s = candidate.speed, _wait_s(queue, job)
+    own_s, spread_s = (job.done_cycles + job.left_cycles) / queue.speed_hz, 0.0
+    if speed.spread:
+        others = wait_s * (candidate.node.demand.task_s or own_s) / queue.cores
+        bias_s = speed.error * (own_s + wait_s)
+        spread_s = math.sqrt(
+            speed.spread * speed.spread * (own_s * own_s + others) + bias_s * bias_s
+        )
+    return 1.0 - miss_chance(slack_s(queue, job) - candidate.offer.margin * wait_s, spread_s)
+
+
+def _needed_part(candidate: Candidate) -> float:
+    demand = candidate.node.demand
+    busy = (demand.per_deadline(demand.load) - _QUIET_LOAD) / (_BUSY_LOAD - _QUIET_LOAD)
+    return _QUIET_PART + (_BUSY_PART - _QUIET_PART) * min(max(busy, 0.0), 1.0)
+
+
+def _loss_to_others(candidate: Candidate, queue: Queue, with_task: Queue) -> float:
+    """In tasks. One that is outranked and has not started counts for less."""
+    priority, without, loss = with_task.jobs[-1].priority, queue, 0.0
+    for index, job in enumerate(queue.jobs):
+        if (chance := _chance(candidate, with_task, with_task.jobs[index])) >= _SAFE:
+            continue
+        if without is queue:
+            without = queue.copy()
+            run(without, math.inf)
+        lost = max(_chance(candidate, without, without.jobs[index]) - chance, 0.0)
+        outranked = job.priority < priority and not job.started
+        loss += lost * (job.priority / priority if outranked else 1.0)
+    return loss
+
+
+def _idle_chance(context: Context, candidate: Candidate, sent_s: float) -> float:
+    """The task's chance on this node with no wait."""
+    speed, run_s = candidate.speed, candidate.run_s
+    spread_s = run_s * math.sqrt(speed.spread * speed.spread + speed.error * speed.error)
+    left_s = context.deadline_s - (sent_s - context.arrival_s)
+    return 1.0 - miss_chance(left_s - candidate.upload_s - run_s, spread_s)
+
+
+def verdict(context: Context, candidate: Candidate, queue: Queue, sent_s: float) -> MaskReason:
+    """ELIGIBLE, FULL, LATE or CROWDING. It notes the task's chance and wait in `candidate`."""
+    if not queue.has_room(candidate.work_cycles):
+        return MaskReason.FULL
+    # A mere guess is no ground for a refusal where a late task does no harm.
+    if context.best_effort or (context.work_is_guessed and not queue.keeps_late):
+        return MaskReason.ELIGIBLE
+    best = candidate.chance = _idle_chance(context, candidate, sent_s)
+    if best < _LEAST_CHANCE:
+        return MaskReason.LATE
+    if len(queue.jobs) == 0:
+        return MaskReason.ELIGIBLE
+    with_task, needed = queue.copy(), _needed_part(candidate)
+    with_task.add(job := context.job(candidate, sent_s))
+    run(with_task, math.inf)
+    candidate.chance = _chance(candidate, with_task, job)
+    candidate.wait_share = min(_wait_s(with_task, job) / context.deadline_s, 1.0)
+    if candidate.chance < needed * best:
+        return MaskReason.LATE
+    if _loss_to_others(candidate, queue, with_task) > candidate.chance - 0.5 * needed:
+        return MaskReason.CROWDING
+    return MaskReason.ELIGIBLE

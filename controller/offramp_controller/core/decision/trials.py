@@ -1,0 +1,78 @@
+"""Tries again, by the clock, a place that looks bad. Only new runs can show that it has recovered.
+
+A place looks bad if the task would be late there even with no wait, or would take over twice as
+long as at the best place. A trial shows it to the policy as the best, for one task. Its cost is
+bounded: the place must be idle, and must have had no task for some multiple of the time that
+this one would take; and while there is another place to go, trials are a small share of the
+tasks. Both bounds double with each run or trial that confirms the estimate.
+"""
+
+import math
+from typing import Final
+
+from offramp_controller.core.decision.context import Candidate, Context
+from offramp_controller.core.enums import MaskReason
+from offramp_controller.core.estimation.host_speed import HostSpeed
+
+_SLOW: Final = 2.0  # times the best place's run time
+_MOST_DOUBLINGS: Final = 6
+_DECLARED_DOUBLINGS: Final = 4  # a declaration that no run has tested counts as so many runs
+_LONGEST_WAIT_S: Final = 60.0
+_FEWEST_RUN_TIMES: Final = 16.0  # that the wait may grow to, however long that is
+_FEWEST_TASKS: Final = 8  # between a service's trials
+_TASKS_AFTER_LONGEST_WAIT: Final = 32
+
+
+def _is_due(context: Context, speed: HostSpeed, run_s: float, best_s: float, free: bool) -> bool:
+    """`free`: the task has nowhere else to go."""
+    late, now_s = run_s > context.deadline_s and not context.best_effort, context.arrival_s
+    doublings = speed.confirmations
+    if context.work_declared and speed.declared_hz and not speed.learned:
+        if speed.has_run or not late:
+            return False
+        doublings += _DECLARED_DOUBLINGS
+    elif not late and run_s <= _SLOW * best_s:
+        return False
+    speed.tried_s = min(speed.tried_s, now_s)
+    # The estimate may be absurd, so the cost is also judged by the prior and the last run.
+    prior_s = context.work_cycles / (speed.declared_hz or context.site.nodes.default_speed_hz)
+    cost_s = min(run_s, max(prior_s, speed.recent[-1].run_s if speed.recent else 0.0))
+    multiple, idle_s = 1 << min(doublings, _MOST_DOUBLINGS), now_s - speed.tried_s
+    if idle_s < min(cost_s * multiple, max(_LONGEST_WAIT_S, _FEWEST_RUN_TIMES * cost_s)):
+        return False
+    tasks = _TASKS_AFTER_LONGEST_WAIT if idle_s > _LONGEST_WAIT_S else _FEWEST_TASKS * multiple
+    return free or context.service.tasks_since_trial >= tasks
+
+
+def _start(context: Context, speed: HostSpeed, best_s: float) -> float:
+    """Returns the run time that the policy is shown."""
+    speed.tried_s, context.service.tasks_since_trial = context.arrival_s, 0
+    speed.confirmations += 1
+    return min(best_s, context.deadline_s) / _SLOW
+
+
+def choose(context: Context) -> tuple[Candidate | None, float]:
+    """The node to try and its hopeful run time, if any. A trial of the terminal is set up here."""
+    context.service.tasks_since_trial += 1
+    local_s = context.work_cycles / context.terminal_hz
+    best_s, free = local_s if context.local_allowed else math.inf, not context.local_allowed
+    for candidate in context.capable:
+        best_s = min(best_s, candidate.run_s)
+        free = free and candidate.reason is not MaskReason.ELIGIBLE
+    chosen: Candidate | None = None
+    for each in context.capable:
+        idle = len(each.node.queue.jobs) == 0 and each.reason is not MaskReason.FULL
+        if idle and _is_due(context, each.speed, each.run_s, best_s, free):
+            chosen = each if chosen is None or each.speed.tried_s < chosen.speed.tried_s else chosen
+    own = context.terminal_speed
+    if (
+        own is not None
+        and context.local_allowed
+        and not context.queue_cycles
+        and (chosen is None or own.tried_s < chosen.speed.tried_s)
+        and _is_due(context, own, local_s, best_s, False)
+    ):
+        context.terminal_hz = context.work_cycles / _start(context, own, best_s)
+        context.local_trial = True
+        return None, 0.0
+    return chosen, 0.0 if chosen is None else _start(context, chosen.speed, best_s)

@@ -1,0 +1,167 @@
+"""What a server with no agent is doing, inferred from its terminals' reports.
+
+It is taken to serve tasks in the order in which they were sent. The rules that it keeps:
+
+- A task runs from when a core is free for it until its terminal reports its end. So its run time
+  is known even if it had to wait, and a task that overruns keeps its core.
+- A task ends by its estimate alone where no report will say when: it has missed its deadline, its
+  terminal does not report, a later task has overtaken it, or it is absurdly overdue.
+- A run time is not learned from a task whose start rests on such an estimate, unless it was late.
+"""
+
+import math
+from typing import Final
+
+from librt.vecs import vec
+
+from offramp_controller.core.enums import Discipline
+from offramp_controller.core.estimation.host_speed import HostSpeed
+from offramp_controller.core.nodes.node import NodeState
+from offramp_controller.core.queues.queue import Job
+from offramp_controller.core.queues.run import advance
+from offramp_controller.core.tasks.task import Task
+
+_OVERDUE: Final = 20.0  # times its estimate; or its deadline, for a task that was abandoned
+_PROBE_S: Final = 1.0  # that a probe may have waited
+
+
+class _Sent:
+    def __init__(self, task: Task, job: Job, speed: HostSpeed) -> None:
+        self.task = task
+        self.job = job
+        self.speed = speed
+        self.running = False
+        self.silent = task.will_not_report  # no report will say when it ends
+        self.alive_s = -math.inf  # when it was last known not to have ended
+
+
+class PlainServer:
+    def __init__(self, node: NodeState) -> None:
+        self.node = node
+        self._sent: list[_Sent] = []  # those that it is believed to hold, the running ones first
+        self._free_s = -math.inf  # when a core last became free
+        self._free_is_known = True  # else that time is an estimate
+        self._busy_until_s = -math.inf
+
+    def is_busy(self, now_s: float) -> bool:
+        """Whether our tasks may have kept it from answering anything else until just now."""
+        return now_s < self._busy_until_s + _PROBE_S
+
+    def tasks(self) -> list[Task]:
+        return [sent.task for sent in self._sent]
+
+    def add(self, task: Task, job: Job, speed: HostSpeed) -> None:
+        self._sent.append(_Sent(task, job, speed))
+        self._busy_until_s = max(self._busy_until_s, task.due_s)
+        self._start_waiting()
+
+    def _start_waiting(self) -> None:
+        for sent in self._sent[: self.node.spec.cores]:
+            if not sent.running:
+                sent.running, sent.task.started_s = True, max(sent.job.ready_s, self._free_s)
+                sent.task.start_is_known = self._free_is_known or self._was_idle_for(sent)
+
+    def _was_idle_for(self, sent: _Sent) -> bool:
+        return sent.job.ready_s - self._free_s > sent.job.work_cycles / self.node.queue.speed_hz
+
+    def _remove(self, sent: _Sent, end_s: float, known: bool) -> None:
+        self._sent.remove(sent)
+        if sent.running:
+            self._free_s, self._free_is_known = max(end_s, self._free_s), known
+        self._start_waiting()
+
+    def _total_s(self, sent: _Sent, alive_s: float) -> float:
+        expected_s = sent.job.work_cycles / self.node.queue.speed_hz
+        return sent.speed.expected_total(expected_s, max(alive_s - sent.task.started_s, 0.0))
+
+    def _unreported_end_s(self, sent: _Sent, reported_s: float) -> float:
+        """When a running task is taken to end if no report says so."""
+        task, queue = sent.task, self.node.queue
+        if sent.silent or reported_s == -math.inf:
+            end_s = task.started_s + self._total_s(sent, sent.alive_s)
+        else:
+            end_s = task.started_s + _OVERDUE * sent.job.work_cycles / queue.speed_hz
+            end_s = min(end_s, task.due_s + self._total_s(sent, task.due_s))
+        if not queue.keeps_late:
+            return min(end_s, task.due_s)
+        return min(end_s, max(task.started_s, task.due_s) + _OVERDUE * task.deadline_s)
+
+    def _settle(self, now_s: float, reported_s: float) -> None:
+        """Remove the tasks that were given up, and those that end unreported by now."""
+        for sent in [sent for sent in self._sent if sent.task.node is not self.node]:
+            self._remove(sent, self._free_s, self._free_is_known)
+        while self._sent:
+            first, first_s = self._sent[0], math.inf
+            for sent in self._sent[: self.node.spec.cores]:
+                if (end_s := self._unreported_end_s(sent, reported_s)) < first_s:
+                    first, first_s = sent, end_s
+            if first_s > now_s:
+                return
+            self._remove(first, first_s, False)
+
+    def catch_up(self, now_s: float, reported_s: float) -> None:
+        """Bring the believed queue up to now. Ends before `reported_s` would have been reported."""
+        queue = self.node.queue
+        self._settle(now_s, reported_s)
+        if reported_s > -math.inf and queue.discipline is Discipline.FIFO:
+            queue.clock_s = min(max(reported_s, self._free_s), now_s)
+            queue.jobs = vec[Job]()
+            for sent in self._sent:
+                self._requeue(sent)
+            queue.after_edit()
+        advance(queue, now_s)
+
+    def _requeue(self, sent: _Sent) -> None:
+        queue, job = self.node.queue, sent.job
+        job.left_cycles, job.done_cycles, job.started, job.ended = (
+            job.work_cycles,
+            0.0,
+            False,
+            False,
+        )
+        queue.add(job)
+        if sent.running and (served_s := queue.clock_s - sent.task.started_s) >= 0.0:
+            total_s = self._total_s(sent, sent.alive_s if sent.silent else queue.clock_s)
+            job.left_cycles = max(total_s - served_s, 0.0) * queue.speed_hz
+            queue.start(job)
+
+    def _find(self, task: Task) -> _Sent | None:
+        for sent in self._sent:
+            if sent.task is task:
+                return sent
+        return None
+
+    def answered(self, task: Task, end_s: float) -> float:
+        """The server has answered a task that was booked here. Returns its run time, or 0."""
+        if (sent := self._find(task)) is None:
+            # It outlasted its estimate, so those behind it have only now started.
+            self._restart_running(end_s)
+        elif sent.running:
+            self._remove(sent, end_s, True)
+        else:
+            task.started_s = max(sent.job.ready_s, self._free_s)
+            ahead = self._sent[: self._sent.index(sent)]
+            task.start_is_known = self._free_is_known and not any(each.silent for each in ahead)
+            self._sent = [
+                each
+                for each in self._sent
+                if each is not sent and not (each.silent and each in ahead)
+            ]
+            for each in ahead[:1]:
+                each.silent = True
+            self._restart_running(end_s)
+        if not self._sent:
+            self._busy_until_s = end_s
+        return max(end_s - task.started_s, 0.0) if task.start_is_known else 0.0
+
+    def _restart_running(self, free_s: float) -> None:
+        self._free_s, self._free_is_known = max(free_s, self._free_s), True
+        for sent in self._sent[self.node.spec.cores - 1 : self.node.spec.cores]:
+            sent.running = False
+        self._start_waiting()
+
+    def abandoned(self, task: Task, at_s: float) -> float:
+        """A task's terminal has stopped waiting. Returns how long it seems to have run."""
+        if (sent := self._find(task)) is not None:
+            sent.silent, sent.alive_s = True, at_s
+        return max(at_s - task.started_s, 0.0)

@@ -1,0 +1,88 @@
+"""Applies terminals' reports. A terminal's report decides its task's outcome."""
+
+from collections import OrderedDict
+
+from offramp_controller.core import limits
+from offramp_controller.core.enums import Outcome, Placement
+from offramp_controller.core.events import Report, Reports
+from offramp_controller.core.nodes.node import NodeState
+from offramp_controller.core.plain_server import PlainServer
+from offramp_controller.core.reconcile import evidence
+from offramp_controller.core.site import SiteState
+from offramp_controller.core.tasks.sequences import SeenSequences
+from offramp_controller.core.tasks.task import Task
+
+
+def _give_up(task: Task, node: NodeState | None, outcome: Outcome, now_s: float) -> None:
+    if node is not None and evidence.end_attempt(task, node, outcome, now_s) and task.node is node:
+        task.release(now_s)
+
+
+class TerminalReports:
+    def __init__(self, site: SiteState) -> None:
+        self._site = site
+        self._senders: OrderedDict[tuple[str, int], SeenSequences] = OrderedDict()
+
+    def apply(self, reports: Reports, now_s: float) -> None:
+        if not reports.reports:
+            return
+        sender = reports.sender, reports.incarnation
+        seen = self._senders.setdefault(sender, SeenSequences())
+        self._senders.move_to_end(sender)
+        if len(self._senders) > limits.SENDERS:
+            self._senders.popitem(last=False)
+        for report in reports.reports:
+            if seen.is_new(report.sequence):
+                self._apply(report, now_s)
+
+    def _apply(self, report: Report, now_s: float) -> None:
+        site = self._site
+        task = site.task(report.key, report.service, report.size_bytes, 0.0, now_s)
+        for name, outcome in report.given_up:
+            _give_up(task, self._tried(task, name), outcome, now_s)
+        if report.outcome is Outcome.UNSPECIFIED:
+            return
+        node = self._tried(task, report.node) if report.node else None
+        if site.tasks.end(task, report.outcome, now_s):
+            site.totals.delays_s.observe(report.delay_s)
+            site.totals.energy_j += report.energy_j
+            if report.placement is Placement.LOCAL:
+                evidence.learn_local(site, task, report.outcome, report.run_s or 0.0, now_s)
+            elif node is not None and node.current:
+                evidence.judge(task, node, report.outcome, now_s)
+                if not node.incarnation:
+                    self._learn_of_server(site.servers[node.name], task, report, now_s)
+        if task.node is not node:
+            if report.outcome is Outcome.MISSED and now_s >= task.due_s and not report.given_up:
+                return
+            _give_up(task, task.node, Outcome.UNSPECIFIED, now_s)
+        # A node cancels a missed task by its deadline; or cannot, and is still busy with it.
+        goes_on = node is not None and (now_s >= task.due_s or node.queue.keeps_late)
+        if not (report.outcome is Outcome.MISSED and goes_on):
+            _give_up(task, node, report.outcome, now_s)
+
+    def _tried(self, task: Task, name: str) -> NodeState | None:
+        """The incarnation of a node that a task went to, which may since have restarted."""
+        if task.node is not None and task.node.name == name:
+            return task.node
+        for node in task.ended_on:
+            if node.name == name:
+                return node
+        return self._site.nodes.by_name.get(name)
+
+    def _learn_of_server(
+        self, server: PlainServer, task: Task, report: Report, now_s: float
+    ) -> None:
+        site, run_s = self._site, 0.0
+        if task.node is server.node and report.outcome is not Outcome.REFUSED:
+            end_s = min(task.arrival_s + report.delay_s, now_s)
+            if report.outcome is Outcome.MISSED:
+                run_s = server.abandoned(task, end_s)
+            else:
+                run_s = server.answered(task, end_s)
+            site.observe_report_lag(now_s - end_s)
+        if run_s := report.run_s or run_s:
+            evidence.learn(site, task, server.node, report.outcome, run_s, now_s)
+            for other in server.tasks():
+                if other.job is not None and not other.trial:
+                    other.job.work_cycles = site.work_on(other, server.node)
