@@ -1,8 +1,12 @@
 """Simulated sites in trouble. Unless a test says otherwise, they declare nothing."""
 
+import numpy as np
+
 from offramp_controller.core.enums import Outcome
 from offramp_sim.run import Run
 from offramp_sim.scenario.model import Scenario
+from offramp_sim.scenario.variations import changed
+from worlds import DISCIPLINES
 
 WORK = 1e8
 
@@ -35,3 +39,50 @@ def site(nodes, rate_per_s, deadline_s, tasks=None, seed=0, **changes):
 
 def drop_rate(tasks):
     return (tasks["outcome"] != Outcome.ON_TIME).mean()
+
+
+def random_site(seed, load):
+    """Up to four nodes of any kind, with deadlines of about a second. `load` 1 is capacity."""
+    random = np.random.default_rng(seed)
+    run_s, nodes = random.uniform(0.08, 0.3), []
+    for _ in range(random.integers(1, 5)):
+        fields = {"cores": int(random.choice([1, 1, 2])), "speed_declared": random.random() < 0.3}
+        own_s = run_s * random.uniform(0.6, 1.6)
+        if random.random() < 0.5:
+            nodes.append(server(own_s, **fields))
+        else:
+            fields["discipline"] = str(random.choice(DISCIPLINES))
+            nodes.append(agent(own_s, cancels_running=random.random() < 0.7, **fields))
+    capacity = sum(node["speed_hz"] * node["cores"] for node in nodes) / WORK
+    half = random.choice([0.01, 0.3])
+    tasks = {
+        "work_declared": random.random() < 0.3,
+        "work_error": random.choice([0.0, 0.1, 0.3]),
+        "priority": {"low": 0, "high": 1},
+    }
+    terminals = [
+        {
+            "count": int(random.integers(1, 6)),
+            "speed_hz": WORK / random.uniform(0.3, 2.0),
+            "speed_declared": False,
+            "cpu": str(random.choice(["none", "none", "shares"])),
+        }
+    ]
+    deadline_s = {"low": 1 - half, "high": 1 + half}
+    return site(nodes, load * capacity, deadline_s, tasks, seed, terminals=terminals)
+
+
+def random_trouble(seed, run, start_s, end_s):
+    """The run with one kind of trouble on some of its nodes, which is over by `end_s`."""
+    random = np.random.default_rng([seed, 1])
+    names = [node.name for node in run.scenario.each_node]
+    kind, events = random.choice(["fail", "hang", "refuse", "stall", "slow"]), []
+    for name in random.choice(names, random.integers(1, len(names) + 1), replace=False).tolist():
+        if kind == "stall":
+            events.append(event(start_s, "stall", name, for_s=end_s - start_s))
+        elif kind == "slow":
+            events.append(event(start_s, "slow", name, factor=random.uniform(0.05, 0.5)))
+            events.append(event(end_s, "slow", name, factor=1))
+        else:
+            events += [event(start_s, str(kind), name), event(end_s, "recover", name)]
+    return Run(changed(run.scenario, events=events), run.seed)

@@ -1,7 +1,8 @@
 """The first release's decisions and features, on the built-in scenarios and on random sites.
 
 For each policy, decisions-1.json has a hash of the places chosen, the drop rate and the cost. It
-also has each feature set's values at one decision of `random`. No node refuses any task.
+also has each feature set's values at one decision of `random`. No node refuses any task,
+and admission is off.
 """
 
 import hashlib
@@ -15,6 +16,7 @@ from offramp_controller.policies.learned import ModelInput
 from offramp_sim.engine.simulation import Simulation
 from offramp_sim.run import Run
 from offramp_sim.scenario.model import Scenario
+from offramp_sim.scenario.variations import changed
 from surface import RELEASED
 from worlds import built_in, play
 
@@ -25,7 +27,7 @@ def run_of(name):
     about = CASES[name]["run"]
     if "built_in" in about:
         return built_in(about["built_in"]).shortened(about["tasks"])
-    scenario = Scenario.model_validate(about["scenario"])
+    scenario = changed(Scenario.model_validate(about["scenario"]), control={"admission": False})
     return Run(scenario, about["seed"], placement=about["placement"])
 
 

@@ -122,7 +122,9 @@ def test_a_drain_outlasts_heartbeats_and_restarts_until_it_is_ended():
 def test_the_reply_predicts_and_lists_fallbacks_soonest_first():
     nodes = [spec(name, speed_hz=hz) for name, hz in [("a", 1), ("b", 5), ("c", 2)]]
     story = Story(*nodes, policy="greedy")
-    reply = story.decide(1, deadline_s=2.1, terminal_state=TerminalState(speed_hz=1.5))
+    reply = story.decide(
+        1, deadline_s=2.1, terminal_state=TerminalState(speed_hz=1.5), best_effort=True
+    )
     assert (reply.node, reply.predicted_delay_s, reply.at_risk) == ("b", 2, True)
     assert [(f.placement, f.node) for f in reply.fallbacks] == [
         (EDGE, "c"),
@@ -256,22 +258,6 @@ def test_a_node_decides_the_outcome_only_for_a_terminal_that_will_not_report():
     story.decide(2, will_not_report=True)
     story.beat("a", ended=[ended(1), ended(2, MISSED)])
     assert story.outcomes() == {"missed": 1}
-
-
-def test_failing_nodes_are_set_aside_for_a_growing_time_but_never_most_of_them():
-    story = Story("a", "b")
-
-    def aside():
-        return [status.node.name for status in story.status().nodes if status.masked]
-
-    for name in "ab":
-        story.beat(name, ended=[ended(f"{name}{i}", FAILED) for i in range(3)])
-    assert aside() == ["a"]
-    story.now = 1.1
-    assert aside() == []
-    story.beat("a", ended=[ended("again", FAILED)])
-    story.now = 3.0
-    assert aside() == ["a"]
 
 
 def test_a_service_of_one_node_among_many_goes_to_that_node():

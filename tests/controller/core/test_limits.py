@@ -187,7 +187,7 @@ def test_a_long_batch_lets_other_calls_in(serve):
 def test_each_wave_of_overload_is_shed_while_heartbeats_are_taken(serve, monkeypatch):
     monkeypatch.setattr(servicers, "CALLS_IN_FLIGHT", 8)
     monkeypatch.setattr(servicers, "OPEN_STREAMS", 4)
-    server = serve(policy="softmax", window_s=600, nodes=[NODE])
+    server = serve(policy="softmax", window_s=600, nodes=[NODE], admission=False)
     channel = open_channel(server.address)
     stub, nodes = TerminalServiceStub(channel), NodeServiceStub(channel)
     joined = nodes.Register(node_pb2.RegisterRequest(node=spec("b")))

@@ -67,7 +67,10 @@ def test_a_set_temperature_replaces_the_median():
 )
 def test_whatever_the_sizes_shares_are_positive_and_sum_to_at_most_one(tasks, nodes, temperature):
     story = Story(*"abcd"[:nodes], policy="softmax", temperature_bytes=temperature, window_s=1e-9)
-    fields = {i: {"priority": p, "size_bytes": size} for i, (p, size) in enumerate(tasks)}
+    fields = {
+        i: {"priority": p, "size_bytes": size, "best_effort": True}
+        for i, (p, size) in enumerate(tasks)
+    }
     placed = place(story, fields)
     order = [tasks[int(reply.key.task_id)] for reply in placed]
     assert order == sorted(tasks, reverse=True)

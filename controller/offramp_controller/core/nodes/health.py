@@ -2,8 +2,8 @@
 
 The rules that it keeps:
 
-- Failures count for everyone only if they come from several terminals. Otherwise the fault may
-  be in one terminal's link or input, so only that terminal avoids the node.
+- Failures count for everyone only if the node itself owns to them, or they come from several
+  terminals. Otherwise the fault may be in one terminal's link, so only that terminal avoids it.
 - After a time aside, one task at a time is let through. Each that fails doubles the time.
 - A task that was sent before the node was set aside does not count again.
 """
@@ -38,11 +38,17 @@ class Health:
         self.succeeded_s = -math.inf  # when a task last did
         self._shared: _Breaker | None = None  # None: no failure since the last success
         self._first_terminal = ""  # to fail since then
-        self._several_terminals = False
+        self._is_shared = False  # the fault is not in that terminal's link
         self._by_terminal: dict[str, _Breaker] = {}
 
     def is_set_aside(self, now_s: float) -> bool:
         return self._shared is not None and now_s < self._shared.until_s
+
+    def is_avoided(self, now_s: float) -> bool:
+        """Whether it is set aside for some terminal, and has served no other since."""
+        if self._shared is None or self._shared.failures < _FAILURES:
+            return False
+        return any(self.is_set_aside_for(terminal, now_s) for terminal in self._by_terminal)
 
     def is_set_aside_for(self, terminal: str, now_s: float) -> bool:
         if not self._by_terminal:
@@ -62,16 +68,18 @@ class Health:
         if self._by_terminal:
             self._by_terminal.pop(terminal, None)
 
-    def failed(self, terminal: str, sent_s: float, deadline_s: float, now_s: float) -> None:
+    def failed(
+        self, terminal: str, by_node: bool, sent_s: float, deadline_s: float, now_s: float
+    ) -> None:
         if (shared := self._shared) is None:
             shared = self._shared = _Breaker()
-            self._first_terminal, self._several_terminals = terminal, False
-        self._several_terminals = self._several_terminals or terminal != self._first_terminal
+            self._first_terminal, self._is_shared = terminal, False
+        self._is_shared = self._is_shared or by_node or terminal != self._first_terminal
         own = self._by_terminal.setdefault(terminal, _Breaker())
         if len(self._by_terminal) > _TERMINALS:
             del self._by_terminal[next(iter(self._by_terminal))]
         for breaker in (shared, own):
             if sent_s >= breaker.tripped_s:
                 breaker.failures += 1
-                if breaker.failures >= _FAILURES and (breaker is own or self._several_terminals):
+                if breaker.failures >= _FAILURES and (breaker is own or self._is_shared):
                     breaker.trip(deadline_s, now_s)

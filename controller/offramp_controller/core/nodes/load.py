@@ -14,10 +14,13 @@ class NodeLoad:
         self.spec = node.spec
         self.configured = node.incarnation == 0
         self.masked = node.health(now_s)
-        self.set_aside = [
-            name for name, each in node.offers.items() if each.health.is_set_aside(now_s)
-        ]
-        if self.masked is MaskReason.ELIGIBLE and 0 < len(self.set_aside) == len(node.offers):
+        healths = {name: offer.health for name, offer in node.offers.items()}
+        self.set_aside = [name for name, health in healths.items() if health.is_avoided(now_s)]
+        if (
+            self.masked is MaskReason.ELIGIBLE
+            and self.set_aside
+            and all(health.is_set_aside(now_s) for health in healths.values())
+        ):
             self.masked = MaskReason.UNHEALTHY
         self.load_ratio = queue.load_ratio
         self.tasks = len(queue.jobs)

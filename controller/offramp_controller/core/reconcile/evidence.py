@@ -22,8 +22,8 @@ _SURE: Final = 0.9
 _SHORT_WAIT: Final = 0.5  # of the deadline
 
 
-def end_attempt(task: Task, node: NodeState, outcome: Outcome, now_s: float) -> bool:
-    """False: it had ended already."""
+def end_attempt(task: Task, node: NodeState, outcome: Outcome, by_node: bool, now_s: float) -> bool:
+    """`by_node`: the node itself has said so. False: it had ended already."""
     if not task.end_attempt(node):
         return False
     if (offer := node.offers.get(task.service)) is not None:
@@ -31,7 +31,9 @@ def end_attempt(task: Task, node: NodeState, outcome: Outcome, now_s: float) -> 
         if outcome is Outcome.ON_TIME:
             offer.health.succeeded("", now_s)
         elif outcome is Outcome.FAILED or (outcome is Outcome.REFUSED and idle):
-            offer.health.failed(task.key.terminal, task.arrival_s, task.deadline_s or 1.0, now_s)
+            offer.health.failed(
+                task.key.terminal, by_node, task.arrival_s, task.deadline_s or 1.0, now_s
+            )
     return True
 
 
@@ -46,7 +48,7 @@ def judge(task: Task, node: NodeState, outcome: Outcome, now_s: float) -> None:
         offer.calibrate(task.chance, task.wait_share, on_time)
         had_time = task.chance >= _SURE and task.wait_share < _SHORT_WAIT
         if not on_time and (had_time or offer.health.succeeded_s < task.arrival_s):
-            offer.health.failed(task.key.terminal, task.arrival_s, task.deadline_s, now_s)
+            offer.health.failed(task.key.terminal, False, task.arrival_s, task.deadline_s, now_s)
 
 
 def _learn(site: SiteState, task: Task, host: Host, run_s: float, done: bool, now_s: float) -> None:

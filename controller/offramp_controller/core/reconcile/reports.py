@@ -14,8 +14,11 @@ from offramp_controller.core.tasks.task import Task
 
 
 def _give_up(task: Task, node: NodeState | None, outcome: Outcome, now_s: float) -> None:
-    if node is not None and evidence.end_attempt(task, node, outcome, now_s) and task.node is node:
-        task.release(now_s)
+    if node is not None:
+        # An agent reports its own refusals. Any other is about this terminal, such as its token.
+        by_node = outcome is Outcome.REFUSED and not node.incarnation
+        if evidence.end_attempt(task, node, outcome, by_node, now_s) and task.node is node:
+            task.release(now_s)
 
 
 class TerminalReports:
