@@ -160,7 +160,7 @@ def test_a_terminal_leaves_at_its_deadline_though_its_node_cannot_cancel(events)
     simulation.step()
     simulation.step(0)
     state = simulation.controller.site
-    assert (state.totals.by_outcome()["missed"], state.nodes.by_name["node-0"].failures) == (1, 0)
+    assert (state.totals.by_outcome()["missed"], state.totals.by_outcome()["failed"]) == (1, 0)
 
 
 @pytest.mark.parametrize(("declared", "refusals"), [(True, 1), (False, 0)])
@@ -196,9 +196,9 @@ def test_undeclared_work_and_speeds_are_estimated_from_run_times():
     site = changed(declared, tasks={"work_declared": False}, nodes=hidden, terminals=hidden)
     simulation = Simulation(Run(site))
     figures = simulation.play(load_policy("lookahead").policy)
-    estimate = simulation.controller.site.run_times.services["default"]
+    estimate = simulation.controller.site.run_times.estimate("default", False)
     run_s = {
-        name: estimate.curve.cycles(6.0) / speed.measured_hz(estimate.curve)
+        name: estimate.work.curve.cycles(6.0) / speed.measured_hz
         for (_, name), speed in estimate.speeds.items()
     }
     expected = {"node-0": 3, "node-1": 1.5, "node-2": 0.5}

@@ -6,7 +6,9 @@ import pytest
 
 from offramp.v1 import node_pb2, task_pb2
 from offramp.v1.terminal_pb2 import GivenUp, Link, TerminalState
-from offramp_controller.core import enums
+from offramp_controller.core import enums, limits
+from offramp_controller.core.enums import Outcome
+from offramp_controller.core.events import Heartbeat, NodeAttempt, TaskKey
 from offramp_controller.errors import BadRequest, UnknownNode, WrongState
 from stories import (
     EDGE,
@@ -258,6 +260,24 @@ def test_a_node_decides_the_outcome_only_for_a_terminal_that_will_not_report():
     story.decide(2, will_not_report=True)
     story.beat("a", ended=[ended(1), ended(2, MISSED)])
     assert story.outcomes() == {"missed": 1}
+
+
+def test_a_partial_heartbeat_keeps_the_waiting_tasks_that_it_omits():
+    story = Story("a")
+    story.beat("a", held=[held(1, served_s=1), held(2), held(3)])
+    story.now = 50.0  # by when the controller expects all three to have ended
+    beat = Heartbeat(story.controller.site.nodes.by_name["a"].spec, story.incarnations["a"], 99)
+    beat.partial, beat.ended = True, [NodeAttempt(TaskKey("camera", 0, "1"), "detect", 10.0, 10.0)]
+    beat.ended[0].outcome = Outcome.ON_TIME
+    story.controller.controller.heartbeat(beat, story.now)
+    assert story.decide(4).predicted_delay_s == pytest.approx(30)
+
+
+def test_the_heartbeat_interval_grows_with_the_site():
+    story = Story(*(f"n{i}" for i in range(200)), heartbeat_interval_s=0.1)
+    story.beat("n0")
+    interval_s = story.controller.site.nodes.by_name["n0"].interval_s
+    assert 200 / interval_s == pytest.approx(limits.HEARTBEATS_PER_S)
 
 
 def test_a_service_of_one_node_among_many_goes_to_that_node():

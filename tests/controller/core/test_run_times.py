@@ -6,9 +6,16 @@ import numpy as np
 import pytest
 
 from offramp.v1.node_pb2 import HeartbeatRequest, NodeSpec, Offer
-from offramp.v1.task_pb2 import OUTCOME_MISSED, OUTCOME_ON_TIME, PLACEMENT_EDGE, PLACEMENT_LOCAL
+from offramp.v1.task_pb2 import (
+    OUTCOME_MISSED,
+    OUTCOME_ON_TIME,
+    OUTCOME_UNSPECIFIED,
+    PLACEMENT_EDGE,
+    PLACEMENT_LOCAL,
+)
 from offramp.v1.terminal_pb2 import DecideRequest, Reports
 from offramp_controller.core import limits
+from offramp_controller.core.controller import Listener
 from offramp_controller.errors import BadRequest
 from offramp_controller.policies import load_policy
 from offramp_controller.settings import Settings
@@ -19,12 +26,23 @@ def node(name, **fields):
     return NodeSpec(name=name, services=[Offer(service="blur")], **fields)
 
 
+class Warned(Listener):
+    def __init__(self, warnings):
+        self.warnings = warnings
+
+    def contradicted(self, warning):
+        self.warnings.append(warning)
+
+
 class Site:
     """A controller whose tasks run one at a time, each for as long as the test says."""
 
     def __init__(self, *agents, policy="lookahead", configured=()):
         settings = Settings(heartbeat_interval_s=1e9)
-        self.controller = Calls.new(settings, load_policy(policy), configured)
+        self.warnings = []
+        self.controller = Calls.new(
+            settings, load_policy(policy), configured, Warned(self.warnings)
+        )
         self.agents = {spec.name: (spec, self.controller.register(spec, 0.0)) for spec in agents}
         self.now_s, self.numbers = 0.0, itertools.count(1)
 
@@ -71,7 +89,10 @@ class Site:
 
     def predicted_s(self, name, size_bytes=1000, **fields):
         links = [{"node": name, "uplink_bits_per_s": 1e18}]
-        return self.decide(size_bytes, links=links, **fields).predicted_delay_s
+        self.now_s -= 10.0  # too soon for a trial
+        reply = self.decide(size_bytes, links=links, best_effort=True, **fields)
+        self.report(reply, OUTCOME_UNSPECIFIED, given_up=[{"node": name}])
+        return reply.predicted_delay_s
 
     @property
     def learned(self):
@@ -101,19 +122,61 @@ def test_work_and_speeds_are_told_apart_though_large_tasks_go_to_the_fast_node(s
     assert learned.runs == sum(speed.runs for speed in learned.speeds) == 300
 
 
-def test_what_is_declared_stays_as_it_is():
-    site = Site(node("declared", speed_hz=2e9), node("silent"))
-    for _ in range(20):
-        site.run({"declared": 0.9}, work_cycles=1e8, links=[{"node": "declared"}])
+def test_what_is_declared_stays_while_the_runs_bear_it_out():
+    site, random = Site(node("declared", speed_hz=2e9), node("silent")), np.random.default_rng(0)
+    for run_s in 0.05 * random.lognormal(0.0, 0.2, 20):
+        site.run({"declared": run_s}, work_cycles=1e8, links=[{"node": "declared"}])
     assert not site.learned
-    exact_s = site.predicted_s("declared", 0, work_cycles=1e8)
     for name in ("declared", "silent") * 10:
         site.run({"declared": 0.2, "silent": 0.4}, links=[{"node": name}])
-    assert site.predicted_s("declared", 0, work_cycles=1e8) == pytest.approx(exact_s, rel=1e-9)
-    assert exact_s == pytest.approx(0.05)
+    assert site.predicted_s("declared", 0, work_cycles=1e8) == pytest.approx(0.05)
     (learned,) = site.learned
     assert learned.fixed_cycles == pytest.approx(4e8)  # the declared speed gives it its scale
     assert [(s.name, s.speed_hz) for s in learned.speeds] == [("silent", pytest.approx(1e9))]
+
+
+def test_a_wrong_speed_is_overruled_with_a_warning_but_not_by_one_run():
+    site = Site(node("a", speed_hz=1e10))
+    site.run({"a": 0.1}, work_cycles=1e8)
+    assert site.predicted_s("a", 0, work_cycles=1e8) == pytest.approx(0.01)
+    for _ in range(5):
+        site.run({"a": 0.1}, work_cycles=1e8)
+    assert site.predicted_s("a", 0, work_cycles=1e8) == pytest.approx(0.1)
+    ((speed,),) = (learned.speeds for learned in site.learned)
+    assert (speed.overruled_hz, speed.speed_hz) == (1e10, pytest.approx(1e9))
+    (warning,) = site.warnings
+    assert "node 'a' declares 1e+10 Hz" in warning
+
+
+def test_one_terminals_wrong_work_is_overruled_for_it_alone():
+    site = Site(node("a", speed_hz=1e9))
+    for _ in range(10):
+        site.run({"a": 0.1}, work_cycles=1e8)
+        site.run({"a": 0.1}, work_cycles=1e3, terminal="wrong")
+    assert site.predicted_s("a", 0, work_cycles=1e8) == pytest.approx(0.1)
+    assert site.predicted_s("a", 0, work_cycles=1e3, terminal="wrong") == pytest.approx(0.1)
+    assert dict(site.learned[0].work_factors) == {"wrong": pytest.approx(1e5)}
+    assert ["'wrong'" in warning for warning in site.warnings] == [True]
+
+
+def test_one_task_of_absurd_work_leaves_the_other_estimates_as_they_were():
+    site = Site(node("a"))
+    for _ in range(10):
+        site.run({"a": 0.1, "local": 0.3}, can_run_locally=True)
+    site.run({"a": 0.1}, work_cycles=1e18, terminal="other", best_effort=True)
+    assert site.predicted_s("a") == pytest.approx(0.1, rel=0.01)
+    assert site.decide(can_run_locally=True).node == "a"
+
+
+def test_runs_that_are_cut_short_raise_the_estimate_only_if_they_outlasted_it():
+    site = Site(node("a"))
+    for _ in range(10):
+        site.run({"a": 0.1})
+    for served_s, least_s, most_s in ((0.02, 0.099, 0.101), (0.5, 0.5, 1.0)):
+        for _ in range(3):
+            ended = {"key": site.decide().key, "service": "blur", "served_s": served_s}
+            site.beat("a", ended=[ended | {"outcome": OUTCOME_MISSED}])
+        assert least_s < site.predicted_s("a") < most_s
 
 
 def test_a_speed_is_learned_from_declared_work_and_outlasts_a_restart():
@@ -134,9 +197,15 @@ def test_the_only_place_that_meets_the_deadline_is_found(best):
 def test_a_node_that_started_cold_is_tried_again():
     site = Site(node("a"), node("b"))
     site.run({"a": 0.9}, links=[{"node": "a"}])
-    places = [site.run({"a": 0.05, "b": 0.2}) for _ in range(400)]
-    assert places[:50] == ["b"] * 50
-    assert places[-50:] == ["a"] * 50
+    places = [site.run({"a": 0.05, "b": 0.1}) for _ in range(60)]
+    assert places[:5] == ["b"] * 5
+    assert places[-20:].count("a") >= 19
+
+
+def test_trials_of_a_hopeless_node_are_a_small_share_of_the_tasks():
+    site = Site(node("a"), node("b"))
+    places = [site.run({"a": 5.0, "b": 0.1}) for _ in range(600)]
+    assert 3 <= places[100:].count("a") <= 0.04 * 500
 
 
 def test_a_node_that_slows_down_loses_its_tasks():
@@ -145,13 +214,29 @@ def test_a_node_that_slows_down_loses_its_tasks():
     assert [site.run({"a": 0.9, "b": 0.3}) for _ in range(30)][-1] == "b"
 
 
-def test_a_server_with_no_agent_is_timed_only_by_tasks_that_did_not_queue():
-    site = Site(configured=[node("plain")])
-    first, second = (site.controller.decide(site.request(), 0.0) for _ in range(2))
-    site.report(second, delay_s=0.6)
-    assert not site.learned
-    site.report(first, delay_s=0.3)
-    assert site.predicted_s("plain") == pytest.approx(0.3)
+def test_a_server_with_no_agent_is_timed_without_its_wait():
+    site = Site(configured=[node("plain", cancels_running=False)])
+    replies = [site.controller.decide(site.request(), 0.0) for _ in range(3)]
+    for reply, site.now_s in zip(replies, (0.2, 0.4, 0.6), strict=True):
+        site.report(reply, delay_s=site.now_s)
+    assert site.learned[0].runs == 3
+    assert site.predicted_s("plain", 0) == pytest.approx(0.2, rel=0.01)
+
+
+def test_a_server_with_no_agent_is_busy_until_its_task_is_reported_or_runs_out():
+    site = Site(configured=[node("plain", cancels_running=False)])
+    for _ in range(10):
+        reply = site.decide()
+        site.now_s += 0.2
+        site.report(reply, delay_s=0.2)
+    late = site.decide()
+    site.now_s += 0.9
+    assert site.predicted_s("plain", 0) > 0.4
+    site.now_s += 0.1
+    site.report(late, OUTCOME_MISSED, delay_s=1.0)
+    assert site.predicted_s("plain", 0) > 0.4  # it works on after its caller has left
+    site.now_s += 1.0
+    assert site.predicted_s("plain", 0) < 0.25
 
 
 def test_a_restarted_controller_books_held_tasks_by_their_size():

@@ -14,6 +14,7 @@ _DISCIPLINES = ("preemptive", "priority", "deadline", "fifo", "shares")
 _NODE_COUNTS = (2, 3, 4, 6, 8, 12, 16, 32, 64)
 _NODE_CHANCES = (0.08, 0.09, 0.15, 0.17, 0.24, 0.12, 0.09, 0.04, 0.02)
 _REFERENCE_SHARE = 0.25  # of the sites are variations of `reference`
+_TROUBLED_SHARE = 0.35  # of the others
 
 
 def _log_uniform(random: Random, low: float, high: float) -> float:
@@ -104,6 +105,43 @@ def _with_disturbances(random: Random, scenario: Scenario) -> Scenario:
     return changed(scenario, control=control, **changes)
 
 
+def _with_troubles(random: Random, scenario: Scenario) -> Scenario:
+    """Randomly hide from the controller what a real site hides, and let a node misbehave."""
+    unit_s, tasks = scenario.tasks.deadline_s.expected, dict[str, Any]()
+    nodes = [node.model_dump() for node in scenario.each_node]
+    undeclared, plain = random.random() < 0.6, random.random() < 0.45
+    for node in nodes:
+        node["speed_declared"] = not undeclared
+        if plain:
+            node |= {"agent": False, "discipline": "fifo", "queue_limit_s": None}
+    if random.random() < 0.35:
+        tasks = {"slow_share": random.uniform(0.05, 0.3), "slow_factor": random.uniform(2, 16)}
+    odd, action = nodes[random.integers(len(nodes))], random.choice(["hang", "refuse", "stall"])
+    if random.random() < 0.2:
+        odd["warm_up_s"] = random.uniform(0.5, 3.0) * unit_s
+    if random.random() < 0.2:
+        odd["background_load"] = random.uniform(0.1, 0.5)
+    if not undeclared and random.random() < 0.4:
+        odd["declared_speed_hz"] = odd["speed_hz"] * _log_uniform(random, 0.3, 10.0)
+    events: list[dict[str, Any]] = [event.model_dump() for event in scenario.events]
+    if random.random() < 0.3:
+        start_s, end_s = np.sort(random.uniform(0, scenario.duration_s, 2))
+        for_s = random.uniform(0.5, 3.0) * unit_s if action == "stall" else None
+        events.append({"at_s": start_s, "node": odd["name"], "action": str(action), "for_s": for_s})
+        events.append({"at_s": end_s, "node": odd["name"], "action": "recover"})
+    troubled = changed(
+        scenario,
+        tasks=tasks | {"work_declared": not undeclared},
+        terminals={"speed_declared": not undeclared},
+        nodes=nodes,
+        events=events,
+        control={"admission": True},
+    )
+    # Slow tasks add work, so the hosts get faster to keep the load.
+    factor = scenario.tasks.mean_work_cycles / troubled.tasks.mean_work_cycles
+    return changed(troubled, nodes={"work_factor": factor}, terminals={"work_factor": factor})
+
+
 def _random_site(random: Random) -> Scenario:
     count = int(random.choice(_NODE_COUNTS, p=_NODE_CHANCES))
     run_s = _log_uniform(random, 0.05, 0.4)
@@ -170,7 +208,11 @@ def _with_duration(scenario: Scenario, tasks: int, deadlines: float = 0.0) -> Sc
 def d3qn_site(random: Random, tasks: int) -> Scenario:
     """A site from anywhere in the range that the shipped `d3qn` is meant for."""
     make = _reference_variation if random.random() < _REFERENCE_SHARE else _random_site
-    return _with_disturbances(random, _with_duration(make(random), tasks, deadlines=8))
+    scenario = _with_disturbances(random, _with_duration(make(random), tasks, deadlines=8))
+    if make is _random_site and random.random() < _TROUBLED_SHARE:
+        return _with_troubles(random, scenario)
+    admits = make is _random_site and random.random() < 0.5
+    return changed(scenario, control={"admission": admits})
 
 
 def bilevel_site(random: Random, tasks: int) -> Scenario:

@@ -1,0 +1,112 @@
+"""When a node is set aside, for whom, and when it is tried again."""
+
+import itertools
+
+import pytest
+
+from offramp.v1 import terminal_pb2
+from offramp_controller.policies import load_policy
+from offramp_controller.settings import Settings
+from stories import FAILED, MISSED, ON_TIME, REFUSED, Calls, Story, ended, request, spec
+
+
+class Servers:
+    """Plain servers: `a` is much the faster, and both offer two services."""
+
+    def __init__(self, names="ab"):
+        services = ["detect", "blur"]
+        nodes = [
+            spec(name, services, speed_hz=1000 if name == "a" else 100, cancels_running=False)
+            for name in names
+        ]
+        self.calls = Calls.new(Settings(), load_policy("greedy"), nodes)
+        self.now, self._numbers = 0.0, itertools.count(1)
+
+    def decide(self, terminal="camera", **fields):
+        usual = {"terminal": terminal, "deadline_s": 1.0, "can_run_locally": False}
+        return self.calls.decide(request(next(self._numbers), **usual | fields), self.now)
+
+    def run(self, outcome_on_a, terminal="camera", service="detect"):
+        """Returns the node that was chosen. Only on `a` can a task go wrong."""
+        reply = self.decide(terminal, service=service)
+        outcome = outcome_on_a if reply.node == "a" else ON_TIME
+        delay_s = {ON_TIME: reply.predicted_delay_s, MISSED: 1.0}.get(outcome, 0.0)
+        self.now += delay_s
+        report = terminal_pb2.Report(
+            sequence=next(self._numbers), key=reply.key, service=service, outcome=outcome
+        )
+        report.placement, report.node, report.delay_s = reply.placement, reply.node, delay_s
+        self.calls.report(terminal_pb2.Reports(sender="all", reports=[report]), self.now)
+        return reply.node
+
+    def status(self):
+        return self.calls.status(self.now).nodes[0]
+
+
+@pytest.mark.parametrize("outcome", [FAILED, REFUSED])
+def test_a_node_is_set_aside_by_service_and_tried_again_after_a_growing_time(outcome):
+    site = Servers()
+    assert [site.run(outcome, f"t{n}") for n in range(4)] == ["a", "a", "a", "b"]
+    assert (site.status().set_aside, site.status().masked) == (["detect"], 0)
+    assert site.run(ON_TIME, service="blur") == "a"
+    site.now += 1.0
+    assert [site.run(outcome), site.run(outcome)] == ["a", "b"]
+    site.now += 1.5
+    assert site.run(ON_TIME) == "b"
+    site.now += 1.0
+    assert [site.run(ON_TIME) for _ in range(3)] == ["a"] * 3
+    assert not site.status().set_aside
+
+
+def test_only_one_task_at_a_time_tries_a_node_again():
+    site = Servers()
+    for _ in range(3):
+        site.run(REFUSED)
+    site.now += 1.1
+    assert [site.decide(f"t{n}").node for n in range(3)] == ["a", "b", "b"]
+
+
+def test_a_server_that_never_answers_gets_few_tasks_and_is_used_again_once_it_does():
+    site = Servers()
+    places = [site.run(MISSED) for _ in range(300)]
+    assert 2 <= places.count("a") <= 8
+    assert [site.run(ON_TIME) for _ in range(1000)][-10:] == ["a"] * 10
+
+
+def test_one_terminals_bad_link_keeps_only_that_terminal_away():
+    site = Servers()
+    assert [site.run(FAILED, "bad") for _ in range(4)] == ["a", "a", "a", "b"]
+    assert site.run(ON_TIME, "good") == "a"
+    assert site.run(FAILED, "bad") == "b"
+    assert not site.status().masked
+
+
+def test_a_node_that_is_set_aside_is_still_better_than_nowhere():
+    site = Servers("a")
+    assert [site.run(FAILED, f"t{n}") for n in range(5)] == ["a"] * 5
+    assert site.decide(can_run_locally=True).node == ""
+
+
+def test_failures_that_an_agent_reports_count_for_every_terminal():
+    story = Story("a", "b")
+    story.beat("a", ended=[ended(n, FAILED) for n in range(3)])
+    assert [bool(status.masked) for status in story.status().nodes] == [True, False]
+    assert story.decide("x", terminal="other").node == "b"
+
+
+def test_a_busy_server_is_not_taken_for_dead_but_an_idle_one_is():
+    site = Servers("a")
+    site.decide(work_cycles=4000, deadline_s=10)
+    site.now = 3.0
+    site.calls.controller.probed("a", False, True, site.now)
+    assert site.decide(deadline_s=10).node == "a"
+    site.now = 30.0
+    site.calls.controller.probed("a", False, True, site.now)
+    assert site.status().masked
+
+
+def test_a_probe_that_is_refused_masks_even_a_busy_server():
+    site = Servers("a")
+    site.decide(work_cycles=4000, deadline_s=10)
+    site.calls.controller.probed("a", False, False, site.now)
+    assert site.status().masked
