@@ -68,8 +68,8 @@ def stages(folder):
 def main():
     signal.signal(signal.SIGINT, signal.default_int_handler)  # a background shell ignores it
     folder = Path(sys.argv[1])
-    with Workers(folder / "cache") as workers:
-        try:
-            workers.run([stages(folder)])
-        except KeyboardInterrupt:
-            sys.exit(130)
+    workers = Workers(folder / "cache")
+    try:
+        workers.run([stages(folder)])
+    except KeyboardInterrupt:
+        sys.exit(130)

@@ -78,10 +78,10 @@ def policies(tmp_path, monkeypatch):
 
 def test_a_cluster_that_loses_a_worker_gives_the_local_results(tmp_path, address, policies):
     jobs = [eval_job(RUN, policy, [1, 2], tune=False) for policy in policies]
-    with Workers(tmp_path / "local") as workers:
-        local = workers.run(jobs)
+    local = Workers(tmp_path / "local").run(jobs)
     jobs[1] = replace(jobs[1], function=partial(held, tmp_path, jobs[1].function))
-    with Workers(tmp_path / "far", address) as workers, ThreadPoolExecutor(1) as thread:
+    workers = Workers(tmp_path / "far", address)
+    with ThreadPoolExecutor(1) as thread:
         killed = thread.submit(lambda: os.kill(holder(tmp_path), signal.SIGKILL))
         assert workers.run(jobs) == local
         killed.result()
@@ -92,8 +92,8 @@ def test_a_cluster_that_loses_a_worker_gives_the_local_results(tmp_path, address
 
 def test_a_learner_trains_to_the_same_figures_on_a_cluster(tmp_path, address):
     test = learner_jobs("rosco", LEARNERS["rosco"], FIXED, BUDGETS["smoke"])[0]
-    with Workers(tmp_path, address) as workers:
-        assert workers.run([test]) == [test.function(test.needs[0].function())]
+    workers = Workers(tmp_path, address)
+    assert workers.run([test]) == [test.function(test.needs[0].function())]
 
 
 def test_a_policy_spec_loads_a_new_policy_and_its_key_follows_its_content(policies):
@@ -107,25 +107,24 @@ def test_a_policy_spec_loads_a_new_policy_and_its_key_follows_its_content(polici
 
 def test_errors_and_large_results_come_back_from_a_cluster(tmp_path, address, recwarn):
     large = Job("large", "large", partial(bytes, 12_000_000))
-    with Workers(tmp_path / "cache", address) as workers:
-        with pytest.raises(UsageError, match=r"^first: no such node$"):
-            workers.run([Job("first", "1", refuse)])
-        assert workers.run([job(tmp_path, "a", large)]) == [bytes(12_000_000) + b"a"]
+    workers = Workers(tmp_path / "cache", address)
+    with pytest.raises(UsageError, match=r"^first: no such node$"):
+        workers.run([Job("first", "1", refuse)])
+    assert workers.run([job(tmp_path, "a", large)]) == [bytes(12_000_000) + b"a"]
     assert not [each for each in recwarn if "large graph" in str(each.message)]
 
 
 def test_workers_with_other_code_are_refused(tmp_path, address, monkeypatch):
     monkeypatch.setattr(cluster, "code_digest", lambda: "newer")
-    with (
-        Workers(tmp_path / "cache", address) as workers,
-        pytest.raises(OfframpError, match=r"worker tcp://127.0.0.1:\d+ runs other Offramp code"),
-    ):
+    workers = Workers(tmp_path / "cache", address)
+    with pytest.raises(OfframpError, match=r"worker tcp://127.0.0.1:\d+ runs other Offramp code"):
         workers.run([job(tmp_path, "a")])
     assert not (tmp_path / "log").exists()
 
 
 def test_a_scheduler_that_goes_away_is_an_error(tmp_path, monkeypatch):
-    with loopback_cluster(0) as empty, Workers(tmp_path, empty.scheduler_address) as workers:
+    with loopback_cluster(0) as empty:
+        workers = Workers(tmp_path, empty.scheduler_address)
         monkeypatch.setattr(cluster, "note", lambda _waiting: empty.close())
         monkeypatch.setattr(cluster, "_CONNECT_S", 2)
         with pytest.raises(OfframpError, match="lost the Dask scheduler"):
@@ -134,8 +133,7 @@ def test_a_scheduler_that_goes_away_is_an_error(tmp_path, monkeypatch):
 
 def test_a_missing_scheduler_or_library_is_named(tmp_path, monkeypatch):
     def run(address):
-        with Workers(tmp_path, address) as workers:
-            workers.run([job(tmp_path, "a")])
+        Workers(tmp_path, address).run([job(tmp_path, "a")])
 
     monkeypatch.setattr(cluster, "_CONNECT_S", 0.3)
     with socket.socket() as deaf:

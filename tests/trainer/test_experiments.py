@@ -56,9 +56,9 @@ def test_the_smoke_run_writes_every_experiment_with_a_users_policy_in_it(tmp_pat
     found = float(first["realised_percent"])
     assert found == pytest.approx(100 * (mean("rosco") / mean("ca-rl") - 1))
     # One experiment alone finds all that it needs in the cache.
-    with Workers(tmp_path / "cache") as workers:
-        part = PLANS["ablation"](BUDGETS["smoke"], [])["fixed"]
-        assert not workers.missing([job for jobs in part.values() for job in jobs])
+    workers = Workers(tmp_path / "cache")
+    part = PLANS["ablation"](BUDGETS["smoke"], [])["fixed"]
+    assert not workers.missing([job for jobs in part.values() for job in jobs])
 
 
 def test_a_training_in_stages_carries_on_with_its_memory_and_its_optimiser():

@@ -1,6 +1,5 @@
 """The runner of experiments, on local cores."""
 
-import multiprocessing
 import os
 import signal
 import subprocess
@@ -20,8 +19,7 @@ from real_site import HELPERS
 
 @pytest.fixture
 def workers(tmp_path):
-    with Workers(tmp_path / "cache") as workers:
-        yield workers
+    return Workers(tmp_path / "cache")
 
 
 def titles(jobs):
@@ -37,16 +35,15 @@ def test_equal_jobs_run_once_and_all_start_in_the_order_given(tmp_path, workers,
     assert ran(tmp_path) == ["b", "a", "c", "d", "c"]
 
 
-def test_a_cached_job_needs_neither_its_needs_nor_a_process(tmp_path, workers):
+def test_a_cached_job_needs_neither_its_needs_nor_a_process(tmp_path, workers, monkeypatch):
     first = job(tmp_path, "a")
     last = job(tmp_path, "b", first)
     workers.run([last])
     next(tmp_path.glob(f"cache/{first.digest}*")).unlink()
-    children = set(multiprocessing.active_children())
-    with Workers(tmp_path / "cache") as again:
-        assert again.missing([last]) == []
-        assert again.run([last]) == [b"ab"]
-        assert set(multiprocessing.active_children()) == children
+    monkeypatch.delattr(local_pool.LocalPool, "start")
+    again = Workers(tmp_path / "cache")
+    assert again.missing([last]) == []
+    assert again.run([last]) == [b"ab"]
     assert ran(tmp_path) == ["a", "b"]
 
 

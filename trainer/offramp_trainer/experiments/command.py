@@ -44,18 +44,13 @@ def experiment(
     if name == "suite" and budget not in suite.BUDGETS:
         raise UsageError(f"the suite's budgets are {' and '.join(suite.BUDGETS)}, not {budget}")
     folder = out or (_RESULTS if name == "papers" else _RESULTS / name)
-    with Workers((out or _RESULTS) / "cache", scheduler) as workers:
-        if name == "suite":
-            suite.suite(suite.BUDGETS[budget], folder, data, policy or [], workers)
-        else:
-            with needs_train_extra():
-                from offramp_trainer.experiments.papers import plans, run
+    workers = Workers((out or _RESULTS) / "cache", scheduler)
+    if name == "suite":
+        suite.suite(suite.BUDGETS[budget], folder, data, policy or [], workers)
+    else:
+        with needs_train_extra():
+            from offramp_trainer.experiments.papers import plans, run
 
-            folders = {each: folder / each for each in plans.PLANS}
-            run.run(
-                folders if name == "papers" else {name: folder},
-                BUDGETS[budget],
-                policy or [],
-                workers,
-            )
+        folders = {n: folder / n for n in plans.PLANS} if name == "papers" else {name: folder}
+        run.run(folders, BUDGETS[budget], policy or [], workers)
     print(printable(f"The reports and the CSV files are in {folder}"))

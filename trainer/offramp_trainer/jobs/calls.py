@@ -4,7 +4,6 @@ import os
 import pickle
 import sys
 import traceback
-from typing import NamedTuple
 
 from offramp.errors import OfframpError
 
@@ -14,13 +13,8 @@ ONE_THREAD = dict.fromkeys(
 )
 
 
-class Failure(NamedTuple):
-    kind: type[Exception]
-    message: str
-
-
-def execute(call: bytes) -> bytes | Failure:
-    """Run a pickled function and its arguments, in a worker."""
+def execute(call: bytes) -> bytes | Exception:
+    """Run a pickled function and its arguments, in a worker. An error is returned, not raised."""
     os.environ.update(ONE_THREAD)
     try:
         function, arguments = pickle.loads(call)
@@ -28,9 +22,9 @@ def execute(call: bytes) -> bytes | Failure:
             sys.modules["torch"].set_num_threads(1)
         result = function(*arguments)
     except OfframpError as error:
-        return Failure(type(error), str(error))
+        return type(error)(str(error))  # only its message is sure to pickle
     except Exception:
-        return Failure(RuntimeError, f"the job failed in its worker\n{traceback.format_exc()}")
+        return RuntimeError(f"the job failed in its worker\n{traceback.format_exc()}")
     if not isinstance(result, bytes):
-        return Failure(TypeError, f"a job returns bytes, not {type(result).__name__}")
+        return TypeError(f"a job returns bytes, not {type(result).__name__}")
     return result

@@ -10,7 +10,7 @@ from typing import Any
 from offramp.errors import OfframpError, UsageError
 from offramp.fingerprint import code_digest
 from offramp.output import note
-from offramp_trainer.jobs.calls import Failure, execute
+from offramp_trainer.jobs.calls import execute
 
 _CONNECT_S = 10
 _POLL_S = 2
@@ -19,13 +19,12 @@ _POLL_S = 2
 _ONE_JOB_AT_A_TIME = threading.Lock()
 
 
-def execute_if_same_code(callers_code: str, call: bytes) -> bytes | Failure:
+def execute_if_same_code(callers_code: str, call: bytes) -> bytes | Exception:
     """The code is compared at each call, since a worker may join at any time."""
     from distributed import get_worker
 
     if code_digest() != callers_code:
-        return Failure(
-            OfframpError,
+        return OfframpError(
             f"the worker {get_worker().address} runs other Offramp code ({code_digest()}) than "
             f"this command ({callers_code}); install the same there, and start the worker again",
         )
@@ -98,7 +97,7 @@ class ClusterPool:
         self._running[future] = number
         future.add_done_callback(self._ended.put)
 
-    def next_ended(self) -> tuple[int, bytes | Failure] | None:
+    def next_ended(self) -> tuple[int, bytes | Exception] | None:
         """The number and result of a call that has ended. None: none has yet."""
         from distributed import KilledWorker
 
@@ -111,10 +110,10 @@ class ClusterPool:
             with self._connected():
                 result = future.result()
         except KilledWorker:
-            result = Failure(OfframpError, "each worker that tried it died, perhaps for memory")
+            result = OfframpError("each worker that tried it died, perhaps for memory")
         future.release()
         if isinstance(result, str):
-            result = Failure(OfframpError, f"a worker lacks this version of Offramp: {result}")
+            result = OfframpError(f"a worker lacks this version of Offramp: {result}")
         return number, result
 
     def close(self) -> None:

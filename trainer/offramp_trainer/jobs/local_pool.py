@@ -15,7 +15,7 @@ from multiprocessing.process import BaseProcess
 
 from offramp.errors import OfframpError
 from offramp.node.worker import exit_with_parent
-from offramp_trainer.jobs.calls import ONE_THREAD, Failure, execute
+from offramp_trainer.jobs.calls import ONE_THREAD, execute
 
 
 def core_count() -> int:
@@ -72,7 +72,7 @@ class LocalPool:
         with suppress(OSError):  # a dead worker is reported when its result is read
             connection.send_bytes(call)
 
-    def next_ended(self) -> tuple[int, bytes | Failure]:
+    def next_ended(self) -> tuple[int, bytes | Exception]:
         """Wait for a call to end, and give its number and result."""
         ready = wait(self._running)
         connection = next(each for each in self._running if each in ready)
@@ -84,7 +84,7 @@ class LocalPool:
             process.join(5)
             killed = process.exitcode == -signal.SIGKILL
             how = "was killed, perhaps for memory" if killed else f"ended with {process.exitcode}"
-            return number, Failure(OfframpError, f"its worker {how}; the same command resumes")
+            return number, OfframpError(f"its worker {how}; the same command resumes")
 
     def close(self) -> None:
         """Stop at once, and abandon the calls that are running."""

@@ -9,14 +9,13 @@ import json
 import pickle
 from collections import Counter
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
+from contextlib import closing
 from dataclasses import dataclass, field
 from graphlib import TopologicalSorter
 from pathlib import Path
 
 from offramp.errors import OfframpError
 from offramp.output import note
-from offramp_trainer.jobs.calls import Failure
 from offramp_trainer.jobs.cluster import ClusterPool
 from offramp_trainer.jobs.local_pool import LocalPool
 from offramp_trainer.jobs.store import Store
@@ -88,16 +87,12 @@ def _disposable(jobs: Sequence[Job]) -> set[str]:
     return {job.digest for job in everything} - {job.digest for job in kept}
 
 
-class Workers(AbstractContextManager["Workers"]):
+class Workers:
     """All local cores, or the Dask cluster at the address `scheduler`. `cache` keeps results."""
 
     def __init__(self, cache: Path, scheduler: str | None = None) -> None:
         self._store = Store(cache)
         self._scheduler = scheduler
-        self._pool: LocalPool | ClusterPool | None = None
-
-    def __exit__(self, *_: object) -> None:
-        self._stop()
 
     def missing(self, jobs: Sequence[Job]) -> list[Job]:
         """What `run` would compute, dependencies included, in its preferred order."""
@@ -108,11 +103,10 @@ class Workers(AbstractContextManager["Workers"]):
         disposable = _disposable(jobs)
         uncached: dict[str, bytes] = {}
         try:
-            self._compute(self.missing(jobs), {job.digest for job in jobs}, disposable, uncached)
-        except BaseException as error:
-            self._stop()
-            if isinstance(error, KeyboardInterrupt):
-                note(f"Stopped. The same command resumes from the results in {self._store.folder}")
+            if todo := self.missing(jobs):
+                self._compute(todo, {job.digest for job in jobs}, disposable, uncached)
+        except KeyboardInterrupt:
+            note(f"Stopped. The same command resumes from the results in {self._store.folder}")
             raise
         self._store.clean_up(disposable)  # what a killed run left behind
         return [self._result(job, uncached) for job in jobs]
@@ -120,33 +114,31 @@ class Workers(AbstractContextManager["Workers"]):
     def _compute(
         self, todo: list[Job], wanted: set[str], disposable: set[str], uncached: dict[str, bytes]
     ) -> None:
-        if not todo:
-            return
         self._store.prepare()
-        if self._pool is None:
-            self._pool = LocalPool() if self._scheduler is None else ClusterPool(self._scheduler)
-        pool, queue, finished = self._pool, _JobQueue(todo), 0
-        while finished < len(todo):
-            while pool.has_room() and (index := queue.take()) is not None:
+        pool = LocalPool() if self._scheduler is None else ClusterPool(self._scheduler)
+        queue, finished = _JobQueue(todo), 0
+        with closing(pool):
+            while finished < len(todo):
+                while pool.has_room() and (index := queue.take()) is not None:
+                    job = todo[index]
+                    arguments = [self._result(need, uncached) for need in job.needs]
+                    pool.start(index, pickle.dumps((job.function, arguments)))
+                if (ended := pool.next_ended()) is None:
+                    continue
+                index, result = ended
                 job = todo[index]
-                arguments = [self._result(need, uncached) for need in job.needs]
-                pool.start(index, pickle.dumps((job.function, arguments)))
-            if (ended := pool.next_ended()) is None:
-                continue
-            index, result = ended
-            job = todo[index]
-            if isinstance(result, Failure):
-                raise result.kind(f"{job.title}: {result.message}")
-            if job.cached:
-                self._store.write(job.digest, result)
-            else:
-                uncached[job.digest] = result
-            for digest in queue.finish(index) - wanted:
-                uncached.pop(digest, None)
-                if digest in disposable:
-                    self._store.delete(digest)
-            finished += 1
-            note(f"{finished} of {len(todo)}: {job.title}")
+                if isinstance(result, Exception):
+                    raise type(result)(f"{job.title}: {result}")
+                if job.cached:
+                    self._store.write(job.digest, result)
+                else:
+                    uncached[job.digest] = result
+                for digest in queue.finish(index) - wanted:
+                    uncached.pop(digest, None)
+                    if digest in disposable:
+                        self._store.delete(digest)
+                finished += 1
+                note(f"{finished} of {len(todo)}: {job.title}")
 
     def _result(self, job: Job, uncached: dict[str, bytes]) -> bytes:
         result = uncached[job.digest] if job.digest in uncached else self._store.read(job.digest)
@@ -156,8 +148,3 @@ class Workers(AbstractContextManager["Workers"]):
                 "the same command computes it again"
             )
         return result
-
-    def _stop(self) -> None:
-        if self._pool is not None:
-            pool, self._pool = self._pool, None
-            pool.close()
