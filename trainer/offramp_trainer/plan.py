@@ -43,14 +43,7 @@ class Plan:
 
     @property
     def kind(self) -> Kind:
-        match self.settings:
-            case RoscoSettings():
-                return self.settings.kind
-            case PaperSettings():
-                return "bilevel-paper"
-            case BilevelSettings():
-                return "bilevel"
-        return "d3qn"
+        return "d3qn" if isinstance(self.settings, D3qnSettings) else self.settings.kind
 
     @property
     def is_randomized(self) -> bool:

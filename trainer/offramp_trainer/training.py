@@ -18,7 +18,6 @@ from offramp.errors import OfframpError
 from offramp.output import note
 from offramp_trainer.checkpoint import FILE_NAME, Checkpoint
 from offramp_trainer.export import load_weights
-from offramp_trainer.learners.base import Learner
 from offramp_trainer.plan import Plan
 
 _VALIDATIONS = 4  # in a whole run, but no closer together than `_CHECKPOINT_EVERY`
@@ -56,7 +55,7 @@ class _TrainingLoop:
     def __init__(self, plan: Plan, folder: Path, device: str, resumed: Checkpoint | None) -> None:
         self._folder, self._runs = folder, plan.validation()
         self.checkpoint = resumed or Checkpoint(plan, 0, {}, {}, math.inf, 0)
-        self._learner: Learner = plan.learner(device, self.checkpoint.update)
+        self._learner = plan.learner(device, self.checkpoint.update)
         if resumed:
             for name, part in self._learner.parts.items():
                 part.load_state_dict(resumed.parts[name])

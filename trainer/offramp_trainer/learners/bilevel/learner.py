@@ -4,7 +4,7 @@ import copy
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
@@ -14,6 +14,7 @@ from torch.nn import functional
 from offramp_controller.arrays import Array
 from offramp_controller.core.decision.commit import LEAST_LOCAL_SHARE
 from offramp_controller.core.features.bilevel import TerminalFeatures
+from offramp_controller.policies.bundle import Kind
 from offramp_sim.engine.figures import Figures
 from offramp_sim.engine.hosts import terminal_name
 from offramp_sim.run import Run
@@ -28,6 +29,7 @@ _NEAR_TIE = 1e-4
 
 @dataclass(frozen=True)
 class BilevelSettings:
+    kind: ClassVar[Kind] = "bilevel"
     updates: int = 20_000
     worlds: int = 16  # stepped together, one decision each per update
     episode_tasks: int = 640  # the paper's 40 epochs, at the rate of `iot-busy`
@@ -45,7 +47,6 @@ class BilevelSettings:
 
 
 class Bilevel(Learner):
-    kind = "bilevel"
     outputs = ("action",)
     problem = Problem(TerminalFeatures(), own_rewards)
     actor_type: type[Actor] = Actor
@@ -55,7 +56,7 @@ class Bilevel(Learner):
     def __init__(
         self, settings: BilevelSettings, sites: Sites, random: np.random.Generator, device: str
     ) -> None:
-        self.settings = settings
+        self.settings, self.kind = settings, settings.kind
         self.terminals = tuple(map(terminal_name, range(settings.own_agents)))
         agents, inputs = 1 + settings.own_agents, len(self.problem.features.names)
         self.model = self.actor_type(agents, inputs, settings.width).to(device)
@@ -115,10 +116,8 @@ class Bilevel(Learner):
         """The share climbs the critic's gradient. No gradient crosses from local execution to
         offloading, so the sign is drawn to the better side, by how much better it is."""
         leaning, raw = self.model.heads(state)
-        self._critic.requires_grad_(False)
         local = self._critic(state, Actor.share(raw))
         offload = self._critic(state, torch.full_like(raw, OFFLOAD_ACTION))
-        self._critic.requires_grad_(True)
         lead = (local - offload).detach()
         sign_loss = lead.abs() * functional.softplus(-lead.sign() * leaning)
         penalty = self.settings.output_penalty * (raw**2 + 0.01 * leaning**2)
@@ -134,7 +133,10 @@ class Bilevel(Learner):
         batch = self._memory.sample(settings.batch, self._random, self._device)
         for group, rate in zip(self._optimiser.param_groups, self._rates(progress), strict=True):
             group["lr"] = rate
-        actor_loss, critic_loss = self._actor_loss(batch.state), self._critic_loss(batch)
+        self._critic.requires_grad_(False)  # the actor's loss must not train it
+        actor_loss = self._actor_loss(batch.state)
+        self._critic.requires_grad_(True)
+        critic_loss = self._critic_loss(batch)
         self._optimiser.zero_grad()
         torch.autograd.backward(actor_loss + critic_loss)
         self._optimiser.step()

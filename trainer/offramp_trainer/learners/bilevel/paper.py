@@ -19,6 +19,7 @@ from offramp_trainer.learners.bilevel.rewards import global_rewards
 class PaperSettings(BilevelSettings):
     """The paper gives the episodes, the agents and the discount. The rest are ours."""
 
+    kind = "bilevel-paper"
     updates: int = 40_000  # one for each epoch of 1,000 episodes
     worlds: int = 5  # the decisions of an epoch of `iot`
     episode_tasks: int = 200  # 40 epochs
@@ -55,7 +56,6 @@ class PlainCritic(Critic):
 
 
 class BilevelPaper(Bilevel):
-    kind = "bilevel-paper"
     problem = Problem(DeviceState(), global_rewards)
     actor_type, critic_type = PlainActor, PlainCritic
 
@@ -68,9 +68,7 @@ class BilevelPaper(Bilevel):
 
     def _actor_loss(self, state: Tensor) -> Tensor:
         action = torch.tanh(self.model.heads(state)[1])
-        self._critic.requires_grad_(False)
         values: Tensor = self._critic(state, action)
-        self._critic.requires_grad_(True)
         return -values.mean()
 
     def _rates(self, progress: float) -> tuple[float, float]:
