@@ -1,6 +1,5 @@
 """`offramp compare`."""
 
-from statistics import fmean
 from typing import Annotated
 
 import typer
@@ -14,7 +13,7 @@ from offramp_sim.commands.options import POLICY_HELP, takes_run
 from offramp_sim.engine.simulation import simulate
 from offramp_sim.evaluation import recorded
 from offramp_sim.evaluation.bound import hindsight_drop_rate
-from offramp_sim.evaluation.comparison import Comparison, interval
+from offramp_sim.evaluation.comparison import Comparison, interval, mean_of
 from offramp_sim.evaluation.tuning import tuned
 from offramp_sim.run import Run
 
@@ -51,16 +50,14 @@ def compare(
         else [figures for figures, _ in repeats]
         for spec in specs
     }
-    counts = {
-        key: fmean(each[key] for _, each in repeats) for _, first in repeats[:1] for key in first
-    }
+    counts = mean_of([each for _, each in repeats])
     comparison = Comparison(results, baseline=specs[0])
     bound_rate = interval([hindsight_drop_rate(each) for each in runs]) if bound else None
     tunings = {spec: name for spec, name in names.items() if name != loaded[spec].name}
     if json:
         about = {"scenario": run.scenario.name, "seeds": [each.seed for each in runs]}
         found = {"tuned": tunings, "bound": bound_rate and {"drop_rate": bound_rate.as_dict()}}
-        print_json(about | comparison.as_dict() | found | {RECORDED: counts or None})
+        print_json(about | comparison.as_dict() | found | {RECORDED: counts})
         return
     print(printable(f"{run.scenario.name}: means of {seeds} seeds, ± their 95% intervals"))
     print_table(*comparison.table())

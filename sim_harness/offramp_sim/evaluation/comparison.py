@@ -51,12 +51,13 @@ def interval(values: Sequence[float]) -> Interval:
     return Interval(fmean(values), critical * stdev(values) / math.sqrt(len(values)))
 
 
-def _mean(values: Sequence[Any]) -> Any:
+def mean_of(values: Sequence[Any]) -> Any:
+    """Of numbers, or of dicts key by key. None is left out, and of strings the first is kept."""
     present = [value for value in values if value is not None]
     if not present:
         return None
     if isinstance(present[0], dict):
-        return {key: _mean([value[key] for value in present]) for key in present[0]}
+        return {key: mean_of([value[key] for value in present]) for key in present[0]}
     return present[0] if isinstance(present[0], str) else fmean(present)
 
 
@@ -76,7 +77,7 @@ class Comparison:
 
     def averaged(self, policy: str) -> dict[str, Any]:
         runs = self.results[policy]
-        averages: dict[str, Any] = _mean([asdict(figures) for figures in runs])
+        averages: dict[str, Any] = mean_of([asdict(figures) for figures in runs])
         if len(runs) > 1:
             hashes = "".join(figures.decisions_sha256 for figures in runs)
             averages["decisions_sha256"] = hashlib.sha256(hashes.encode()).hexdigest()

@@ -8,7 +8,7 @@ from offramp.files import write_atomically
 from offramp.output import print_table
 from offramp_controller.policies.bundle import SHIPPED
 from offramp_controller.policies.rules import RULES
-from offramp_sim.evaluation.comparison import COMPARED, Comparison, Interval
+from offramp_sim.evaluation.comparison import COMPARED, Comparison
 from offramp_sim.evaluation.report import HtmlReport
 from offramp_trainer.experiments.cases import suite_cases
 from offramp_trainer.experiments.policies import Evaluation, PolicySpec, eval_job, read_eval
@@ -33,13 +33,11 @@ BUDGETS = {
 
 def _per_seed(results: Mapping[str, Mapping[str, Evaluation]], seeds: range) -> str:
     return csv_text(
-        [
-            {"case": case, "policy": result.policy, "seed": seed}
-            | {key: getattr(figures, key) for key in ("tasks", *COMPARED, "violations")}
-            for case, by_policy in results.items()
-            for result in by_policy.values()
-            for seed, figures in zip(seeds, result.figures, strict=True)
-        ]
+        {"case": case, "policy": result.policy, "seed": seed}
+        | {key: getattr(figures, key) for key in ("tasks", *COMPARED, "violations")}
+        for case, by_policy in results.items()
+        for result in by_policy.values()
+        for seed, figures in zip(seeds, result.figures, strict=True)
     )
 
 
@@ -56,14 +54,11 @@ def _summary(comparisons: Mapping[str, Comparison]) -> str:
     return csv_text(rows)
 
 
-def _cost_change(comparison: Comparison, policy: str) -> Interval:
-    """The paired difference in cost, as a percentage of the baseline's."""
-    baseline_cost = comparison.interval(BASELINE, "cost").mean
-    return comparison.difference(policy, "cost").percent_of(baseline_cost)
-
-
 def _headline(report: HtmlReport, comparisons: Mapping[str, Comparison], policy: str) -> None:
-    changes = {case: _cost_change(comparison, policy) for case, comparison in comparisons.items()}
+    changes = {
+        case: each.difference(policy, "cost").percent_of(each.interval(BASELINE, "cost").mean)
+        for case, each in comparisons.items()
+    }
     worst = max(changes, key=lambda case: changes[case].mean)
     wins = [case for case, change in changes.items() if change.mean < 0]
     clear = sum(change.mean + (change.half_width or 0.0) < 0 for change in changes.values())
@@ -93,10 +88,9 @@ def _headline(report: HtmlReport, comparisons: Mapping[str, Comparison], policy:
     report.table(header, rows)
 
 
-def _results(
-    budget: SuiteBudget, data: Path, extra_policies: Sequence[str], workers: Workers
-) -> dict[str, dict[str, Evaluation]]:
-    """By case and policy."""
+def suite(
+    budget: SuiteBudget, out: Path, data: Path, extra_policies: Sequence[str], workers: Workers
+) -> None:
     policies = [PolicySpec.of(spec) for spec in dict.fromkeys([*budget.policies, *extra_policies])]
     cases = suite_cases(budget.duration_s, data)
     jobs = [
@@ -104,14 +98,8 @@ def _results(
         for case, run in cases.items()
         for policy in policies
     ]
-    results = map(read_eval, workers.run(jobs))
-    return {case: {policy.name: next(results) for policy in policies} for case in cases}
-
-
-def suite(
-    budget: SuiteBudget, out: Path, data: Path, extra_policies: Sequence[str], workers: Workers
-) -> None:
-    results = _results(budget, data, extra_policies, workers)
+    evaluations = map(read_eval, workers.run(jobs))
+    results = {case: {policy.name: next(evaluations) for policy in policies} for case in cases}
     comparisons = {
         case: Comparison({spec: result.figures for spec, result in by_policy.items()}, BASELINE)
         for case, by_policy in results.items()

@@ -3,8 +3,8 @@
 import json
 from dataclasses import replace
 from functools import partial
-from statistics import fmean
 
+from offramp_sim.evaluation.comparison import mean_of
 from offramp_sim.run import Run
 from offramp_sim.scenario.model import load_scenario
 from offramp_trainer.experiments.papers.budgets import TEST_SEEDS, Budget
@@ -27,14 +27,6 @@ def _test_runs(budget: Budget, seed: int) -> list[Run]:
     return [Run(site, number) for number in TEST_SEEDS[seed * count : (seed + 1) * count]]
 
 
-def _mean(rows: list[Row]) -> Row:
-    return {key: fmean(row[key] for row in rows) for key in rows[0]}
-
-
-def updates(budget: Budget) -> int:
-    return budget.bilevel_episodes * PaperSettings.episode_tasks // budget.bilevel_worlds
-
-
 def _train(name: str, budget: Budget, seed: int) -> bytes:
     kind, defaults = LEARNERS[name]
     site, tasks = load_scenario("iot"), PaperSettings.episode_tasks
@@ -48,12 +40,14 @@ def _train(name: str, budget: Budget, seed: int) -> bytes:
 
     episodes: list[Row] = []
     learner.on_episode = lambda episode: episodes.append(row(episode))
-    made = 0
+    made, planned = 0, budget.bilevel_episodes * tasks // budget.bilevel_worlds
     with denormals_flushed():
         while len(episodes) < budget.bilevel_episodes:
-            learner.step(min(made / updates(budget), 1.0))
+            learner.step(min(made / planned, 1.0))
             made += 1
-    test = {"seed": seed} | _mean([row(each) for each in learner.played(_test_runs(budget, seed))])
+    test = {"seed": seed} | mean_of(
+        [row(each) for each in learner.played(_test_runs(budget, seed))]
+    )
     curve = episodes[: budget.bilevel_episodes]
     return json.dumps({"rows": [test], "episodes": curve, "updates": made}).encode()
 
@@ -84,7 +78,7 @@ def _test_policy(policy: PolicySpec, budget: Budget) -> bytes:
         return bilevel_row(figures, printed_reward(figures, tasks), run.duration_s)
 
     rows = [
-        {"seed": seed, "policy": policy.name} | _mean(list(map(row, _test_runs(budget, seed))))
+        {"seed": seed, "policy": policy.name} | mean_of(list(map(row, _test_runs(budget, seed))))
         for seed in range(budget.seeds)
     ]
     return json.dumps({"rows": rows}).encode()

@@ -61,19 +61,6 @@ def _axis_ends(part: Part, key: str) -> tuple[Side, Side]:
     return ("rosco", values[-1]), ("rosco", values[0])
 
 
-def _last_returns(subject: str, baseline: str) -> Sides:
-    """The last twentieth of training, as the paper's last 50 episodes are."""
-
-    def sides(part: Part, key: str) -> tuple[Side, Side]:
-        def side(name: str) -> Side:
-            curve = np.array(part[name].returns)
-            return name, curve[:, -max(curve.shape[1] // 20, 1) :].mean(axis=1)
-
-        return side(subject), side(baseline)
-
-    return sides
-
-
 def _last_against_first(part: Part, key: str) -> tuple[Side, Side]:
     name = "bilevel-paper"
     curve = part[name].curve(key)
@@ -94,11 +81,18 @@ def _percents(keys: Sequence[str], *changes: float) -> dict[str, float]:
     return dict(zip(keys, changes, strict=True))
 
 
-def _returns(subject: str, baseline: str, claimed: float, suffix: str = "") -> Claim:
-    sides = _last_returns(subject + suffix, baseline + suffix)
-    return Claim(
-        "fixed", f"{subject} against {baseline}{suffix}", sides, {"training_return": claimed}
-    )
+def _returns(subject: str, baseline: str, claimed: float, suffix: str) -> Claim:
+    """Compares the last twentieth of training, as the paper's last 50 episodes are."""
+
+    def sides(part: Part, key: str) -> tuple[Side, Side]:
+        def side(name: str) -> Side:
+            curve = np.array(part[name].returns)
+            return name, curve[:, -max(curve.shape[1] // 20, 1) :].mean(axis=1)
+
+        return side(subject + suffix), side(baseline + suffix)
+
+    comparison = f"{subject} against {baseline}{suffix}"
+    return Claim("fixed", comparison, sides, {"training_return": claimed})
 
 
 CLAIMS: dict[str, list[Claim]] = {

@@ -2,23 +2,12 @@
 
 from typing import NamedTuple
 
-from offramp_controller.arrays import Array
-
 
 class Label(NamedTuple):
     text: str
     unit: str = ""
     factor: float = 1.0  # from the key's unit to the one shown
     form: str = ".3f"
-
-    @property
-    def with_unit(self) -> str:
-        return f"{self.text} ({self.unit})" if self.unit else self.text
-
-    def mean_and_sd(self, values: Array) -> str:
-        """The mean and the standard deviation of a figure over the seeds."""
-        shown = self.factor * values
-        return f"{shown.mean():{self.form}} ± {shown.std(ddof=1):{self.form}}"
 
 
 LABELS = {

@@ -12,7 +12,7 @@ from matplotlib.lines import Line2D
 from offramp_controller.arrays import Array
 from offramp_trainer.experiments.papers.labels import LABELS
 from offramp_trainer.experiments.papers.plans import FIFO_GREEDY, PER_SLOT
-from offramp_trainer.experiments.papers.series import Part, Series
+from offramp_trainer.experiments.papers.series import Part
 
 Style = dict[str, Any]
 Draw = Callable[[Axes, str], None]  # one panel, from a figure's key
@@ -33,11 +33,10 @@ _STYLES: dict[str, Style] = {
 _OTHERS = ("#7b3fbf", "#8c564b", "#9a9a00", "#00a0a0")
 
 
-def _styles(part: Part) -> dict[str, Style]:
-    others = cycle(_OTHERS)
+def _styles(part: Part, **changes: str) -> dict[str, Style]:
+    others = ({"color": colour, "marker": "x"} for colour in cycle(_OTHERS))
     return {
-        name: _STYLES.get(name.removesuffix(PER_SLOT)) or {"color": next(others), "marker": "x"}
-        for name in part
+        name: (_STYLES.get(name.removesuffix(PER_SLOT)) or next(others)) | changes for name in part
     }
 
 
@@ -53,7 +52,8 @@ def _band(axes: Axes, x: Sequence[float] | Array, values: Array, style: Style) -
 def title(key: str, among: Sequence[str]) -> str:
     plain = key.removeprefix("printed_")
     form = ", as printed" if key != plain else ", realised" if f"printed_{key}" in among else ""
-    return LABELS[plain].with_unit + form
+    text, unit, *_ = LABELS[plain]
+    return f"{text} ({unit}){form}" if unit else text + form
 
 
 def _shown(key: str, values: Array) -> Array:
@@ -122,18 +122,12 @@ def running_mean(curve: Array, window: int) -> Array:
 
 
 def _curve(axes: Axes, curve: Array, window: int, style: Style) -> None:
-    episodes = np.arange(1, curve.shape[1] + 1)
-    _band(axes, episodes, running_mean(curve, window), style | {"marker": ""})
-
-
-def _horizontal_line(axes: Axes, series: Series, key: str, style: Style) -> None:
-    bare: Style = style | {"marker": ""}
-    axes.axhline(float(series.values(key).mean()), **bare)
+    _band(axes, np.arange(1, curve.shape[1] + 1), running_mean(curve, window), style)
 
 
 def returns(part: Part, window: int) -> Figure:
     """Training curves for both discounts, with a horizontal line for each untrained policy."""
-    styles = _styles(part)
+    styles = _styles(part, marker="")
     figure = Figure(figsize=(10, 4.6), layout="constrained")
     for per, axes in zip(("decision", "slot"), figure.subplots(1, 2, sharey=True), strict=True):
         axes.set_title(f"return a task as printed, discounted per {per}", loc="left", fontsize=11)
@@ -141,21 +135,20 @@ def returns(part: Part, window: int) -> Figure:
         axes.spines[["top", "right"]].set_visible(False)
         for name, series in part.items():
             if not series.returns:
-                _horizontal_line(axes, series, "printed_return", styles[name])
+                axes.axhline(series.values("printed_return").mean(), **styles[name])
             elif name.endswith(PER_SLOT) == (per == "slot"):
                 _curve(axes, np.array(series.returns), window, styles[name])
-    named = {k: v | {"marker": ""} for k, v in styles.items() if not k.endswith(PER_SLOT)}
-    return _legend(figure, named)
+    return _legend(figure, {k: v for k, v in styles.items() if not k.endswith(PER_SLOT)})
 
 
 def episodes(part: Part, rows: Sequence[tuple[str, str]], window: int) -> Figure:
-    styles = _styles(part)
+    styles = _styles(part, marker="")
 
     def draw(axes: Axes, key: str) -> None:
         for name, series in part.items():
             if series.episodes:
                 _curve(axes, series.curve(key), window, styles[name])
             else:
-                _horizontal_line(axes, series, key, styles[name])
+                axes.axhline(series.values(key).mean(), **styles[name])
 
     return _legend(_grid(rows, draw, "episode", 2.8, share_y=False), styles)

@@ -112,8 +112,9 @@ def _summary(part: Part, keys: Sequence[str]) -> TextTable:
     columns = [column for pair in paired(*keys) for column in pair] + ["load_cv"]
 
     def cell(series: Series, column: str) -> str:
-        by_seed = series.values(column).mean(axis=0)
-        return LABELS[column.removeprefix("printed_")].mean_and_sd(by_seed)
+        label = LABELS[column.removeprefix("printed_")]
+        by_seed = label.factor * series.values(column).mean(axis=0)
+        return f"{by_seed.mean():{label.form}} ± {by_seed.std(ddof=1):{label.form}}"
 
     return ["series", *(plots.title(column, columns) for column in columns)], [
         [name, *(cell(series, column) for column in columns)] for name, series in part.items()

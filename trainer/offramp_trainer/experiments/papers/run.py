@@ -41,7 +41,7 @@ def run(
     """`folders` names the experiments, and where each is written."""
     others = [PolicySpec.of(name) for name in dict.fromkeys([*REFERENCE_POLICIES, *policies])]
     plans = {name: PLANS[name](budget, others) for name in folders}
-    missing = workers.missing([job for parts in plans.values() for job in all_jobs(parts)])
+    missing = workers.missing(all_jobs(plans))
     if missing and budget.full:
         note(estimate(missing))
     for name, parts in measured(plans, workers).items():

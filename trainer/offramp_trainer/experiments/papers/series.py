@@ -11,6 +11,7 @@ from offramp_trainer.experiments.papers.measures import Row
 from offramp_trainer.jobs.runner import Job, Workers
 
 PartJobs = dict[str, list[Job]]  # by the name of the series
+Plans = Mapping[str, Mapping[str, PartJobs]]  # by experiment and part
 
 
 @dataclass
@@ -48,15 +49,14 @@ def _series(results: Sequence[bytes]) -> Series:
     return series
 
 
-def all_jobs(parts: Mapping[str, PartJobs]) -> list[Job]:
-    return [job for part in parts.values() for jobs in part.values() for job in jobs]
+def all_jobs(plans: Plans) -> list[Job]:
+    parts = (part for parts in plans.values() for part in parts.values())
+    return [job for part in parts for jobs in part.values() for job in jobs]
 
 
-def measured(
-    plans: Mapping[str, Mapping[str, PartJobs]], workers: Workers
-) -> dict[str, dict[str, dict[str, Series]]]:
+def measured(plans: Plans, workers: Workers) -> dict[str, dict[str, dict[str, Series]]]:
     """By experiment, part and name. All jobs go in one batch, so that no core waits."""
-    results = iter(workers.run([job for parts in plans.values() for job in all_jobs(parts)]))
+    results = iter(workers.run(all_jobs(plans)))
     return {
         experiment: {
             part_name: {name: _series([next(results) for _ in jobs]) for name, jobs in part.items()}
