@@ -1,4 +1,4 @@
-"""Where Offramp keeps files, and how it writes them."""
+"""How Offramp reads and writes files."""
 
 import os
 import secrets
@@ -52,16 +52,3 @@ def read_bytes(path: Path) -> bytes:
 def text_encoding(start: bytes) -> str:
     """The codec for a file with these first bytes: UTF-16 after its byte order mark, else UTF-8."""
     return "utf-16" if start[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"
-
-
-def cache_folder(*parts: str) -> Path | None:
-    """A writable folder under OFFRAMP_CACHE_DIR or the user's cache; None if there is none."""
-    try:
-        root = os.environ.get("OFFRAMP_CACHE_DIR") or Path(
-            os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "offramp"
-        )
-        folder = Path(root, *parts)
-        folder.mkdir(parents=True, exist_ok=True)
-    except (OSError, RuntimeError):
-        return None
-    return folder if os.access(folder, os.W_OK) else None

@@ -35,8 +35,7 @@ def import_object(spec: str) -> object:
     if not hasattr(module, name):
         public = [word for word in vars(module) if not word.startswith("_")]
         raise UsageError(f"{module_name} has no {name!r}; {suggest(name, public)}")
-    found: object = getattr(module, name)
-    return found
+    return getattr(module, name)
 
 
 class ModuleSource(NamedTuple):

@@ -1,13 +1,15 @@
 """Tunes a rule's parameters for the lowest cost in one scenario, on seeds kept for tuning."""
 
 import json
+import os
 from collections.abc import Callable
 from contextlib import suppress
+from pathlib import Path
 
 import numpy as np
 
 from offramp.errors import OfframpError
-from offramp.files import cache_folder, write_atomically
+from offramp.files import write_atomically
 from offramp.output import note
 from offramp_controller.arrays import Array
 from offramp_controller.policies import NamedPolicy, named_rule
@@ -62,20 +64,24 @@ def _tune(rule: Rule, run: Run) -> dict[str, float]:
     return parameters(_search(cost, start, (bounds[:, 1] - bounds[:, 0]) / 10, bounds))
 
 
+def _cache_file(rule: Rule, run: Run) -> Path:
+    """Raises RuntimeError if it needs the user's home folder, and there is none."""
+    root = os.environ.get("OFFRAMP_CACHE_DIR") or Path(
+        os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "offramp"
+    )
+    return Path(root, "tuning", f"{rule.name}-{run.digest}.json")
+
+
 def tuned(policy: NamedPolicy, run: Run, quiet: bool = False) -> NamedPolicy:
     """`policy`, tuned for `run` if it is a rule with parameters and was given none."""
     rule = policy.rule
     if rule is None or not rule.tunable or rule.parameters:
         return policy
-    folder = cache_folder("tuning")
-    path = folder / f"{rule.name}-{run.digest}.json" if folder else None
-    if path:
-        with suppress(OSError, ValueError, TypeError, AttributeError, OfframpError):
-            return named_rule(Rule(rule.name, json.loads(path.read_text())))
+    with suppress(RuntimeError, OSError, ValueError, TypeError, AttributeError, OfframpError):
+        return named_rule(Rule(rule.name, json.loads(_cache_file(rule, run).read_text())))
     if not quiet:
         note(f"Tuning {rule.name} for this scenario; the result is kept for next time.")
     parameters = _tune(rule, run)
-    if path:
-        with suppress(OfframpError):
-            write_atomically(path, json.dumps(parameters))
+    with suppress(RuntimeError, OfframpError):
+        write_atomically(_cache_file(rule, run), json.dumps(parameters))
     return named_rule(Rule(rule.name, parameters))
