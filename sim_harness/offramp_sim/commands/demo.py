@@ -20,7 +20,6 @@ from offramp.v1.operator_pb2_grpc import OperatorServiceStub
 from offramp.v1.replay_pb2_grpc import ReplayServiceStub
 from offramp.v1.terminal_pb2_grpc import TerminalServiceStub
 from offramp_controller.policies import load_policy
-from offramp_sim.engine.figures import Figures
 from offramp_sim.engine.simulation import simulate
 from offramp_sim.evaluation.comparison import Comparison
 from offramp_sim.evaluation.report import HtmlReport
@@ -116,7 +115,7 @@ def demo(
     with _daemon() as address:
         for bundle, (scenario, tasks, baselines) in _DEMOS.items():
             run = Run(load_scenario(scenario)).shortened(tasks)
-            results: dict[str, list[Figures]] = {
+            results = {
                 name: [simulate(run, tuned(load_policy(name), run).policy)] for name in baselines
             }
             _use_policy(address, bundle)

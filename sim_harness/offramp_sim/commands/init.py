@@ -22,16 +22,6 @@ from offramp_sim.traces.request_log import read_log
 _FILES = {"scenario": Path("scenario.toml"), "config": Path("offramp.toml")}
 
 
-def _derive(path: Path, mark: DecimalMark, map_: Map, deadlines: Deadlines) -> DerivedScenario:
-    given = parse_map(map_ or [])
-    log = read_log(path, TraceFormat(decimal_mark=mark), given, LIKELY_COLUMNS)
-    log.check_duration()
-    for line in log.notes:
-        note(line)
-    profile = LogProfile(log)
-    return DerivedScenario(log, profile, given, parse_deadlines(deadlines or [], profile.services))
-
-
 def init(
     kind: Annotated[
         Literal["scenario", "config"], typer.Argument(help="`config` is for the daemon.")
@@ -60,7 +50,14 @@ def init(
             raise OfframpError(f"{out} exists; give another --out, or --force to replace it")
     site, guesses, guessed = EXAMPLE_SITE, [], set()
     if trace:
-        derived = _derive(trace, decimal_mark, map_, deadline)
+        given = parse_map(map_ or [])
+        log = read_log(trace, TraceFormat(decimal_mark=decimal_mark), given, LIKELY_COLUMNS)
+        log.check_duration()
+        for line in log.notes:
+            note(line)
+        profile = LogProfile(log)
+        deadlines_s = parse_deadlines(deadline or [], profile.services)
+        derived = DerivedScenario(log, profile, given, deadlines_s)
         site, guesses, guessed = derived.site, derived.guesses, derived.guessed
     text = scenario_text(site, guessed)
     parsed = toml_files.validate(Scenario, tomllib.loads(text), f"the site in {trace}")
@@ -73,6 +70,6 @@ def init(
     command.append(str(out))
     if trace and kind == "scenario":
         command += ["--trace", str(trace)]
-        if derived.names_nodes:
+        if profile.nodes:
             command += ["--policy", "recorded", "--policy", "lookahead", "--policy", "d3qn"]
     print(printable(f"Next: offramp {shlex.join(command)}"))

@@ -19,12 +19,6 @@ _TASK_WIDTH = 5
 _NODE_WIDTH = 8
 
 
-def _squashed(values: Array) -> Array:
-    values = np.clip(values, -1e9, 1e9)
-    squashed: Array = values / (1.0 + np.abs(values) / BOUND)
-    return squashed.astype(np.float32)
-
-
 def _number(action: Any) -> float:
     """From a number, or an array that holds one. Anything else gives NaN."""
     try:
@@ -63,7 +57,8 @@ class NodeChoice:
             options["energy_ratio"],
             view.marginal_costs(),
         )
-        return _squashed(values)
+        values = np.clip(values, -1e9, 1e9)
+        return np.asarray(values / (1.0 + np.abs(values) / BOUND), np.float32)  # within the bound
 
     def mask(self, view: View) -> Array:
         mask = np.zeros(1 + self.nodes, np.bool_)

@@ -6,7 +6,6 @@ from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 from offramp import units
-from offramp.output import printable
 
 GUESSED = "GUESSED"
 
@@ -60,33 +59,33 @@ def _is_list_of_tables(value: Any) -> bool:
     return isinstance(value, list | tuple) and bool(value) and isinstance(value[0], Mapping)
 
 
-class CommentedToml:
+def commented_toml(
+    title: str, data: Mapping[str, Any], comments: Mapping[str, str], guessed: Collection[str]
+) -> str:
     """`comments` and `guessed` name keys as `key`, `table` or `table.key`. `guessed` may also
     name a key in one table of a list, as in `services[2].deadline_s`."""
 
-    def __init__(self, comments: Mapping[str, str], guessed: Collection[str] = ()) -> None:
-        self._comments, self._guessed = comments, guessed
-
-    def _keys(self, table: Mapping[str, Any], name: str, index: int = 0) -> Iterator[str]:
+    def keys(table: Mapping[str, Any], name: str, index: int = 0) -> Iterator[str]:
         for key, value in table.items():
             path = f"{name}.{key}".lstrip(".")
             line = f"{_key(key)} = {_value(value, units.dimension_of(key))}"
             line = f"# {line}" if isinstance(value, Example) else line
-            guessed = path in self._guessed or f"{name}[{index}].{key}" in self._guessed
-            remarks = [GUESSED * guessed, "" if index else self._comments.get(path, "")]
+            is_guess = path in guessed or f"{name}[{index}].{key}" in guessed
+            remarks = [GUESSED * is_guess, "" if index else comments.get(path, "")]
             remark = ": ".join(filter(None, remarks))
             yield f"{line:<{_COMMENT_COLUMN - 2}}  # {remark}" if remark else line
 
-    def text(self, title: list[str], data: Mapping[str, Any]) -> str:
-        tables = {k: v for k, v in data.items() if isinstance(v, Mapping) or _is_list_of_tables(v)}
-        lines = [f"# {printable(line)}" for line in title]
-        lines += self._keys({key: data[key] for key in data if key not in tables}, "")
-        for name, found in tables.items():
-            single = isinstance(found, Mapping)
-            for index, table in enumerate([found] if single else found):
-                lines.append("")
-                if not index and name in self._comments:
-                    lines.append(f"# {self._comments[name]}")
-                lines.append(f"[{name}]" if single else f"[[{name}]]")
-                lines += self._keys(table, name, index)
-        return "\n".join(lines) + "\n"
+    tables = {k: v for k, v in data.items() if isinstance(v, Mapping) or _is_list_of_tables(v)}
+    lines = [f"# {title}", "# Quantities take units. `offramp check FILE` validates it."]
+    if guessed:
+        lines.append(f"# Correct the values marked {GUESSED}.")
+    lines += keys({key: data[key] for key in data if key not in tables}, "")
+    for name, found in tables.items():
+        single = isinstance(found, Mapping)
+        for index, table in enumerate([found] if single else found):
+            lines.append("")
+            if not index and name in comments:
+                lines.append(f"# {comments[name]}")
+            lines.append(f"[{name}]" if single else f"[[{name}]]")
+            lines += keys(table, name, index)
+    return "\n".join(lines) + "\n"

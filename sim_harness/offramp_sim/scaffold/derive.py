@@ -66,7 +66,6 @@ class DerivedScenario:
         self.guessed: set[str] = set()
         self._log, self._profile, self._given = log, profile, given
         self._work_field = work_field(log, given)
-        self.names_nodes = bool(profile.nodes)
         self.site = self._site(deadlines_s)
 
     def _guess(self, text: str, *keys: str) -> None:

@@ -5,7 +5,7 @@ from typing import Any
 
 from offramp_controller.service import config
 from offramp_controller.settings import Weights
-from offramp_sim.scaffold.commented_toml import GUESSED, CommentedToml, Example
+from offramp_sim.scaffold.commented_toml import Example, commented_toml
 from offramp_sim.scenario.model import FORMAT_VERSION, Scenario
 from offramp_sim.scenario.site import scenario_config
 
@@ -70,14 +70,9 @@ _CONFIG_HELP = _NODE_HELP | {
 }
 
 
-def _title(what: str, guessed: Collection[str]) -> list[str]:
-    title = [what, "Quantities take units. `offramp check FILE` validates it."]
-    return [*title, f"Correct the values marked {GUESSED}."] if guessed else title
-
-
 def scenario_text(site: Mapping[str, Any], guessed: Collection[str] = ()) -> str:
-    title = _title("An Offramp scenario, for simulate, compare, replay and train.", guessed)
-    return CommentedToml(_SCENARIO_HELP, guessed).text(title, {"version": FORMAT_VERSION, **site})
+    title = "An Offramp scenario, for simulate, compare, replay and train."
+    return commented_toml(title, {"version": FORMAT_VERSION, **site}, _SCENARIO_HELP, guessed)
 
 
 def _node(node: config.ConfiguredNode) -> dict[str, Any]:
@@ -111,5 +106,5 @@ def config_text(scenario: Scenario, guessed: Collection[str] = ()) -> str:
     data["nodes"] = [_node(node) for node in daemon.nodes]
     if "links.uplink_bits_per_s" in guessed:
         guessed = [*guessed, "default_uplink_bits_per_s"]
-    what = "An Offramp daemon's configuration. Flags and OFFRAMP_KEY variables override it."
-    return CommentedToml(_CONFIG_HELP, guessed).text(_title(what, guessed), data)
+    title = "An Offramp daemon's configuration. Flags and OFFRAMP_KEY variables override it."
+    return commented_toml(title, data, _CONFIG_HELP, guessed)

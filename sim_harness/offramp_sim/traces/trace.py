@@ -50,7 +50,7 @@ class Trace:
     def __len__(self) -> int:
         return len(self._rows)
 
-    @property
+    @cached_property
     def columns(self) -> Columns:
         """The whole trace, in memory. For a long one, use `chunks`."""
         return next(self.chunks(len(self)))
@@ -73,9 +73,6 @@ class Trace:
     def head(self, count: int) -> "Trace":
         return Trace(self.chunks(stop=count), self.notes, self.node_names)
 
-    def mean(self, field: str) -> float:
-        return sum(float(chunk[field].sum()) for chunk in self.chunks()) / len(self)
-
 
 def _fitted(trace: Trace, scenario: Scenario, path: Path) -> Trace:
     """With times, sizes and work scaled to the scenario's means, and a note of how much."""
@@ -90,7 +87,7 @@ def _fitted(trace: Trace, scenario: Scenario, path: Path) -> Trace:
         ("work", "cycles", scenario.tasks.mean_work_cycles),
     ):
         if field in trace.fields:
-            mean = trace.mean(field)
+            mean = sum(float(chunk[field].sum()) for chunk in trace.chunks()) / len(trace)
             if mean <= 0:
                 raise OfframpError(f"--fit cannot scale the {field} of {path}, which is always 0")
             factors[field] = target / mean

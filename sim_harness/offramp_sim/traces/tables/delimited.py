@@ -67,7 +67,7 @@ class DelimitedTable(Table):
         return numbers, kept
 
     def blocks(self, positions: Sequence[int]) -> Iterator[Block]:
-        reader, width = self._reader, len(self.header)
+        reader, width, name = self._reader, len(self.header), self.header[positions[0]]
         while True:
             first = self._above + reader.line_num + 1
             records: list[list[str]] = []
@@ -80,12 +80,8 @@ class DelimitedTable(Table):
                 return
             rows: Sequence[int] = range(first, self._above + reader.line_num + 1)
             plain = len(rows) == len(records) and set(map(len, records)) == {width}
-            if plain:
-                columns = [[cells[position] for cells in records] for position in positions]
-                name = self.header[positions[0]]
-                plain = {"", name, f"\ufeff{name}"}.isdisjoint(map(str.strip, columns[0]))
-            if not plain:
+            firsts = (cells[positions[0]].strip() for cells in records)
+            if not (plain and {"", name, f"\ufeff{name}"}.isdisjoint(firsts)):
                 rows, records = self._clean_rows(records, first)
-                columns = [[cells[position] for cells in records] for position in positions]
             if rows:
-                yield Block(rows, list(columns))
+                yield Block(rows, [[cells[i] for cells in records] for i in positions])

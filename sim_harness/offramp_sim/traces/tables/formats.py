@@ -20,7 +20,7 @@ def open_table(path: Path, wanted: Wanted) -> Iterator[Table]:
         if not first:
             raise OfframpError(f"{path} is empty")
         record = next(filter(None, map(json_object, start)), {})
-        if DecisionTable.recognises(record):
+        if "version" in record and "placement" in record:
             yield DecisionTable(path, start, lines)
         elif record or first == "[" or first.startswith(("{", "[{")):
             yield JsonTable(path, start, lines, wanted)

@@ -38,11 +38,6 @@ class JsonTable(Table):
             raise self.error(row, f"expected one JSON object on each line, found {shown!r}")
         return values
 
-    def _check_keys(self, rows: list[int], objects: list[dict[str, Any]]) -> None:
-        for key in filter(self._wanted, set().union(*objects).difference(self.header)):
-            row = next(row for row, values in zip(rows, objects, strict=True) if key in values)
-            raise self.error(row, f"it has {key!r}, which the first rows lack")
-
     def blocks(self, positions: Sequence[int]) -> Iterator[Block]:
         keys = [self.header[position] for position in positions]
         while lines := list(islice(self._lines, BLOCK_ROWS // 4)):
@@ -51,8 +46,10 @@ class JsonTable(Table):
                 if not line.isspace() and (values := self._object(line, row)) is not None:
                     rows.append(row)
                     objects.append(values)
+            for key in filter(self._wanted, set().union(*objects).difference(self.header)):
+                row = next(row for row, values in zip(rows, objects, strict=True) if key in values)
+                raise self.error(row, f"it has {key!r}, which the first rows lack")
             if rows:
-                self._check_keys(rows, objects)
                 yield Block(rows, [[values.get(key) for values in objects] for key in keys])
 
 
@@ -62,10 +59,6 @@ class DecisionTable(JsonTable):
     def __init__(self, path: Path, start: list[str], rest: Iterator[str]) -> None:
         super().__init__(path, start, rest, wanted=lambda _: False)
         self.header = list(_DECISION_KEYS)
-
-    @staticmethod
-    def recognises(values: dict[str, Any]) -> bool:
-        return "version" in values and "placement" in values
 
     def _object(self, line: str, row: int) -> dict[str, Any] | None:
         values = json_object(line)
