@@ -51,6 +51,6 @@ def experiment(
         with needs_train_extra():
             from offramp_trainer.experiments.papers import plans, run
 
-        folders = {n: folder / n for n in plans.PLANS} if name == "papers" else {name: folder}
+        folders = {n: folder / n for n in plans.PLANS} if name == "papers" else {str(name): folder}
         run.run(folders, BUDGETS[budget], policy or [], workers)
     print(printable(f"The reports and the CSV files are in {folder}"))
