@@ -1,8 +1,11 @@
-"""Every gRPC channel and listening port is opened here."""
+"""Every gRPC channel, HTTP request and gRPC port is opened here."""
 
+import functools
+import http.client
 import socket
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager
+from urllib.parse import urlsplit
 
 import grpc
 
@@ -10,7 +13,10 @@ from offramp.access.credentials import NO_CREDENTIALS, Credentials
 from offramp.access.guard import NO_GUARD, Guard
 from offramp.errors import AccessDenied, OfframpError, UsageError
 from offramp.output import printable
-from offramp.wire import MAX_MESSAGE_BYTES, split_address
+from offramp.reopening import reopening
+from offramp.wire import MAX_MESSAGE_BYTES, is_ip_address, split_address
+
+Options = Sequence[tuple[str, int]]
 
 MAX_CALLS = 16_384  # that a server holds at once, running or waiting for a thread
 
@@ -21,40 +27,74 @@ UNANSWERED = (
     grpc.StatusCode.CANCELLED,  # by a server that is stopping
 )
 
-CHANNEL_OPTIONS = [
+_CHANNEL_OPTIONS = [
     # gRPC's own backoff grows to two minutes, long after a daemon has come back.
     ("grpc.initial_reconnect_backoff_ms", 100),
     ("grpc.max_reconnect_backoff_ms", 500),
     ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES),
     # An edge site is reached directly, whatever proxy the host uses for the web.
     ("grpc.enable_http_proxy", 0),
+    ("grpc.use_local_subchannel_pool", 1),  # a new channel gets a new connection
 ]
 
+# Pings find a connection that was dropped without being closed. One is sent when a call is open and
+# nothing has come for `keepalive_time_ms`. Its timeout includes the time that it waits
+# behind whatever was sent before it.
+_PINGS = [("grpc.keepalive_time_ms", 1000), ("grpc.http2.max_pings_without_data", 0)]
+_PING_TIMEOUT = "grpc.http2.ping_timeout_ms"
+_BEHIND_PAYLOADS_MS = 120_000
+_CONNECT_TIMEOUT = "grpc.min_reconnect_backoff_ms"  # despite its name
 
-# A node that loses power closes no connection, so keepalive pings have to detect it.
-_AGENT_CHANNEL_OPTIONS = [
-    ("grpc.keepalive_time_ms", 1000),
-    ("grpc.keepalive_timeout_ms", 3000),
-    ("grpc.http2.ping_timeout_ms", 3000),
-    ("grpc.http2.max_pings_without_data", 0),
-    ("grpc.min_reconnect_backoff_ms", 2000),  # despite its name, the time allowed to connect
-]
+_CONTROLLER_OPTIONS = [*_PINGS, (_PING_TIMEOUT, 2000), (_CONNECT_TIMEOUT, 4000)]
+TASK_OPTIONS = [*_PINGS, (_PING_TIMEOUT, _BEHIND_PAYLOADS_MS), (_CONNECT_TIMEOUT, 2000)]
 
-AGENT_SERVER_OPTIONS = [
-    ("grpc.so_reuseport", 0),  # or a second agent would silently share the port
+_SERVER_OPTIONS = [
+    ("grpc.so_reuseport", 0),  # or a second server would silently share the port
     ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES),
-    ("grpc.http2.max_ping_strikes", 0),  # terminals ping while they wait
+    ("grpc.http2.max_ping_strikes", 0),  # callers may ping as they like
+    ("grpc.keepalive_time_ms", 15_000),  # to free the streams of callers that have vanished
 ]
+DAEMON_OPTIONS = [*_SERVER_OPTIONS, (_PING_TIMEOUT, 20_000)]
+AGENT_SERVER_OPTIONS = [*_SERVER_OPTIONS, (_PING_TIMEOUT, _BEHIND_PAYLOADS_MS)]
 
 
-def open_channel(
-    target: str, credentials: Credentials = NO_CREDENTIALS, *, to_agent: bool = False
+def open_simple_channel(
+    target: str, credentials: Credentials = NO_CREDENTIALS, options: Options = ()
 ) -> grpc.Channel:
-    options = CHANNEL_OPTIONS + _AGENT_CHANNEL_OPTIONS if to_agent else CHANNEL_OPTIONS
+    """A channel that does nothing to outlive trouble, for a caller that opens one as needed."""
+    options = [*_CHANNEL_OPTIONS, *options]
     if credentials.tls is None:
         return grpc.insecure_channel(target, options=options)
     channel = grpc.secure_channel(target, credentials.tls, options=options)
     return grpc.intercept_channel(channel, credentials.bearer) if credentials.bearer else channel
+
+
+def open_channel(
+    target: str, credentials: Credentials = NO_CREDENTIALS, options: Options = _CONTROLLER_OPTIONS
+) -> grpc.Channel:
+    """A channel to keep. It reconnects after a silent drop, and follows its host name."""
+    open_new = functools.partial(open_simple_channel, target, credentials, options)
+    return open_new() if is_ip_address(target.rpartition(":")[0]) else reopening(open_new)
+
+
+@contextmanager
+def http_request(
+    url: str, credentials: Credentials, timeout_s: float, payload: bytes | None = None
+) -> Iterator[http.client.HTTPResponse]:
+    """POST the payload, or GET without one. No redirect is followed, and no token is sent."""
+    parts = urlsplit(url)
+    connection = (
+        http.client.HTTPSConnection(parts.netloc, timeout=timeout_s, context=credentials.https)
+        if parts.scheme == "https"
+        else http.client.HTTPConnection(parts.netloc, timeout=timeout_s)
+    )
+    path = parts._replace(scheme="", netloc="").geturl() or "/"
+    with closing(connection):
+        if payload is None:
+            connection.request("GET", path)
+        else:
+            connection.request("POST", path, payload, {"Content-Type": "application/octet-stream"})
+        yield connection.getresponse()
 
 
 def listen(server: grpc.Server, address: str, guard: Guard = NO_GUARD) -> str:
@@ -91,7 +131,7 @@ def connect(target: str, credentials: Credentials = NO_CREDENTIALS) -> Iterator[
     """A channel on which a failed call raises OfframpError."""
     if "," in target:
         raise UsageError(f"--target: this command takes one daemon at a time, found {target!r}")
-    with open_channel(target, credentials) as channel:
+    with open_simple_channel(target, credentials) as channel:
         try:
             yield channel
         except grpc.RpcError as error:

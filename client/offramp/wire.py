@@ -1,5 +1,6 @@
 """What the protocol allows, so that terminals and agents never send what would be refused."""
 
+import ipaddress
 from collections.abc import Sequence
 
 from offramp.errors import UsageError
@@ -14,7 +15,24 @@ MAX_DEADLINE_S = 86_400.0
 MIN_AMOUNT, MAX_AMOUNT = 1e-9, 1e18  # the range of any amount that must be above zero
 
 
+def is_ip_address(host: str) -> bool:
+    try:
+        ipaddress.ip_address(host.strip("[]"))
+    except ValueError:
+        return False
+    return True
+
+
+def check_brackets(address: str) -> None:
+    """In HOST:PORT or a URL, an IPv6 host without brackets cannot be told from its port."""
+    both = address.split("://")[-1].partition("/")[0]
+    for host in (both, both.rpartition(":")[0]):
+        if ":" in host and not host.startswith("[") and is_ip_address(host):
+            raise ValueError("an IPv6 address needs brackets, as in [::1]:8000")
+
+
 def split_address(address: str) -> tuple[str, int]:
+    check_brackets(address)
     host, _, port = address.rpartition(":")
     if not host or not port.isdecimal() or int(port) > 65535:
         raise ValueError("expected HOST:PORT")

@@ -1,5 +1,6 @@
 """A client's credentials: the certificate authority that it trusts, and its token."""
 
+import functools
 import re
 import ssl
 from os import PathLike
@@ -60,6 +61,16 @@ class Credentials:
         self.bearer = None if token_file is None else _AddToken(_read_token(Path(token_file)))
         authority = None if tls_ca is None else _read_authority(Path(tls_ca))
         self.tls = grpc.ssl_channel_credentials(authority) if authority or self.bearer else None
+        self._authority = authority
+
+    @functools.cached_property
+    def https(self) -> ssl.SSLContext:
+        """For `https://` servers, which may be signed by `tls_ca` or by a public authority."""
+        context = ssl.create_default_context()
+        context.set_alpn_protocols(["http/1.1"])
+        if self._authority:
+            context.load_verify_locations(cadata=self._authority.decode("ascii", errors="ignore"))
+        return context
 
 
 NO_CREDENTIALS = Credentials()

@@ -2,6 +2,7 @@
 
 import atexit
 import dataclasses
+import functools
 import logging
 import signal
 import socket
@@ -9,6 +10,7 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, ExitStack
 from queue import SimpleQueue
+from typing import Any
 
 import grpc
 from grpc_health.v1 import health_pb2_grpc
@@ -29,7 +31,17 @@ from offramp.v1 import agent_pb2_grpc, node_pb2
 log = logging.getLogger("offramp.node")
 
 _REFUSAL_THREADS = 32  # each task held takes a thread; these are left to refuse more tasks
+_HEALTH_THREADS = 4
 _REPLY_GRACE_S = 5.0
+
+
+def _health(threads: ThreadPoolExecutor) -> Health:
+    """Terminals give up on a node that leaves a check unanswered, so none waits behind tasks."""
+    health = Health()
+    check: Any = functools.partial(health.Check)
+    check.experimental_thread_pool = threads
+    health.Check = check
+    return health
 
 
 def _advertised_address(node: NodeSettings, bound: str) -> str:
@@ -82,7 +94,9 @@ class Agent(AbstractContextManager["Agent"]):
                 options=AGENT_SERVER_OPTIONS,
                 maximum_concurrent_rpcs=MAX_CALLS,
             )
-            self._health = Health()
+            health_threads = ThreadPoolExecutor(_HEALTH_THREADS, "offramp-health")
+            stack.callback(health_threads.shutdown, wait=False)
+            self._health = _health(health_threads)
             health_pb2_grpc.add_HealthServicer_to_server(self._health, self._server)
             agent_pb2_grpc.add_AgentServiceServicer_to_server(Servicer(self._pool), self._server)
             self.address = _advertised_address(node, listen(self._server, node.listen, guard))

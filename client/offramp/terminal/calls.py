@@ -18,6 +18,7 @@ async def call(
     method: "grpc.UnaryUnaryMultiCallable[Request, Reply]",
     request: Request,
     timeout_s: float,
+    wait_for_ready: bool | None = None,
 ) -> Reply:
     """Raises grpc.RpcError. Cancelling the await cancels the call."""
     loop, done = asyncio.get_running_loop(), asyncio.Event()
@@ -26,7 +27,7 @@ async def call(
         with contextlib.suppress(RuntimeError):  # the loop has closed
             loop.call_soon_threadsafe(done.set)
 
-    future = method.future(request, timeout=timeout_s)
+    future = method.future(request, timeout=timeout_s, wait_for_ready=wait_for_ready)
     future.add_done_callback(wake)
     try:
         await done.wait()

@@ -5,36 +5,34 @@ import http.client
 import time
 from collections import OrderedDict
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
 from urllib.parse import quote, urlsplit
 
 import grpc
 
 from offramp import wire
 from offramp.access.credentials import Credentials
-from offramp.channel import DENIED, open_channel
-from offramp.terminal.calls import call
+from offramp.channel import DENIED, http_request
+from offramp.terminal.agent_link import AgentLink
 from offramp.terminal.results import Place
 from offramp.terminal.uplinks import UplinkEstimator
 from offramp.v1.agent_pb2 import RunRequest, RunResponse
-from offramp.v1.agent_pb2_grpc import AgentServiceStub
 from offramp.v1.task_pb2 import OUTCOME_FAILED, OUTCOME_MISSED, OUTCOME_ON_TIME, OUTCOME_REFUSED
 
-_MAX_CHANNELS = 256  # the most recently used stay open
+_MAX_AGENTS = 256  # the most recently used stay connected
 _MAX_HTTP_CALLS = 256
 _HTTP_REFUSALS = (404, 429, 503)
 _HTTP_GATEWAY_ERRORS = (502, 504)
 
 
-def _post(address: str, service: str, payload: bytes, due_s: float) -> RunResponse:
+def _post(address: str, credentials: Credentials, request: RunRequest, due_s: float) -> RunResponse:
     """POST the payload to the address, with any `{service}` in it filled in."""
+    service, left_s = request.service, max(due_s - time.monotonic(), 1e-3)
     try:
-        url = urlsplit(address.replace("{service}", quote(service, safe="")))
-        kind = http.client.HTTPSConnection if url.scheme == "https" else http.client.HTTPConnection
-        with closing(kind(url.netloc, timeout=max(due_s - time.monotonic(), 1e-3))) as connection:
-            path = url._replace(scheme="", netloc="").geturl() or "/"
-            connection.request("POST", path, payload, {"Content-Type": "application/octet-stream"})
-            reply = connection.getresponse()
+        if service in (".", "..") and "{service}" in urlsplit(address).path.split("/"):
+            problem = f"{service!r} cannot be a segment of a URL's path"
+            return RunResponse(outcome=OUTCOME_REFUSED, error=problem)
+        url = address.replace("{service}", quote(service, safe=""))
+        with http_request(url, credentials, left_s, request.payload) as reply:
             declared_bytes, body = reply.length or 0, reply.read(wire.MAX_PAYLOAD_BYTES + 1)
             if max(declared_bytes, len(body)) > wire.MAX_PAYLOAD_BYTES:
                 raise ValueError(f"the reply has over {wire.MAX_PAYLOAD_BYTES:,} bytes")
@@ -57,7 +55,7 @@ class NodeLinks:
     def __init__(self, credentials: Credentials) -> None:
         self._credentials = credentials
         self.uplinks = UplinkEstimator()
-        self._agents: OrderedDict[str, tuple[grpc.Channel, AgentServiceStub]] = OrderedDict()
+        self._agents: OrderedDict[str, AgentLink] = OrderedDict()
         self._http = ThreadPoolExecutor(_MAX_HTTP_CALLS, "offramp-http")
 
     async def send(self, place: Place, request: RunRequest, due_s: float) -> RunResponse:
@@ -69,27 +67,28 @@ class NodeLinks:
             return RunResponse(outcome=OUTCOME_FAILED, error="the controller lists no address")
         if not place.address.startswith(("http://", "https://")):
             return await self._call_agent(place, request)
-        arguments = place.address, request.service, request.payload, due_s
+        arguments = place.address, self._credentials, request, due_s
         try:
             async with asyncio.timeout(left_s):
                 return await asyncio.wrap_future(self._http.submit(_post, *arguments))
         except TimeoutError:
             return RunResponse(outcome=OUTCOME_MISSED)
 
-    def _stub(self, address: str) -> AgentServiceStub:
+    def _link(self, address: str) -> AgentLink:
         if address not in self._agents:
-            channel = open_channel(address, self._credentials, to_agent=True)
-            self._agents[address] = channel, AgentServiceStub(channel)
+            self._agents[address] = AgentLink(address, self._credentials)
         self._agents.move_to_end(address)
-        if len(self._agents) > _MAX_CHANNELS:
+        if len(self._agents) > _MAX_AGENTS:
             self._agents.popitem(last=False)  # it closes once its calls have ended
-        _, stub = self._agents[address]
-        return stub
+        return self._agents[address]
 
     async def _call_agent(self, place: Place, request: RunRequest) -> RunResponse:
-        connected, began_s = place.address in self._agents, time.monotonic()
+        began_s, link = time.monotonic(), self._link(place.address)
+        connected = link.connected
         try:
-            response = await call(self._stub(place.address).Run, request, request.deadline_s)
+            response = await link.run(request)
+        except ConnectionError as error:
+            return RunResponse(outcome=OUTCOME_FAILED, error=str(error))
         except grpc.RpcError as error:
             late = time.monotonic() >= began_s + request.deadline_s
             if late or error.code() == grpc.StatusCode.DEADLINE_EXCEEDED:
@@ -106,6 +105,6 @@ class NodeLinks:
 
     def close(self) -> None:
         self._http.shutdown(wait=False, cancel_futures=True)
-        for channel, _ in self._agents.values():
-            channel.close()
+        for link in self._agents.values():
+            link.close()
         self._agents.clear()

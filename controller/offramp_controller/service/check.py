@@ -6,6 +6,7 @@ from typing import Annotated, NamedTuple
 
 import typer
 
+from offramp.access.credentials import Credentials
 from offramp.access.guard import Guard
 from offramp.cli.flags import JsonFlag
 from offramp.errors import OfframpError
@@ -43,6 +44,7 @@ def _check_config(name: str) -> CheckResult:
         guard = Guard(config.tls_cert, config.tls_key, config.access_file, config.insecure)
         for address in {config.listen, config.metrics} - {"off"}:
             guard.check_address(address)
+        Credentials(config.tls_ca)
         load_policy(config.policy, provider=config.provider)
     except OfframpError as error:
         raise OfframpError("; ".join([f"{name}: {error}", *warnings])) from None

@@ -60,6 +60,9 @@ def serve(
     ] = None,
     tls_cert: TlsCert = None,
     tls_key: TlsKey = None,
+    tls_ca: Annotated[
+        Path | None, typer.Option(help="Trust this authority (PEM) too, in https probes.")
+    ] = None,
     access_file: AccessPath = None,
     insecure: Insecure = False,
 ) -> None:
@@ -80,6 +83,7 @@ def serve(
         "decision_log": decision_log,
         "tls_cert": tls_cert,
         "tls_key": tls_key,
+        "tls_ca": tls_ca,
         "access_file": access_file,
         "insecure": insecure or None,
     }

@@ -8,7 +8,7 @@ from pydantic import AfterValidator, Field, model_validator
 
 from offramp import words
 from offramp.v1.node_pb2 import NodeSpec, Offer
-from offramp.wire import DEFAULT_TARGET, split_address
+from offramp.wire import DEFAULT_TARGET, check_brackets, split_address
 from offramp_controller import toml_files
 from offramp_controller.core import limits
 from offramp_controller.policies.bundle import Provider
@@ -40,7 +40,13 @@ def _servable(policy: str) -> str:
     return policy
 
 
+def _node_address(value: str) -> str:
+    check_brackets(value)
+    return value
+
+
 def _probe_url(value: str) -> str:
+    check_brackets(value)
     url = urlsplit(value)
     if url.scheme not in ("http", "https", "grpc") or not url.hostname or url.port == 0:
         raise ValueError("expected http://HOST:PORT/PATH or grpc://HOST:PORT/SERVICE")
@@ -51,7 +57,7 @@ class ConfiguredNode(Model):
     """A server with no agent. Its fields are those of the protocol's NodeSpec."""
 
     name: Name
-    address: str = ""
+    address: Annotated[str, AfterValidator(_node_address)] = ""
     services: tuple[Name, ...]
     speed_hz: Positive | None = None
     service_speeds_hz: dict[str, Positive] = {}
@@ -94,6 +100,7 @@ class Config(Settings):
     tls_cert: Path | None = None
     tls_key: Path | None = None
     access_file: Path | None = None
+    tls_ca: Path | None = None  # trusted by https probes, beside the public authorities
     insecure: bool = False  # listen beyond loopback without TLS and tokens
     nodes: tuple[ConfiguredNode, ...] = ()
 
@@ -109,6 +116,6 @@ class Config(Settings):
 def load_config(path: Path) -> Config:
     """The paths of the credentials and the decision log are relative to the file."""
     config = toml_files.load(Config, path, FORMAT_VERSION)
-    paths = {"tls_cert", "tls_key", "access_file", "decision_log"}
+    paths = {"tls_cert", "tls_key", "tls_ca", "access_file", "decision_log"}
     files = config.model_dump(include=paths, exclude_none=True)
     return config.model_copy(update={key: path.parent / file for key, file in files.items()})

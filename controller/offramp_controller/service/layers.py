@@ -42,7 +42,7 @@ def set_variables() -> dict[str, str]:
 
 def _warn_of_typos() -> None:
     """Other programs have OFFRAMP_* variables too, so an unknown one is no error."""
-    known = [*map(str.upper, _KEYS.values()), "CONFIG", "SCENARIO", "TLS_CA"]
+    known = [*map(str.upper, _KEYS.values()), "CONFIG", "SCENARIO"]
     for name in os.environ:
         if name.startswith("OFFRAMP_") and (key := name.removeprefix("OFFRAMP_")) not in known:
             for nearest in difflib.get_close_matches(key, known, n=1, cutoff=0.8):

@@ -3,51 +3,85 @@
 import http.client
 import logging
 import threading
-from contextlib import closing
+from typing import NamedTuple
 from urllib.parse import urlsplit
 
 import grpc
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
-from offramp.channel import open_channel
+from offramp.access.credentials import Credentials
+from offramp.channel import http_request, open_simple_channel
+from offramp.output import printable
 from offramp_controller.service.config import ConfiguredNode
 from offramp_controller.service.daemon import Daemon
 
 log = logging.getLogger("offramp")
 
 
-def is_healthy(probe: str, timeout_s: float) -> bool:
-    """HTTP: a GET is answered 2xx, with no redirect followed. gRPC: the service is SERVING."""
+class ProbeResult(NamedTuple):
+    healthy: bool
+    timed_out: bool
+    text: str  # for the log, after the node's name
+
+
+_PASSED = ProbeResult(True, False, "passes its probe")
+
+
+def _grpc_problem(probe: str, timeout_s: float) -> str | None:
     url = urlsplit(probe)
+    request = health_pb2.HealthCheckRequest(service=url.path.lstrip("/"))
     try:
-        if url.scheme == "grpc":
-            with open_channel(url.netloc) as channel:
-                request = health_pb2.HealthCheckRequest(service=url.path.lstrip("/"))
-                reply = health_pb2_grpc.HealthStub(channel).Check(request, timeout=timeout_s)
-            return bool(reply.status == health_pb2.HealthCheckResponse.SERVING)
-        kind = http.client.HTTPSConnection if url.scheme == "https" else http.client.HTTPConnection
-        with closing(kind(url.netloc, timeout=timeout_s)) as connection:
-            connection.request("GET", url._replace(scheme="", netloc="").geturl() or "/")
-            return 200 <= connection.getresponse().status < 300
-    except (OSError, ValueError, http.client.HTTPException, grpc.RpcError):
-        return False
+        with open_simple_channel(url.netloc) as channel:
+            status = health_pb2_grpc.HealthStub(channel).Check(request, timeout=timeout_s).status
+    except grpc.RpcError as error:
+        if error.code() == grpc.StatusCode.DEADLINE_EXCEEDED:
+            raise TimeoutError from None
+        return f"{error.code().name} {error.details() or ''}".strip()
+    return None if status == health_pb2.HealthCheckResponse.SERVING else "it is not SERVING"
 
 
-def _watch(daemon: Daemon, node: ConfiguredNode, probe: str, stop: threading.Event) -> None:
-    was_healthy = True
-    while not stop.is_set():
-        healthy = is_healthy(probe, max(node.probe_interval_s, 0.5))
+def _http_problem(probe: str, credentials: Credentials, timeout_s: float) -> str | None:
+    with http_request(probe, credentials, timeout_s) as reply:
+        if 200 <= reply.status < 300:
+            return None
+        if 300 <= reply.status < 400 and (location := reply.getheader("Location")):
+            path = location.partition("?")[0]  # a query may hold a secret, or differ every time
+            return f"HTTP {reply.status} to {path:.200}; a probe follows no redirect"
+        return f"HTTP {reply.status} {reply.reason}".strip()
+
+
+def try_probe(probe: str, credentials: Credentials, timeout_s: float) -> ProbeResult:
+    """HTTP: a GET must be answered 2xx. gRPC: the service must be SERVING."""
+    try:
+        if urlsplit(probe).scheme == "grpc":
+            problem = _grpc_problem(probe, timeout_s)
+        else:
+            problem = _http_problem(probe, credentials, timeout_s)
+    except TimeoutError:
+        return ProbeResult(False, True, f"did not answer its probe within {timeout_s:g} s")
+    except (OSError, ValueError, http.client.HTTPException) as error:
+        problem = f"{type(error).__name__}: {error}"
+    return ProbeResult(False, False, f"fails its probe: {problem:.300}") if problem else _PASSED
+
+
+def _watch(
+    daemon: Daemon, node: ConfiguredNode, credentials: Credentials, stop: threading.Event
+) -> None:
+    before = _PASSED
+    while node.probe and not stop.is_set():
+        result = try_probe(node.probe, credentials, max(node.probe_interval_s, 0.5))
         with daemon.locked() as (frontend, now_s):
-            frontend.controller.probed(node.name, healthy, False, now_s)
-        if healthy != was_healthy:
-            log.info("node %r %s its probe", node.name, "passes" if healthy else "fails")
-        was_healthy = healthy
+            frontend.controller.probed(node.name, result.healthy, result.timed_out, now_s)
+        if result != before:
+            log.info("node %r %s", node.name, printable(result.text))
+        before = result
         stop.wait(node.probe_interval_s)
 
 
 def start_probes(daemon: Daemon, stop: threading.Event) -> None:
     """One thread for each probe, so that a node that hangs delays no other's."""
+    credentials = Credentials(daemon.config.tls_ca)
     for node in daemon.config.nodes:
         if node.probe and not daemon.replaying:
-            arguments = (daemon, node, node.probe, stop)
+            arguments = (daemon, node, credentials, stop)
             threading.Thread(target=_watch, args=arguments, daemon=True).start()

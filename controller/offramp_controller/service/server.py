@@ -11,10 +11,9 @@ from grpc_reflection.v1alpha import reflection, reflection_pb2_grpc
 from prometheus_client import CollectorRegistry, ProcessCollector
 
 from offramp.access.guard import Guard
-from offramp.channel import MAX_CALLS, listen
+from offramp.channel import DAEMON_OPTIONS, MAX_CALLS, listen
 from offramp.health import Health
 from offramp.v1 import node_pb2_grpc, operator_pb2_grpc, replay_pb2_grpc, terminal_pb2_grpc
-from offramp.wire import MAX_MESSAGE_BYTES
 from offramp_controller.service import servicers
 from offramp_controller.service.config import Config
 from offramp_controller.service.daemon import Daemon
@@ -64,15 +63,11 @@ class Server:
         stack.callback(pool.shutdown, wait=False)
         node_pool = ThreadPoolExecutor(_NODE_THREADS, "offramp-node")
         stack.callback(node_pool.shutdown, wait=False)
-        options = [
-            ("grpc.so_reuseport", 0),  # or a second daemon would silently share the port
-            ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES),
-        ]
         daemon = self.daemon
         server = grpc.server(
             pool,
             interceptors=guard.interceptors,
-            options=options,
+            options=DAEMON_OPTIONS,
             maximum_concurrent_rpcs=MAX_CALLS,
         )
         terminal_pb2_grpc.add_TerminalServiceServicer_to_server(servicers.Terminals(daemon), server)

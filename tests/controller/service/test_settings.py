@@ -58,6 +58,41 @@ def test_a_wrong_value_names_its_key_and_the_cause(tmp_path, line, message):
         load_config(tmp_path / "offramp.toml")
 
 
+@pytest.mark.parametrize(
+    ("key", "value", "valid"),
+    [
+        ("address", "::1:50051", False),
+        ("address", "2001:db8::5", False),
+        ("address", "fe80::1%eth0:7000", False),
+        ("address", "http://2001:db8::5:8000/{service}", False),
+        ("probe", "grpc://::1:7000", False),
+        ("address", "[::1]:7000", True),
+        ("address", "http://[2001:db8::5]/a::b", True),
+        ("address", "10.0.0.1:7000", True),
+        ("address", "dns:///rack:7000", True),
+        ("address", "rack", True),
+    ],
+)
+def test_an_ipv6_address_needs_brackets(tmp_path, key, value, valid):
+    path = tmp_path / "offramp.toml"
+    path.write_text(f"version = 1\n[[nodes]]\nname = 'a'\nservices = ['s']\n{key} = '{value}'")
+    code, _, error = call(f"check {path}")
+    refused = f"nodes[0].{key}: an IPv6 address needs brackets" in error
+    assert (code, refused) == ((0, False) if valid else (1, True))
+
+
+def test_an_agent_cannot_advertise_an_ipv6_address_without_brackets():
+    with pytest.raises(UsageError, match="advertise: an IPv6 address needs brackets"):
+        command.Node(advertise="2001:db8::5:7000")
+
+
+def test_the_authority_is_found_beside_the_file_and_checked(tmp_path):
+    (tmp_path / "offramp.toml").write_text('version = 1\ntls_ca = "ca.crt"')
+    (tmp_path / "ca.crt").write_text("no certificate")
+    code, _, error = call(f"check {tmp_path / 'offramp.toml'}")
+    assert (code, f"{tmp_path / 'ca.crt'}: expected a certificate" in error) == (1, True)
+
+
 def test_a_scenario_with_units_equals_one_without(tmp_path):
     text = BUILT_IN["reference"].read_text()
     for plain, spelt in {"0.020": "20ms", "200_000": "200 kB", "11e9": "11 GHz"}.items():

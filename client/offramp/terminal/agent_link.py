@@ -1,0 +1,81 @@
+"""A terminal's connections to one agent.
+
+A node that loses power closes no connection. A ping cannot tell that from a slow link, since it
+waits behind the payloads. So while tasks are out, a second connection, which carries nothing else,
+checks the agent each second. If neither gets a word from it in 3 s, the tasks on it fail.
+"""
+
+import asyncio
+
+import grpc
+from grpc_health.v1.health_pb2 import HealthCheckRequest
+from grpc_health.v1.health_pb2_grpc import HealthStub
+
+from offramp.access.credentials import Credentials
+from offramp.channel import TASK_OPTIONS, open_channel, open_simple_channel
+from offramp.terminal.calls import call
+from offramp.v1.agent_pb2 import RunRequest, RunResponse
+from offramp.v1.agent_pb2_grpc import AgentServiceStub
+
+_CHECK_EVERY_S = 1.0
+_CHECK_TIMEOUT_S = 3.0
+
+
+class AgentLink:
+    def __init__(self, address: str, credentials: Credentials) -> None:
+        self._address, self._credentials = address, credentials
+        self._calls = 0
+        self._stuck = False  # since the last check began, no call has ended before its deadline
+        self._watching: asyncio.Task[None] | None = None
+        self._open_for_tasks()
+        self._checks = open_simple_channel(address, credentials)
+
+    def _open_for_tasks(self) -> None:
+        self._tasks = open_channel(self._address, self._credentials, TASK_OPTIONS)
+        self._stub = AgentServiceStub(self._tasks)
+        self.connected = False
+
+    async def run(self, request: RunRequest) -> RunResponse:
+        """Raises grpc.RpcError, or ConnectionError if the node has gone silent."""
+        if self._watching is None or self._watching.done():
+            self._watching = asyncio.create_task(self._watch())
+        channel = self._tasks
+        self._calls += 1
+        try:
+            response = await call(self._stub.Run, request, request.deadline_s)
+        except grpc.RpcError as error:
+            if channel is not self._tasks:
+                raise ConnectionError("the node stopped answering") from None
+            self._stuck &= error.code() == grpc.StatusCode.DEADLINE_EXCEEDED
+            raise
+        finally:
+            self._calls -= 1
+        self._stuck, self.connected = False, True
+        return response
+
+    async def _answers(self) -> bool:
+        check = HealthStub(self._checks).Check
+        try:
+            # A stopping agent refuses connections, but is still sending its last replies.
+            await call(check, HealthCheckRequest(), _CHECK_TIMEOUT_S, wait_for_ready=True)
+        except grpc.RpcError as error:
+            return error.code() != grpc.StatusCode.DEADLINE_EXCEEDED
+        return True
+
+    async def _watch(self) -> None:
+        while self._calls:
+            self._stuck = True
+            if await self._answers():
+                await asyncio.sleep(_CHECK_EVERY_S)
+                continue
+            self._checks.close()
+            self._checks = open_simple_channel(self._address, self._credentials)
+            if self._stuck:  # a channel that knows it cannot connect is kept, as it fails at once
+                self._tasks.close()
+                self._open_for_tasks()
+
+    def close(self) -> None:
+        if self._watching:
+            self._watching.cancel()
+        self._checks.close()
+        self._tasks.close()
