@@ -26,7 +26,7 @@ from offramp.wire import split_address
 from offramp_controller.service import servicers
 from real_site import PATIENCE_S, dead_address, ready_nodes, start_agent, until
 from relay import NameServer, Relay
-from stories import FAILED, ON_TIME, REFUSED, key, request
+from stories import FAILED, MISSED, ON_TIME, REFUSED, key, request
 
 # These follow within 5 s. The rest is for a busy host.
 SOON_S = 8.0
@@ -83,7 +83,8 @@ def test_a_node_that_vanishes_is_noticed_whether_it_was_busy_receiving_or_idle(a
             if during:
                 await asyncio.sleep(0.3)
             relay.silence(new_too=for_good)
-            response = await task
+            began_s, response = time.monotonic(), await task
+            assert time.monotonic() < began_s + SOON_S
             assert response.outcome == FAILED
             assert "stopped answering" in response.error
             gate.touch()
@@ -93,11 +94,23 @@ def test_a_node_that_vanishes_is_noticed_whether_it_was_busy_receiving_or_idle(a
     async def steps(send):
         await asyncio.gather(
             vanishes(send, "gate", bytes(gate), during=True, for_good=True),
-            vanishes(send, "digest", bytes(1_500_000), during=True, for_good=True),
+            vanishes(send, "digest", bytes(16_000_000), during=True, for_good=True),
             vanishes(send, "digest", b"", during=False, for_good=False),
         )
 
     with_links(steps)
+
+
+def test_an_upload_that_is_stuck_outlasts_neither_its_deadline_nor_the_terminal(agent):
+    with Relay(agent.address, 1e5) as relay:
+
+        async def steps(send):
+            response = await send(relay.address, "digest", bytes(16_000_000), 0.5)
+            assert response.outcome == MISSED
+
+        began_s = time.monotonic()
+        with_links(steps)
+        assert time.monotonic() < began_s + SOON_S
 
 
 def test_once_a_node_is_found_unreachable_its_tasks_fail_without_waiting(agent):
@@ -206,6 +219,7 @@ def test_the_streams_of_vanished_callers_are_freed(serve, monkeypatch):
         streams = [Stream(vanishing), Stream(direct)]
         assert all(stream.answers() for stream in streams)
         assert not Stream(direct).answers()
+        time.sleep(1.0)  # until the pings that gRPC sends after any traffic are over
         relay.silence()
         began_s = time.monotonic()
         until(lambda: Stream(direct).answers())

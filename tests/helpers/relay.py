@@ -18,13 +18,14 @@ class Relay(AbstractContextManager):
     def __init__(self, target, bits_per_s=float("inf")):
         self._target, self._bits_per_s = split_address(target), bits_per_s
         self._listener = socket.create_server(("127.0.0.1", 0))
+        self._listener.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 2**16)
         self.address = f"127.0.0.1:{self._listener.getsockname()[1]}"
         self._up, self._down = threading.Lock(), threading.Lock()
         self._sockets, self._silenced, self._passes_new = [], set(), True
         threading.Thread(target=self._accept, daemon=True).start()
 
     def silence(self, new_too=False):
-        """Drop all that the open connections carry, and close none of them."""
+        """Stop reading the open connections, and close none of them."""
         self._passes_new = not new_too
         self._silenced = set(self._sockets)
 
@@ -45,8 +46,9 @@ class Relay(AbstractContextManager):
             while data := source.recv(_CHUNK_BYTES):
                 with link:
                     time.sleep(8 * len(data) / self._bits_per_s)
-                if source not in self._silenced:
-                    sink.sendall(data)
+                if source in self._silenced:
+                    return
+                sink.sendall(data)
         if source not in self._silenced:
             with suppress(OSError):
                 sink.shutdown(socket.SHUT_WR)

@@ -3,9 +3,13 @@
 A node that loses power closes no connection. A ping cannot tell that from a slow link, since it
 waits behind the payloads. So while tasks are out, a second connection, which carries nothing else,
 checks the agent each second. If neither gets a word from it in 3 s, the tasks on it fail.
+
+gRPC ends no call while its socket is too full to write to, whether the call has expired, is
+cancelled or has its channel closed. So nothing here waits for it to.
 """
 
 import asyncio
+import threading
 
 import grpc
 from grpc_health.v1.health_pb2 import HealthCheckRequest
@@ -19,12 +23,19 @@ from offramp.v1.agent_pb2_grpc import AgentServiceStub
 
 _CHECK_EVERY_S = 1.0
 _CHECK_TIMEOUT_S = 3.0
+_CLOSE_WAIT_S = 0.02
+
+
+def _close(channel: grpc.Channel) -> None:
+    closing = threading.Thread(target=channel.close, name="offramp-close", daemon=True)
+    closing.start()
+    closing.join(_CLOSE_WAIT_S)
 
 
 class AgentLink:
     def __init__(self, address: str, credentials: Credentials) -> None:
         self._address, self._credentials = address, credentials
-        self._calls = 0
+        self._deadlines: set[asyncio.Timeout] = set()  # of the calls in flight
         self._stuck = False  # since the last check began, no call has ended before its deadline
         self._watching: asyncio.Task[None] | None = None
         self._open_for_tasks()
@@ -36,20 +47,22 @@ class AgentLink:
         self.connected = False
 
     async def run(self, request: RunRequest) -> RunResponse:
-        """Raises grpc.RpcError, or ConnectionError if the node has gone silent."""
+        """Raises grpc.RpcError, TimeoutError at the deadline, or ConnectionError on silence."""
         if self._watching is None or self._watching.done():
             self._watching = asyncio.create_task(self._watch())
-        channel = self._tasks
-        self._calls += 1
+        channel, deadline = self._tasks, asyncio.timeout(request.deadline_s)
         try:
-            response = await call(self._stub.Run, request, request.deadline_s)
-        except grpc.RpcError as error:
+            async with deadline:
+                self._deadlines.add(deadline)
+                response = await call(self._stub.Run, request, request.deadline_s)
+        except (TimeoutError, grpc.RpcError) as error:
             if channel is not self._tasks:
                 raise ConnectionError("the node stopped answering") from None
-            self._stuck &= error.code() == grpc.StatusCode.DEADLINE_EXCEEDED
+            if isinstance(error, grpc.RpcError):
+                self._stuck &= error.code() == grpc.StatusCode.DEADLINE_EXCEEDED
             raise
         finally:
-            self._calls -= 1
+            self._deadlines.discard(deadline)
         self._stuck, self.connected = False, True
         return response
 
@@ -63,7 +76,7 @@ class AgentLink:
         return True
 
     async def _watch(self) -> None:
-        while self._calls:
+        while self._deadlines:
             self._stuck = True
             if await self._answers():
                 await asyncio.sleep(_CHECK_EVERY_S)
@@ -71,11 +84,17 @@ class AgentLink:
             self._checks.close()
             self._checks = open_simple_channel(self._address, self._credentials)
             if self._stuck:  # a channel that knows it cannot connect is kept, as it fails at once
-                self._tasks.close()
-                self._open_for_tasks()
+                self._give_up()
+
+    def _give_up(self) -> None:
+        for deadline in self._deadlines:
+            if not deadline.expired():
+                deadline.reschedule(0.0)
+        _close(self._tasks)
+        self._open_for_tasks()
 
     def close(self) -> None:
         if self._watching:
             self._watching.cancel()
         self._checks.close()
-        self._tasks.close()
+        _close(self._tasks)

@@ -87,6 +87,8 @@ class NodeLinks:
         connected = link.connected
         try:
             response = await link.run(request)
+        except TimeoutError:
+            return RunResponse(outcome=OUTCOME_MISSED)
         except ConnectionError as error:
             return RunResponse(outcome=OUTCOME_FAILED, error=str(error))
         except grpc.RpcError as error:
