@@ -48,12 +48,12 @@ class AgentLink:
 
     async def run(self, request: RunRequest) -> RunResponse:
         """Raises grpc.RpcError, TimeoutError at the deadline, or ConnectionError on silence."""
+        channel, deadline = self._tasks, asyncio.timeout(request.deadline_s)
+        self._deadlines.add(deadline)
         if self._watching is None or self._watching.done():
             self._watching = asyncio.create_task(self._watch())
-        channel, deadline = self._tasks, asyncio.timeout(request.deadline_s)
         try:
             async with deadline:
-                self._deadlines.add(deadline)
                 response = await call(self._stub.Run, request, request.deadline_s)
         except (TimeoutError, grpc.RpcError) as error:
             if channel is not self._tasks:

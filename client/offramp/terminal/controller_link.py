@@ -201,6 +201,7 @@ class ControllerLink:
                     lambda stub: stub.ReportOutcomes, lambda: request, timeout_s
                 )
         except grpc.RpcError as error:
+            self._overloaded = error.code() == grpc.StatusCode.RESOURCE_EXHAUSTED
             if error.code() in DENIED:
                 self._down_from_s = math.inf  # so that the next task calls, and raises AccessDenied
             return False
