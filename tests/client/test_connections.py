@@ -7,6 +7,7 @@ import time
 import zlib
 from contextlib import closing
 from queue import SimpleQueue
+from unittest.mock import AsyncMock
 
 import grpc
 import pytest
@@ -16,6 +17,7 @@ import node_services
 import offramp
 from offramp import channel
 from offramp.access.credentials import NO_CREDENTIALS
+from offramp.terminal import agent_link
 from offramp.terminal.node_links import NodeLinks
 from offramp.terminal.results import Place
 from offramp.v1.agent_pb2 import RunRequest
@@ -111,6 +113,20 @@ def test_an_upload_that_is_stuck_outlasts_neither_its_deadline_nor_the_terminal(
         began_s = time.monotonic()
         with_links(steps)
         assert time.monotonic() < began_s + SOON_S
+
+
+def test_tasks_leave_a_connection_that_is_dropped_while_the_checks_pass(agent, monkeypatch):
+    monkeypatch.setattr(agent_link.AgentLink, "_answers", AsyncMock(return_value=True))
+    monkeypatch.setattr(agent_link, "_SILENT_S", 0.4)
+
+    async def steps(send):
+        with Relay(agent.address) as relay:
+            assert (await send(relay.address, "digest")).outcome == ON_TIME
+            relay.silence()
+            assert (await send(relay.address, "digest", b"", 0.5)).outcome == MISSED
+            assert (await send(relay.address, "digest", b"", SOON_S)).outcome == ON_TIME
+
+    with_links(steps)
 
 
 def test_once_a_node_is_found_unreachable_its_tasks_fail_without_waiting(agent):
