@@ -38,6 +38,7 @@ class Attempts:
         self.exact = scenario.is_exact
         self.report_interval_s = scenario.report_interval_s
         self.next_retry_s = math.inf
+        self._admission = scenario.control.admission
         self._lag_s = scenario.control.decision_lag_s
         self._retries: list[tuple[float, int]] = []  # a heap of times and handles
 
@@ -130,6 +131,11 @@ class Attempts:
         if terminal.has_queue:
             self.advance(terminal.queue, now_s)
             self._enqueue(task, terminal.queue, task.real_cycles, share, start_s)
+            if self._admission and len(terminal.queue.jobs) > 1:
+                # It gives up its turn once it could no longer finish.
+                last_start_s = task.due_s - task.work_cycles / terminal.queue.speed_hz
+                terminal.queue.jobs[-1].cancel_s = max(last_start_s, start_s)
+                terminal.queue.after_edit()
         else:
             end_s = start_s + task.real_cycles / terminal.queue.speed_hz
             task.served_s = max(min(end_s, task.due_s) - start_s, 0.0)

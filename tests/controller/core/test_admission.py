@@ -24,6 +24,11 @@ def test_every_policy_refuses_a_task_that_would_be_late_anywhere(policy):
     assert story.decide(2, work_cycles=6e7, deadline_s=0.1, **NO_LOCAL).node == "a"
 
 
+def test_no_policy_keeps_a_task_where_it_is_late_while_a_node_admits_it():
+    reply = Story("a", policy="local", window_s=0).decide(1, terminal_state={"speed_hz": 0.01})
+    assert (reply.node, [each.placement for each in reply.fallbacks]) == ("a", [LOCAL])
+
+
 def test_a_late_task_still_runs_locally_or_on_request():
     late = {"deadline_s": 1.0}
     assert Story("a").decide(1, **late).placement == LOCAL
@@ -72,7 +77,7 @@ def test_a_refusal_names_the_node_that_came_closest():
     assert masks == {"other": "service", "far": "draining", "small": "full", "slow": "late"}
 
 
-def test_a_guess_refuses_nothing_on_an_agent():
+def test_a_guess_refuses_nothing():
     story = Story("a")
     replies = [story.decide(n, work_cycles=None, **NO_LOCAL) for n in range(50)]
     assert {reply.node for reply in replies} == {"a"}

@@ -20,23 +20,24 @@ _QUIET_PART: Final = 0.3
 _BUSY_PART: Final = 0.9
 _QUIET_LOAD: Final = 0.5  # offered work over capacity
 _BUSY_LOAD: Final = 1.5
-_SAFE: Final = 0.99
+_NET_GAIN: Final = 0.85  # of that part must be left after the loss to other tasks
+_SAFE: Final = 0.99  # a chance so high that the task has lost nothing
 
 
-def _wait_s(queue: Queue, job: Job) -> float:
+def _wait_s(candidate: Candidate, job: Job) -> float:
+    queue = candidate.node.queue
     return max(job.end_s - max(job.ready_s, queue.clock_s) - job.done_cycles / queue.speed_hz, 0.0)
 
 
-def _chance(candidate: Candidate, queue: Queue, job: Job) -> float:
-    """Of a job in a queue that has been run to its end."""
-    speed, wait_s = candidate.speed, _wait_s(queue, job)
+def _chance(candidate: Candidate, job: Job) -> float:
+    """Of a job in a copy of the candidate's queue that has been run to its end."""
+    queue, speed, wait_s = candidate.node.queue, candidate.speed, _wait_s(candidate, job)
     own_s, spread_s = (job.done_cycles + job.left_cycles) / queue.speed_hz, 0.0
     if speed.spread:
         others = wait_s * (candidate.node.demand.task_s or own_s) / queue.cores
+        by_chance = speed.spread * speed.spread * (own_s * own_s + others)
         bias_s = speed.error * (own_s + wait_s)
-        spread_s = math.sqrt(
-            speed.spread * speed.spread * (own_s * own_s + others) + bias_s * bias_s
-        )
+        spread_s = math.sqrt(by_chance + bias_s * bias_s)
     return 1.0 - miss_chance(slack_s(queue, job) - candidate.offer.margin * wait_s, spread_s)
 
 
@@ -50,12 +51,12 @@ def _loss_to_others(candidate: Candidate, queue: Queue, with_task: Queue) -> flo
     """In tasks. One that is outranked and has not started counts for less."""
     priority, without, loss = with_task.jobs[-1].priority, queue, 0.0
     for index, job in enumerate(queue.jobs):
-        if (chance := _chance(candidate, with_task, with_task.jobs[index])) >= _SAFE:
+        if (chance := _chance(candidate, with_task.jobs[index])) >= _SAFE:
             continue
         if without is queue:
             without = queue.copy()
             run(without, math.inf)
-        lost = max(_chance(candidate, without, without.jobs[index]) - chance, 0.0)
+        lost = max(_chance(candidate, without.jobs[index]) - chance, 0.0)
         outranked = job.priority < priority and not job.started
         loss += lost * (job.priority / priority if outranked else 1.0)
     return loss
@@ -69,12 +70,18 @@ def _idle_chance(context: Context, candidate: Candidate, sent_s: float) -> float
     return 1.0 - miss_chance(left_s - candidate.upload_s - run_s, spread_s)
 
 
+def is_late_locally(context: Context) -> bool:
+    untried = not context.terminal.speed_hz and context.terminal_speed is None
+    if context.best_effort or context.work_is_guessed or untried:
+        return False
+    return context.local_delay_s(1.0) > context.deadline_s
+
+
 def verdict(context: Context, candidate: Candidate, queue: Queue, sent_s: float) -> MaskReason:
     """ELIGIBLE, FULL, LATE or CROWDING. It notes the task's chance and wait in `candidate`."""
     if not queue.has_room(candidate.work_cycles):
         return MaskReason.FULL
-    # A mere guess is no ground for a refusal where a late task does no harm.
-    if context.best_effort or (context.work_is_guessed and not queue.keeps_late):
+    if context.best_effort or context.work_is_guessed:  # a mere guess is no ground for a refusal
         return MaskReason.ELIGIBLE
     best = candidate.chance = _idle_chance(context, candidate, sent_s)
     if best < _LEAST_CHANCE:
@@ -84,10 +91,10 @@ def verdict(context: Context, candidate: Candidate, queue: Queue, sent_s: float)
     with_task, needed = queue.copy(), _needed_part(candidate)
     with_task.add(job := context.job(candidate, sent_s))
     run(with_task, math.inf)
-    candidate.chance = _chance(candidate, with_task, job)
-    candidate.wait_share = min(_wait_s(with_task, job) / context.deadline_s, 1.0)
+    candidate.chance = _chance(candidate, job)
+    candidate.wait_share = min(_wait_s(candidate, job) / context.deadline_s, 1.0)
     if candidate.chance < needed * best:
         return MaskReason.LATE
-    if _loss_to_others(candidate, queue, with_task) > candidate.chance - 0.5 * needed:
+    if _loss_to_others(candidate, queue, with_task) > candidate.chance - _NET_GAIN * needed:
         return MaskReason.CROWDING
     return MaskReason.ELIGIBLE

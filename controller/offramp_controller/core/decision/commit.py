@@ -48,7 +48,7 @@ def soonest_others(context: Context, place: int) -> tuple[NodeState | None, ...]
     last_s, last = -math.inf, -1
     while len(others) <= _MOST_FALLBACKS:
         best_s, best = math.inf, -1
-        for index in range(len(candidates) + int(context.local_allowed)):
+        for index in range(len(candidates) + int(context.can_run_locally)):
             if index < len(candidates):
                 other, delay_s = candidates[index].node.handle, candidates[index].delay_s
             else:

@@ -89,8 +89,9 @@ class Context:
         self.terminal_hz = self.terminal_hz or run_times.untried_terminal_hz(name, declared > 0.0)
         queue_s = terminal.queue_s
         self.queue_cycles = terminal.queue_cycles if queue_s is None else queue_s * self.terminal_hz
-        self.local_allowed = request.can_run_locally and terminal.battery_level > 0.0
+        self.can_run_locally = request.can_run_locally and terminal.battery_level > 0.0
         # The mask sets the rest.
+        self.local_allowed = self.can_run_locally  # unless it is late there, and a node admits it
         self.links = request.links
         self.capable: list[Candidate] = []  # the nodes that would take the task if they were idle
         self.candidates = self.capable  # those that admit it: the eligible nodes

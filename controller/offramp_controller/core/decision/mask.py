@@ -106,17 +106,19 @@ def apply_mask(context: Context) -> None:
     if _find_capable(context, False) and not (context.capable or context.local_allowed):
         _find_capable(context, True)
     _offer_trial(context)
-    if context.local_allowed:
-        context.local_cost = cost.local_cost(context, 0.0, 1.0)
-    else:
-        context.local_cost = cost.task_cost(site.weights, 1.0, 0.0, 1.0)
-    context.local_score = -context.local_cost
     all_admit = True
     for candidate in context.capable:
         add_to(site.totals.masks, candidate.reason, 1)
         all_admit = all_admit and candidate.reason is MaskReason.ELIGIBLE
     if not all_admit:
         context.candidates = [c for c in context.capable if c.reason is MaskReason.ELIGIBLE]
+    if context.local_allowed and context.candidates and admission.is_late_locally(context):
+        context.local_allowed = False
+    if context.local_allowed:
+        context.local_cost = cost.local_cost(context, 0.0, 1.0)
+    else:
+        context.local_cost = cost.task_cost(site.weights, 1.0, 0.0, 1.0)
+    context.local_score = -context.local_cost
     for candidate in context.candidates:
         context.mean_load += candidate.load / float(len(context.candidates))
     _observe_demand(context)
@@ -175,6 +177,8 @@ def explain(context: Context) -> list[Explanation]:
     explanations: list[Explanation] = []
     if context.local_allowed:
         explanations.append(("", max(context.local_score, -1e300), MaskReason.ELIGIBLE))
+    elif context.can_run_locally:
+        explanations.append(("", None, MaskReason.LATE))
     scores = {candidate.node.name: candidate.score for candidate in context.candidates}
     for name, reason in _reasons(context).items():
         explanations.append((name, scores.get(name), reason))

@@ -114,7 +114,7 @@ class Scheduler:
                 commit.book_on(context, best, now_s, share)
                 assignment.place(best.node, share, best.upload_s + best.backlog_s + best.run_s)
                 assignment.window = self._windows
-            elif context.local_allowed:
+            elif context.can_run_locally:
                 assignment.place(None, 1.0, context.local_delay_s(1.0))
             else:
                 commit.refuse(context)

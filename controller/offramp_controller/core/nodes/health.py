@@ -5,7 +5,7 @@ The rules that it keeps:
 - Failures count for everyone only if the node itself owns to them, or they come from several
   terminals. Otherwise the fault may be in one terminal's link, so only that terminal avoids it.
 - After a time aside, one task at a time is let through. Each that fails doubles the time.
-- A task that was sent before the node was set aside does not count again.
+- A task that was sent before that time had passed does not count again.
 """
 
 import math
@@ -21,11 +21,11 @@ class _Breaker:
     def __init__(self) -> None:
         self.failures = 0
         self.trips = 0
-        self.tripped_s = self.until_s = -math.inf
+        self.retry_s = self.until_s = -math.inf  # the second also covers a task that tries it
 
     def trip(self, deadline_s: float, now_s: float) -> None:
         span_s = min(_FIRST_ASIDE_S, 2.0 * deadline_s) * float(1 << min(self.trips, 30))
-        self.tripped_s, self.until_s = now_s, now_s + min(span_s, _LONGEST_ASIDE_S)
+        self.retry_s = self.until_s = now_s + min(span_s, _LONGEST_ASIDE_S)
         self.trips += 1
 
     def let_through(self, deadline_s: float, now_s: float) -> None:
@@ -79,7 +79,7 @@ class Health:
         if len(self._by_terminal) > _TERMINALS:
             del self._by_terminal[next(iter(self._by_terminal))]
         for breaker in (shared, own):
-            if sent_s >= breaker.tripped_s:
+            if sent_s >= breaker.retry_s:
                 breaker.failures += 1
                 if breaker.failures >= _FAILURES and (breaker is own or self._is_shared):
                     breaker.trip(deadline_s, now_s)

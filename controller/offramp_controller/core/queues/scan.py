@@ -71,7 +71,7 @@ def _allot_slices(queue: Queue) -> None:
     free = free_share(queue)
     for job in queue.jobs:
         if not job.started and _is_waiting(job, queue.clock_s) and free >= LEAST_FREE_SHARE:
-            job.started = True
+            job.started, job.cancel_s = True, job.due_s
             job.share *= free
             free -= job.share
         if job.started:
