@@ -179,6 +179,15 @@ def test_runs_that_are_cut_short_raise_the_estimate_only_if_they_outlasted_it():
         assert least_s < site.predicted_s("a") < most_s
 
 
+def test_an_outage_is_forgotten_once_it_is_over():
+    site = Site(node("a"))
+    for run_s in (0.1, 0.12, 5, 5, 0.1, 0.1):
+        site.run({"a": run_s}, best_effort=True)
+    assert site.predicted_s("a", 0) > 0.2
+    site.run({"a": 0.1})
+    assert site.predicted_s("a", 0) < 0.11
+
+
 def test_a_speed_is_learned_from_declared_work_and_outlasts_a_restart():
     site = Site(node("a"))
     site.run({"a": 0.02}, work_cycles=1e8)

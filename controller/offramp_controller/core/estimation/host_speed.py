@@ -6,6 +6,7 @@ The rules that it keeps:
 - The slowest few runs count for little more than the next slowest, so that a cold start or a
   stall moves the speed little. A host's first run is held near what was believed before it.
 - When the latest runs are all unlike the earlier ones, the earlier ones are forgotten.
+- Runs that were cut short one after another were an outage. They are forgotten once it is over.
 """
 
 import math
@@ -21,6 +22,7 @@ _FIRST_OUTLIER: Final = 3.0  # times what was believed
 _PRIOR_SPREAD: Final = 0.3  # it counts as one run
 _SIGNIFICANT: Final = 3.0  # standard errors
 _CHANGE_RUNS: Final = 3
+_OUTAGE_OVER: Final = [False] + [True] * _CHANGE_RUNS  # whether each of the latest runs finished
 _CHANGE: Final = 1.3  # times the slowest earlier run, or the inverse for the fastest
 _CONTRADICTED: Final = 1.5  # a smaller correction is not worth an operator's notice
 _LEAST_LEFT: Final = 0.1  # of its estimate is left of a run that has outlasted all others
@@ -69,6 +71,8 @@ class HostSpeed:
             self._first_limit = _FIRST_OUTLIER / believed_hz
         self.recent = [*self.recent[1 - _RUNS :], run]
         self.runs, self.measured_for = self.runs + 1, None
+        if [each.finished for each in self.recent[-1 - _CHANGE_RUNS :]] == _OUTAGE_OVER:
+            self._forget_outages()
         if len(self.recent) < 3 * _CHANGE_RUNS:
             return False
         paces = self._paces(work)
@@ -77,6 +81,14 @@ class HostSpeed:
         if changed:
             self.recent = self.recent[-_CHANGE_RUNS:]
         return changed
+
+    def _forget_outages(self) -> None:
+        finished = [True, *[run.finished for run in self.recent], True]
+        self.recent = [
+            run
+            for index, run in enumerate(self.recent)
+            if run.finished or (finished[index] and finished[index + 2])
+        ]
 
     def measure(self, work: WorkModel) -> None:
         if self.measured_for is work or not self.recent:

@@ -139,6 +139,7 @@ class RunTimeEstimator:
         if not finished:
             if ratio <= 1.0 + _AS_DECLARED:
                 return
+            run.finished = False
             run.run_s *= speed.expected_total(1.0, ratio) / ratio
         speed.has_run, speed.tried_s = True, now_s
         speed.confirmations += 1

@@ -33,6 +33,7 @@ class RunTime:
         self.declared_hz = 0.0
         self.deadline_s = 0.0  # until it is known
         self.trial = False
+        self.finished = True  # else it was cut short, and `run_s` is its likely length
 
 
 class WorkCurve:
