@@ -4,14 +4,18 @@ The rules that it keeps:
 
 - One batch of requests is in flight at a time. Requests that arrive meanwhile form the next.
 - A request's deadline is what is left when it is sent, less the measured round trip.
-- After a request times out, the controller is marked down until it answers any call. Meanwhile
-  only reports are sent, and requests for tasks that have nowhere else to run.
-- Reports go with the next batch, or alone after 0.1 s, and are resent until acknowledged.
+- The controller is down when a call fails, or when a request has timed out and 0.25 s beyond a
+  round trip have passed since it was made. One tight deadline is no evidence against it.
+- It stays down until it answers any call. Meanwhile only reports are sent, and requests for tasks
+  that have nowhere else to run. An overloaded controller is spared in the same way.
+- Reports go with the next batch, or alone after 0.1 s, and are resent until acknowledged. Urgent
+  ones go at once, or together after the call of reports that is in flight.
 """
 
 import asyncio
 import contextlib
 import logging
+import math
 import statistics
 import time
 from collections import deque
@@ -34,6 +38,7 @@ _MAX_BATCH = 256
 _REPORTS_PER_CALL = 1024
 _MAX_UNSENT_REPORTS = 16_384  # through a long outage the oldest are dropped
 _REPORT_AFTER_S = 0.1
+_SILENT_S = 0.25
 _CALL_TIMEOUT_S = 2.0
 _LAST_REPORT_TIMEOUT_S = 1.0
 _RECOVERY_S = 2.0  # the time that nodes need to register again after an outage
@@ -58,17 +63,27 @@ class ControllerLink:
         add_state: Callable[[DecideRequest], None],
     ) -> None:
         self.target = " or ".join(targets)
-        self.down = False
+        self._down_from_s = math.inf  # unless an answer comes first
+        self._overloaded = False
         self._sender, self._incarnation = sender, incarnation
         self._add_state = add_state
         self._controllers = FailoverClient(targets, credentials)
         self._pending: deque[_Pending] = deque()
         self._unsent: deque[Report] = deque(maxlen=_MAX_UNSENT_REPORTS)
+        self._urgent = asyncio.Event()
         self._sequence = 0
         self._round_trips_s: deque[float] = deque(maxlen=9)
         self._epoch, self._recovered_s = "", 0.0
         self._asking: asyncio.Task[None] | None = None
         self._reporting: asyncio.Task[None] | None = None
+
+    @property
+    def down(self) -> bool:
+        return time.monotonic() >= self._down_from_s
+
+    @property
+    def _round_trip_s(self) -> float:
+        return statistics.median_low(self._round_trips_s or [0.0])
 
     @property
     def is_recovering(self) -> bool:
@@ -87,35 +102,41 @@ class ControllerLink:
             async with asyncio.timeout(wait_s):
                 return await pending.reply
         except TimeoutError:
-            self._mark_down(f"no answer in {wait_s:.3g} s")
+            after_s = _SILENT_S + self._round_trip_s - wait_s
+            self._mark_down(f"no answer in {wait_s:.3g} s", after_s)
             return None
 
-    def report(self, report: Report) -> None:
+    def report(self, report: Report, at_once: bool = False) -> None:
+        """`at_once` is for a task whose place the controller believes busy until it is told."""
         self._sequence += 1
         report.sequence = self._sequence
         self._unsent.append(report)
+        if at_once:
+            self._urgent.set()
         self._ensure_reporting()
 
     def _ensure_reporting(self) -> None:
         if self._reporting is None or self._reporting.done():
             self._reporting = asyncio.create_task(self._send_reports())
 
-    def _mark_down(self, cause: str) -> None:
-        if not self.down:
+    def _mark_down(self, cause: str, after_s: float = 0.0) -> None:
+        if self._down_from_s == math.inf:
             log.info("the controller at %s does not answer: %r", self.target, cause)
-        self.down = True
+        self._down_from_s = min(self._down_from_s, time.monotonic() + after_s)
         self._ensure_reporting()
 
     def _mark_up(self, epoch: str) -> None:
-        if self.down or (self._epoch and epoch != self._epoch):
+        if (self.down and not self._overloaded) or (self._epoch and epoch != self._epoch):
             self._recovered_s = time.monotonic() + _RECOVERY_S
-        self.down, self._epoch = False, epoch
+        self._down_from_s, self._overloaded, self._epoch = math.inf, False, epoch
 
     @contextlib.contextmanager
     def _taking_reports(self) -> Iterator[Reports]:
         """The reports for one call. They are queued again if it fails or is cancelled."""
         count = min(len(self._unsent), _REPORTS_PER_CALL)
         reports = [self._unsent.popleft() for _ in range(count)]
+        if not self._unsent:
+            self._urgent.clear()
         taken = Reports(sender=self._sender, sender_incarnation=self._incarnation, reports=reports)
         try:
             yield taken
@@ -131,7 +152,7 @@ class ControllerLink:
                 await asyncio.sleep(0)  # let tasks placed locally join the local queue first
 
     def _message(self, batch: list[_Pending], reports: Reports) -> terminal_pb2.DecideBatchRequest:
-        now_s, round_trip_s = time.monotonic(), statistics.median_low(self._round_trips_s or [0.0])
+        now_s, round_trip_s = time.monotonic(), self._round_trip_s
         for pending in batch:
             left_s = pending.due_s - now_s
             pending.request.deadline_s = max(left_s - round_trip_s, 0.1 * left_s, wire.MIN_AMOUNT)
@@ -166,6 +187,7 @@ class ControllerLink:
             for reply in waiting:
                 reply.set_exception(kind(f"the controller refused: {error.details()}"))
             return
+        self._overloaded = error.code() == grpc.StatusCode.RESOURCE_EXHAUSTED
         self._mark_down(error.details() or error.code().name)
         for reply in waiting:
             reply.set_result(None)
@@ -180,17 +202,24 @@ class ControllerLink:
                 )
         except grpc.RpcError as error:
             if error.code() in DENIED:
-                self.down = False  # so that the next task calls, and raises AccessDenied
+                self._down_from_s = math.inf  # so that the next task calls, and raises AccessDenied
             return False
         self._mark_up(reply.epoch)
         return True
 
+    @property
+    def _has_to_call(self) -> bool:
+        return bool(self._unsent) or self._down_from_s < math.inf
+
     async def _send_reports(self) -> None:
-        while self._unsent or self.down:
-            await asyncio.sleep(_REPORT_AFTER_S)
-            while (self._unsent or self.down) and await self._flush(_CALL_TIMEOUT_S):
-                if len(self._unsent) < _REPORTS_PER_CALL:
-                    break
+        while self._has_to_call:
+            if len(self._unsent) < _REPORTS_PER_CALL:
+                with contextlib.suppress(TimeoutError):
+                    async with asyncio.timeout(_REPORT_AFTER_S):
+                        await self._urgent.wait()
+            if self._has_to_call and not await self._flush(_CALL_TIMEOUT_S):
+                await asyncio.sleep(_REPORT_AFTER_S)
+                self._urgent.set()  # it has waited already
 
     async def close(self) -> None:
         """Try once more to send the reports, and close the channels."""
