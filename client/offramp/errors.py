@@ -24,8 +24,19 @@ class DeadlineMissed(TaskError):
     """The deadline passed first."""
 
 
+class NoTimeLeft(UsageError, DeadlineMissed):
+    """A call's deadline is zero or less. Callers catch it as either of its bases."""
+
+
 class TaskRefused(TaskError):
-    """No node had the service and room for the task, and it could not run locally."""
+    """No node took the task, and it could not run locally.
+
+    `reason` is the controller's, as in `Decision.refusal`. It is None if the nodes refused.
+    """
+
+    def __init__(self, *args: object, reason: str | None = None) -> None:
+        super().__init__(*args)
+        self.reason = reason
 
 
 class TaskFailed(TaskError):

@@ -1,4 +1,4 @@
-"""The protocol's enums as the words used in files, labels and output."""
+"""The protocol's enums as the words used in files, labels and messages."""
 
 from google.protobuf.descriptor import EnumDescriptor
 
@@ -14,6 +14,25 @@ def of_enum(enum: EnumDescriptor) -> dict[int, str]:
 OUTCOMES = of_enum(task_pb2.Outcome.DESCRIPTOR)
 PLACEMENTS = of_enum(task_pb2.Placement.DESCRIPTOR)
 MASK_REASONS = of_enum(task_pb2.MaskReason.DESCRIPTOR)
+
+_REFUSALS = {
+    "service": "no node offers the service",
+    "silent": "the nodes that offer it have stopped sending heartbeats",
+    "draining": "the nodes that could take it are draining",
+    "unreachable": "the terminal has no link to a node that could take it",
+    "full": "the nodes that could take it are full",
+    "unhealthy": "the nodes that could take it fail their probes or are set aside",
+    "late": "it would miss its deadline on every node",
+    "crowding": "it would make other tasks miss their deadlines",
+}
+
+
+def explain_refusal(reason: str | None, predicted_delay_s: float | None) -> str:
+    """Why the controller refused a task. An older daemon gives no reason."""
+    sentence = _REFUSALS.get(reason or "", "none that is up offers it and has room")
+    if reason == "late" and predicted_delay_s:
+        return f"{sentence}; the soonest would take {predicted_delay_s:.3g} s"
+    return sentence if reason in ("late", "crowding") else f"{sentence}; see `offramp status`"
 
 
 def discipline(word: str) -> "node_pb2.Discipline.ValueType":

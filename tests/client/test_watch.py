@@ -69,6 +69,17 @@ def test_a_line_has_each_node_with_its_name_as_text(lines):
     assert lines(status(nodes=[node]))[0].endswith("; [red]a\\x1b[2J\\n 0.50 (silent)")
 
 
+def test_a_node_that_is_set_aside_is_shown_with_the_services(lines):
+    nodes = [NodeStatus(node=spec(f"n{i}"), load_ratio=i / 20) for i in range(20)]
+    nodes[0].set_aside.extend(["detect", "read"])
+    assert "; n0 0.00 (set aside for detect read), n1 0.05, " in lines(status(nodes=nodes))[0]
+    console = Console(width=100, height=9)
+    with console.capture() as capture:
+        reading = watch._History().add(status(nodes=nodes), 0.0)
+        console.print(watch._as_screen(reading, "here:1", console))
+    assert " ".join(capture.get().splitlines()[-2].split()).startswith("n0 set aside for detect")
+
+
 def test_a_refused_token_ends_the_watch(lines):
     with pytest.raises(AccessDenied):
         lines(status(), AccessDenied("revoked"))

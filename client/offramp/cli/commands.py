@@ -1,6 +1,7 @@
 """The commands that talk to a live daemon."""
 
 import secrets
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -12,7 +13,7 @@ from offramp import words
 from offramp.access.credentials import Credentials
 from offramp.channel import connect
 from offramp.cli.flags import JsonFlag, Target, TlsCa, TokenFile
-from offramp.cli.watch import watch_status
+from offramp.cli.watch import node_state, watch_status
 from offramp.errors import UsageError
 from offramp.output import print_json, print_table, printable
 from offramp.v1 import operator_pb2, task_pb2, terminal_pb2
@@ -38,7 +39,9 @@ def as_dict(message: Message) -> dict[str, Any]:
     fields: dict[str, Any] = {}
     for field in message.DESCRIPTOR.fields:
         value = getattr(message, field.name)
-        if field.is_repeated:
+        if isinstance(value, Mapping):
+            fields[field.name] = dict(sorted(value.items()))
+        elif field.is_repeated:
             fields[field.name] = [_json_value(field, item) for item in value]
         elif field.has_presence and not message.HasField(field.name):
             fields[field.name] = None
@@ -53,7 +56,8 @@ def _print_learned(learned: operator_pb2.LearnedService) -> None:
         work += f" + {learned.sized_cycles:.3g} * (size / {learned.typical_size_bytes:,.0f} bytes)"
         work += f"^{learned.exponent:g}" if learned.exponent != 1 else ""
     print()
-    print(printable(f"Learned of {learned.service}, from {learned.runs:,} runs: {work} cycles"))
+    runs = f"{learned.runs:,} runs" + (" that declared their work" if learned.work_declared else "")
+    print(printable(f"Learned of {learned.service}, from {runs}: {work} cycles"))
     if learned.speeds:
         print_table(
             ["place", "kind", "GHz", f"ms for {learned.typical_size_bytes:,.0f} bytes", "runs"],
@@ -67,6 +71,17 @@ def _print_learned(learned: operator_pb2.LearnedService) -> None:
                 ]
                 for speed in learned.speeds
             ),
+        )
+    if learned.spread:
+        print(f"Run times vary by {learned.spread:.0%} of their estimate (one standard deviation)")
+    for speed in learned.speeds:
+        if speed.HasField("overruled_hz"):
+            declared, found = f"{speed.overruled_hz / 1e9:.3g}", f"{speed.speed_hz / 1e9:.3g}"
+            print(printable(f"Overruled: {speed.name} declares {declared} GHz and runs at {found}"))
+    expected = "that they declare" if learned.work_declared else "of other terminals' tasks"
+    for terminal, factor in sorted(learned.work_factors.items()):
+        print(
+            printable(f"Overruled: {terminal}'s tasks take {factor:.3g} times the work {expected}")
         )
 
 
@@ -85,7 +100,7 @@ def _print_status(reply: operator_pb2.StatusResponse) -> None:
         (
             [
                 status.node.name,
-                words.MASK_REASONS.get(status.masked, "ready"),
+                node_state(status),
                 f"{status.load_ratio:.2f}",
                 str(status.tasks),
                 " ".join(offer.service for offer in status.node.services),
@@ -137,7 +152,10 @@ def status(
 def _print_decision(reply: terminal_pb2.DecideResponse) -> None:
     where = f"{words.PLACEMENTS[reply.placement]} {reply.node} {reply.address}".strip()
     risk = "; the deadline is at risk" if reply.at_risk else ""
-    if reply.cpu_share:
+    if reply.placement == task_pb2.PLACEMENT_REJECT:
+        reason = words.MASK_REASONS.get(reply.refusal)
+        where, risk = f"{where}: {words.explain_refusal(reason, reply.predicted_delay_s)}", ""
+    elif reply.cpu_share:
         where += f": share {reply.cpu_share:.3g}, predicted delay {reply.predicted_delay_s:.3g} s"
     print(printable(where + risk))
     if reply.explanations:
@@ -164,6 +182,9 @@ def decide(
     priority: Annotated[float | None, typer.Option(help="From 0 to 1.")] = None,
     terminal: Annotated[str, typer.Option(help="Who asks.")] = "command-line",
     local: Annotated[bool, typer.Option(help="Whether it may run locally.")] = True,
+    best_effort: Annotated[
+        bool, typer.Option("--best-effort", help="Place it even if it would be late.")
+    ] = False,
     explain: Annotated[bool, typer.Option("--explain", help="Show each node's score.")] = False,
     target: Target = DEFAULT_TARGET,
     tls_ca: TlsCa = None,
@@ -180,6 +201,7 @@ def decide(
         deadline_s=deadline,
         priority=priority,
         can_run_locally=local,
+        best_effort=best_effort,
         explain=explain,
     )
     with connect(target, Credentials(tls_ca, token_file)) as channel:

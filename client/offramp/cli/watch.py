@@ -85,12 +85,24 @@ def _recent_text(reading: _Reading) -> str:
     return f"Last {reading.span_s:.0f} s: {_rates_text(reading.recent)}"
 
 
+def node_state(node: NodeStatus) -> str:
+    """`ready`, or why it takes no tasks; and the services for which it is set aside."""
+    state = [words.MASK_REASONS.get(node.masked, "masked")] if node.masked else []
+    if node.set_aside:
+        state.append(f"set aside for {' '.join(node.set_aside)}")
+    return "; ".join(state) or "ready"
+
+
+def _is_ready(node: NodeStatus) -> bool:
+    return not (node.masked or node.set_aside)
+
+
 def _as_line(reading: _Reading | str) -> str:
     if isinstance(reading, str):
         return reading
     nodes = ", ".join(
         f"{node.node.name} {node.load_ratio:.2f}"
-        + (f" ({words.MASK_REASONS.get(node.masked)})" if node.masked else "")
+        + ("" if _is_ready(node) else f" ({node_state(node)})")
         for node in reading.status.nodes
     )
     load = f"load CV {reading.status.load_cv:.2f}; {nodes or 'no nodes'}"
@@ -105,7 +117,7 @@ def _node_table(nodes: list[NodeStatus], console: Console) -> Table:
     block, full = "#" if console.options.ascii_only else "█", console.width // 5
     table = Table(
         Column("node", max_width=console.width // 3),
-        Column("state"),
+        Column("state", max_width=console.width // 3),
         Column("tasks", justify="right"),
         Column("load", justify="right"),
         Column(""),
@@ -115,7 +127,7 @@ def _node_table(nodes: list[NodeStatus], console: Console) -> Table:
     for node in nodes:
         table.add_row(
             _line(node.node.name),
-            _line(words.MASK_REASONS.get(node.masked, "ready"), "red" if node.masked else ""),
+            _line(node_state(node), "" if _is_ready(node) else "red"),
             f"{node.tasks:,}",
             f"{node.load_ratio:.2f}",
             _line(block * round(full * min(node.load_ratio, 1.0)), "cyan"),
@@ -138,7 +150,7 @@ def _as_screen(reading: _Reading | str, target: str, console: Console) -> Render
     ]
     room = max(console.height - len(parts) - 2, 1)  # less the table's header and a last line
     if len(nodes) > room:
-        nodes.sort(key=lambda node: (not node.masked, -node.load_ratio))
+        nodes.sort(key=lambda node: (_is_ready(node), -node.load_ratio))
     parts.append(_node_table(nodes[:room], console) if nodes else "No nodes.")
     if len(nodes) > room:
         parts.append(_line(f"and {len(nodes) - room:,} more; masked and busy ones are first"))

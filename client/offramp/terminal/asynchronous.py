@@ -5,13 +5,14 @@ import itertools
 import secrets
 import socket
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractAsyncContextManager, contextmanager
+from numbers import Real
 from typing import get_args
 
 from offramp import wire
 from offramp.access.credentials import Credentials, File
-from offramp.errors import ControllerUnavailable, UsageError, suggest
+from offramp.errors import ControllerUnavailable, NoTimeLeft, UsageError, suggest
 from offramp.terminal.attempts import TaskAttempts, write_place
 from offramp.terminal.controller_link import ControllerLink
 from offramp.terminal.decisions import DecisionSource
@@ -108,12 +109,16 @@ class AsyncTerminal(AbstractAsyncContextManager["AsyncTerminal"]):
         can_run_locally: bool = True,
         priority: float | None = None,
         work_cycles: float | None = None,
+        best_effort: bool = False,
     ) -> Decision:
-        """Ask where a task should run, and reserve room there. Call `report` when it ends."""
+        """Ask where a task should run, and reserve room there. Call `report` when it ends.
+
+        With `best_effort` it is placed even if it is predicted to be late, or to make others late.
+        """
         arrived_s = time.monotonic()
         wire.check_name("service", service)
         wire.check_number("size_bytes", size_bytes, 0.0)
-        wire.check_number("deadline_s", deadline_s or 0, high=wire.MAX_DEADLINE_S)
+        _check_deadline(deadline_s)
         wire.check_number("priority", priority, 0.0, 1.0)
         wire.check_number("work_cycles", work_cycles)
         key = task_pb2.TaskKey(
@@ -132,6 +137,7 @@ class AsyncTerminal(AbstractAsyncContextManager["AsyncTerminal"]):
             priority=priority,
             can_run_locally=bool(can_run_locally),
             links_are_partial=True,
+            best_effort=bool(best_effort),
         )
         with self._in_flight():
             try:
@@ -149,11 +155,12 @@ class AsyncTerminal(AbstractAsyncContextManager["AsyncTerminal"]):
         local: LocalFunction | None = None,
         priority: float | None = None,
         work_cycles: float | None = None,
+        best_effort: bool = False,
     ) -> Result:
         """Run a task wherever is best, or raise a TaskError by its deadline.
 
         `local` does the service's work on this terminal. A task can run twice: a node that
-        seemed to die may have run it too.
+        seemed to die may have run it too. `best_effort` is as for `decide`.
         """
         payload = wire.as_payload("the payload", payload)
         if local is not None and not callable(local):
@@ -166,6 +173,7 @@ class AsyncTerminal(AbstractAsyncContextManager["AsyncTerminal"]):
                 can_run_locally=local is not None,
                 priority=priority,
                 work_cycles=work_cycles,
+                best_effort=best_effort,
             )
             request = RunRequest(
                 key=decision.key, service=service, payload=payload, work_cycles=work_cycles
@@ -179,7 +187,7 @@ class AsyncTerminal(AbstractAsyncContextManager["AsyncTerminal"]):
                     report.given_up.add(node=report.node)
                 raise
             finally:
-                self._send(report, decision.arrived_s)
+                self._send(report, decision.arrived_s, attempts.tried)
 
     async def report(
         self,
@@ -205,11 +213,13 @@ class AsyncTerminal(AbstractAsyncContextManager["AsyncTerminal"]):
         if run_s is not None:
             report.run_s = run_s
         with self._in_flight():
-            self._send(report, decision.arrived_s)
+            self._send(report, decision.arrived_s, filter(None, (decision.place, place)))
 
-    def _send(self, report: Report, arrived_s: float) -> None:
+    def _send(self, report: Report, arrived_s: float, tried: Iterable[Place] = ()) -> None:
         report.delay_s = time.monotonic() - arrived_s
-        self._link.report(report)
+        # A plain server sends no heartbeats, so only this report says that it is free again.
+        plain = any(place.address.startswith(("http://", "https://")) for place in tried)
+        self._link.report(report, at_once=plain)
 
     async def close(self) -> None:
         """Wait for the calls in flight, which end by their deadlines. Send the last reports."""
@@ -224,6 +234,12 @@ class AsyncTerminal(AbstractAsyncContextManager["AsyncTerminal"]):
 
     async def __aexit__(self, *_: object) -> None:
         await self.close()
+
+
+def _check_deadline(deadline_s: float) -> None:
+    if isinstance(deadline_s, Real) and deadline_s < wire.MIN_AMOUNT:
+        raise NoTimeLeft(f"deadline_s: no time is left, found {deadline_s!r:.60}")
+    wire.check_number("deadline_s", deadline_s or 0, high=wire.MAX_DEADLINE_S)
 
 
 def _blank_report(decision: Decision) -> Report:

@@ -3,7 +3,7 @@
 import asyncio
 import time
 
-from offramp import wire
+from offramp import wire, words
 from offramp.errors import DeadlineMissed, TaskFailed, TaskRefused
 from offramp.output import printable
 from offramp.terminal.local_queue import LocalFunction, LocalQueue, LocalRun
@@ -29,6 +29,7 @@ class TaskAttempts:
         self._due_s = due_s
         self._report = report
         self._given_up: dict[Place, str] = {}
+        self.tried: list[Place] = []
         request.priority = decision.priority
         request.cpu_share = max(decision.cpu_share, wire.MIN_AMOUNT)
 
@@ -36,6 +37,7 @@ class TaskAttempts:
         decision, report = self._decision, self._report
         for place in (decision.place, *decision.fallbacks) if decision.place else ():
             write_place(report, place)
+            self.tried.append(place)
             if not place.is_local:
                 output = await self._on_node(place, nodes)
             else:
@@ -51,8 +53,9 @@ class TaskAttempts:
             report.outcome = task_pb2.OUTCOME_FAILED
             raise TaskFailed(printable(f"no node could run {decision.service!r} ({reasons})"))
         report.outcome = task_pb2.OUTCOME_REFUSED
-        reasons = reasons or "none that is up offers it and has room; see `offramp status`"
-        raise TaskRefused(printable(f"no node took {decision.service!r} ({reasons})"))
+        reasons = reasons or words.explain_refusal(decision.refusal, decision.predicted_delay_s)
+        message = printable(f"no node took {decision.service!r} ({reasons})")
+        raise TaskRefused(message, reason=decision.refusal)
 
     def _missed(self, place: Place) -> DeadlineMissed:
         self._report.outcome = task_pb2.OUTCOME_MISSED

@@ -4,6 +4,7 @@ import asyncio
 import time
 from collections import deque
 
+from offramp import words
 from offramp.errors import ControllerUnavailable
 from offramp.terminal.controller_link import ControllerLink
 from offramp.terminal.results import LOCAL, Decision, Place
@@ -15,6 +16,12 @@ _RETRY_S = 0.05
 _MAX_KNOWN_NODES = 8  # for each service
 _MAX_SERVICES = 1024
 _DEFAULT_PRIORITY = 0.5
+# What a controller answers while it has not heard from its nodes. Any other refusal stands.
+_DOUBTFUL_REFUSALS = (
+    task_pb2.MASK_REASON_UNSPECIFIED,
+    task_pb2.MASK_REASON_SERVICE,
+    task_pb2.MASK_REASON_SILENT,
+)
 
 
 def _place(message: DecideResponse | Fallback) -> Place | None:
@@ -69,7 +76,9 @@ class DecisionSource:
         if response is not None and (first := _place(response)) is not None:
             places = [first, *filter(None, map(_place, response.fallbacks))]
             self._remember(request.service, places)
-        elif response is None or self._link.is_recovering:
+        elif response is None or (
+            self._link.is_recovering and response.refusal in _DOUBTFUL_REFUSALS
+        ):
             response, places = None, self._places_without_controller(request)
         if request.can_run_locally and LOCAL not in places:
             places.append(LOCAL)
@@ -86,4 +95,5 @@ class DecisionSource:
             by_controller=response is not None,
             key=key,
             arrived_s=arrived_s,
+            refusal=words.MASK_REASONS.get(response.refusal) if response and not places else None,
         )

@@ -38,6 +38,7 @@ class Decision:
     by_controller: bool  # False: the terminal chose for itself
     key: task_pb2.TaskKey = field(repr=False)
     arrived_s: float = field(repr=False)  # on the monotonic clock
+    refusal: str | None = None  # why `place` is None, if the controller said
 
 
 @dataclass(frozen=True)
