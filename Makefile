@@ -8,7 +8,7 @@ STUBS ?= client
 BUDGET ?= standard
 BUILD_TOOLS := mypy setuptools types-grpcio types-protobuf
 
-.PHONY: help build demo test bench soak lint train export bundles suite experiments dashboards proto
+.PHONY: help build demo test bench versus soak lint train export bundles suite experiments dashboards proto
 
 help: ## List these targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "  make %-12s %s\n", $$1, $$2}' $(MAKEFILE_LIST)
@@ -33,6 +33,9 @@ test: .venv/full build ## Run the tests
 
 bench: .venv/full build ## Measure speed beside baselines, into results/speed.json; ONLY picks groups
 	$(BIN)/python benchmarks/bench.py $(ONLY)
+
+versus: .venv/full build ## Compare lost requests with HAProxy, into results/versus.json; ONLY picks cases
+	$(BIN)/python benchmarks/versus_haproxy.py $(ONLY)
 
 soak: .venv/full build ## Play 10,000 seeds of faults, send a million decisions, and time a failover
 	OFFRAMP_FAULT_SEEDS=10000 $(BIN)/python -m pytest -q -n 2 tests/controller/core/test_faulty_site.py

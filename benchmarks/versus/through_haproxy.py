@@ -1,0 +1,175 @@
+"""Sends a case's requests through HAProxy, under every setting of a grid at once.
+
+HAProxy is told what Offramp is not: each server's true speed, and that it takes one request
+at a time. A case's agents are plain servers here.
+"""
+
+import asyncio
+import itertools
+import shutil
+import socket
+import subprocess
+import tempfile
+import time
+from collections.abc import Sequence
+from contextlib import AsyncExitStack, closing
+from pathlib import Path
+from typing import NamedTuple
+
+from offramp.errors import OfframpError
+from offramp_sim.run import Run
+from offramp_sim.scenario.model import NodeGroup
+from versus.plain_server import PlainServer
+from versus.workload import Arm, Request, play
+
+_BALANCES = "leastconn", "first", "roundrobin"
+_QUEUE_SHARES = 0.25, 0.5, 0.75, 0.95  # of the time that a request can afford to wait
+_SETTLE_S = 1.0
+# With no `option abortonclose`, a server keeps its one slot until it answers, as it really does.
+_DEFAULTS = """
+global
+    nbthread 1
+    maxconn 2000
+defaults
+    mode http
+    http-reuse always
+    option httpchk GET /health
+    option redispatch 1
+    retries 3
+    timeout connect 1s
+    timeout client 60s
+    timeout server 60s
+"""
+_OBSERVE = "default-server observe layer7 error-limit 1 on-error mark-down"
+_ON_ERROR = {
+    "wait": [],
+    "eject": ["retry-on conn-failure 503", f"{_OBSERVE} rise 60"],
+    "retry": [
+        "retry-on conn-failure 503 response-timeout",
+        "timeout server {overdue_ms}ms",
+        f"{_OBSERVE} rise 2",
+    ],
+}
+_MISSING = """haproxy is not on PATH, or does not run.
+On Debian 12, these commands unpack it in an empty folder, and start no service:
+
+    apt-get download haproxy liblua5.3-0 libopentracing-c-wrapper0 libopentracing1
+    for package in *.deb; do dpkg-deb -x $package unpacked; done
+    export PATH=$PWD/unpacked/usr/sbin:$PATH
+    export LD_LIBRARY_PATH=$PWD/unpacked/usr/lib/$(uname -m)-linux-gnu"""
+
+
+class Setting(NamedTuple):
+    balance: str
+    queue_ms: int
+    on_error: str  # a key of _ON_ERROR
+    overdue_ms: int  # when a request has run for longer than any should
+
+    def __str__(self) -> str:
+        return f"{self.balance}, queue {self.queue_ms} ms, {self.on_error}"
+
+
+def version() -> str:
+    if shutil.which("haproxy"):
+        answer = subprocess.run(["haproxy", "-v"], capture_output=True, text=True)
+        if answer.returncode == 0:
+            return answer.stdout.split()[2]
+    raise OfframpError(_MISSING)
+
+
+def grid(run: Run, requests: Sequence[Request]) -> list[Setting]:
+    nodes, deadline_s = run.scenario.each_node, run.scenario.tasks.deadline_s.expected
+    works = {float(request.payload) for request in requests}
+    runs_s = [cycles / node.speed_hz for cycles in works for node in nodes]
+    queues_s = [share * (deadline_s - min(runs_s)) for share in _QUEUE_SHARES]
+    queues_s.append(max(_QUEUE_SHARES) * (deadline_s - max(runs_s)))
+    troubled = run.scenario.events or any(n.warm_up_s or n.background_load for n in nodes)
+    choices = itertools.product(
+        _BALANCES, sorted({round(1e3 * s) for s in queues_s}), _ON_ERROR if troubled else ["wait"]
+    )
+    return [Setting(*choice, overdue_ms=round(1500 * max(runs_s))) for choice in choices]
+
+
+def _spare_hz(node: NodeGroup) -> float:
+    return node.speed_hz * (1.0 - node.background_load)
+
+
+class _Proxy:
+    """One `listen` section, with servers of its own."""
+
+    def __init__(self, run: Run, setting: Setting, listener: socket.socket) -> None:
+        self._setting, self.listener = setting, listener
+        fastest_first = sorted(run.scenario.each_node, key=_spare_hz, reverse=True)  # for `first`
+        self.servers = [PlainServer(run, node) for node in fastest_first]
+
+    def configuration(self) -> str:
+        setting, descriptor = self._setting, self.listener.fileno()
+        lines = [
+            f"listen proxy-{descriptor}",
+            f"bind fd@{descriptor}",
+            f"balance {setting.balance}",
+            f"timeout queue {setting.queue_ms}ms",
+            *(line.format(overdue_ms=setting.overdue_ms) for line in _ON_ERROR[setting.on_error]),
+        ]
+        for server in self.servers:
+            weight = round(100 * _spare_hz(server.node) / _spare_hz(self.servers[0].node))
+            options = f"maxconn 1 weight {weight} check inter 1s"
+            lines.append(f"server {server.node.name} {server.address} {options}")
+        return "\n    ".join(lines) + "\n"
+
+    async def _send(self, request: Request) -> str:
+        head = b"POST / HTTP/1.1\r\nHost: site\r\nContent-Length: %d\r\n\r\n" % len(request.payload)
+        try:
+            async with asyncio.timeout(request.deadline_s):
+                reader, writer = await asyncio.open_connection(*self.listener.getsockname())
+                with closing(writer):
+                    writer.write(head + request.payload)
+                    status = (await reader.readuntil(b"\r\n\r\n")).split()[1]
+        except TimeoutError:
+            return "missed"
+        except (OSError, asyncio.IncompleteReadError):
+            return "failed"
+        return {b"200": "on_time", b"503": "refused"}.get(status, "failed")
+
+    async def measure(self, requests: Sequence[Request], began_s: float) -> Arm:
+        for server in self.servers:
+            server.began_s = began_s
+        replies = await play(requests, self._send, began_s)
+        return Arm(
+            str(self._setting), replies, {str(s.node.name): s.received for s in self.servers}
+        )
+
+
+async def _measure(run: Run, requests: Sequence[Request]) -> list[Arm]:
+    async with AsyncExitStack() as stack:
+        proxies = [
+            _Proxy(run, setting, stack.enter_context(socket.create_server(("127.0.0.1", 0))))
+            for setting in grid(run, requests)
+        ]
+        for proxy in proxies:
+            for server in proxy.servers:
+                await stack.enter_async_context(server.listening())
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        configuration, log = folder / "haproxy.cfg", folder / "log"
+        configuration.write_text(_DEFAULTS + "".join(proxy.configuration() for proxy in proxies))
+        process = subprocess.Popen(
+            ["haproxy", "-db", "-f", configuration],
+            pass_fds=[proxy.listener.fileno() for proxy in proxies],
+            stdout=stack.enter_context(log.open("w")),
+            stderr=subprocess.STDOUT,
+            start_new_session=True,  # as the daemon has, for an equal share of the CPU
+        )
+        stack.enter_context(process)
+        stack.callback(process.terminate)
+        began_s = time.monotonic() + _SETTLE_S
+        # Staggered, so that a request's copies do not wait for each other on this host.
+        arms = await asyncio.gather(
+            *(p.measure(requests, began_s + i / len(proxies)) for i, p in enumerate(proxies))
+        )
+        if process.poll() is not None:
+            raise OfframpError(f"haproxy ended:\n{log.read_text()}")
+        return arms
+
+
+def measure(run: Run, requests: Sequence[Request]) -> list[Arm]:
+    return asyncio.run(_measure(run, requests))

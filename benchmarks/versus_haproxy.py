@@ -1,0 +1,116 @@
+"""Sends the same requests to the same kind of servers through Offramp and through HAProxy.
+
+    python benchmarks/versus_haproxy.py [CASE ...] [--seed N] [--out FILE]
+
+It exits with 1 if a case misses its target.
+"""
+
+import argparse
+import asyncio
+import json
+import multiprocessing
+import os
+import sys
+from collections import Counter
+from concurrent.futures import Executor, Future, ProcessPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from versus import through_haproxy, through_offramp
+from versus.targets import CASES, Arms, Case
+from versus.workload import Arm, requests_of
+
+from offramp.errors import OfframpError
+from offramp.files import write_atomically
+from offramp.output import note
+from offramp_controller.policies import load_policy
+from offramp_controller.service.config import Config
+from offramp_sim.engine.simulation import simulate
+
+CLOSE_PREDICTION, PREDICTED_CASES = 0.05, 6
+
+
+def summary(arm: Arm) -> dict[str, Any]:
+    return {
+        "name": arm.name,
+        "loss": arm.loss,
+        "outcomes": Counter(reply.outcome for reply in arm.replies),
+        "received": arm.received,
+        "p99_send_lag_s": np.quantile([reply.send_lag_s for reply in arm.replies], 0.99),
+    }
+
+
+def measure(case: Case, seed: int, other_process: Executor) -> dict[str, Any]:
+    run, policies = case.run(seed), [Config().policy, *case.rules]
+    requests = requests_of(run)
+    proxied: list[Future[list[Arm]]] = []
+
+    def start_haproxy() -> None:
+        proxied.append(other_process.submit(through_haproxy.measure, run, requests))
+
+    ours = asyncio.run(through_offramp.measure(run, requests, policies, start_haproxy))
+    theirs = sorted(proxied[0].result(), key=lambda arm: arm.loss)
+    return {
+        "case": case.name,
+        "requests": len(requests),
+        "target": case.target,
+        **case.judge(Arms(ours[0], ours[1:], theirs[0]))._asdict(),
+        "load_average": os.getloadavg()[0],
+        "offramp": [
+            summary(arm) | {"simulated_loss": simulate(run, load_policy(arm.name)).drop_rate}
+            for arm in ours
+        ],
+        "haproxy": [summary(arm) for arm in theirs],
+    }
+
+
+def print_results(results: list[dict[str, Any]]) -> None:
+    print("| Case | Offramp | Simulated | HAProxy | Its best setting | Target | Verdict |")
+    print("|---|---|---|---|---|---|---|")
+    for result in results:
+        (ours, *rules), best = result["offramp"], result["haproxy"][0]
+        verdict = ("holds" if result["holds"] else "MISSED", result["measured"])
+        print(
+            f"| `{result['case']}` | {ours['loss']:.3f} | {ours['simulated_loss']:.3f} "
+            f"| {best['loss']:.3f} | {best['name']} | {result['target']} "
+            f"| {': '.join(filter(None, verdict))} |"
+        )
+        for rule in rules:
+            losses = f"{rule['loss']:.3f} | {rule['simulated_loss']:.3f}"
+            print(f"| with `{rule['name']}` | {losses} | | | | |")
+
+
+def main(names: list[str], seed: int, out: Path) -> int:
+    results: list[dict[str, Any]] = []
+    # HAProxy's many callers and servers get a process of their own, so as not to delay Offramp's.
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as other_process:
+        version = other_process.submit(through_haproxy.version).result()
+        about = {"version": 1, "seed": seed, "haproxy": version, "cores": os.cpu_count()}
+        for name in names:
+            note(f"Measuring {name}")
+            results.append(measure(CASES[name], seed, other_process))
+            write_atomically(out, json.dumps(about | {"cases": results}, indent=2) + "\n")
+    print_results(results)
+    defaults = [result["offramp"][0] for result in results]
+    close = sum(abs(arm["loss"] - arm["simulated_loss"]) <= CLOSE_PREDICTION for arm in defaults)
+    print(f"\nThe simulator is within {CLOSE_PREDICTION} in {close} of {len(results)} cases.")
+    arms = [arm for result in results for arm in (*result["offramp"], *result["haproxy"])]
+    lag_ms = 1e3 * max(arm["p99_send_lag_s"] for arm in arms)
+    print(f"In every arm, 99% of requests were sent within {lag_ms:.0f} ms of their time.")
+    predicts = close >= PREDICTED_CASES or len(results) < len(CASES)
+    return int(not (predicts and all(result["holds"] for result in results)))
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
+    parser.add_argument("cases", nargs="*", metavar="CASE", help=f"of {', '.join(CASES)}")
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--out", type=Path, default=Path("results/versus.json"))
+    options = parser.parse_args()
+    if unknown := [name for name in options.cases if name not in CASES]:
+        parser.error(f"unknown case {unknown[0]!r}; choose from {', '.join(CASES)}")
+    try:
+        sys.exit(main(options.cases or list(CASES), options.seed, options.out))
+    except OfframpError as error:
+        sys.exit(str(error))
