@@ -58,7 +58,7 @@ def measure(case: Case, seed: int, other_process: Executor) -> dict[str, Any]:
         **case.judge(Arms(ours[0], ours[1:], theirs[0]))._asdict(),
         "load_average": os.getloadavg()[0],
         "offramp": [
-            summary(arm) | {"simulated_loss": simulate(run, load_policy(arm.name)).drop_rate}
+            summary(arm) | {"simulated_loss": simulate(run, load_policy(arm.name).policy).drop_rate}
             for arm in ours
         ],
         "haproxy": [summary(arm) for arm in theirs],
