@@ -1,10 +1,12 @@
 """gRPC's health service, with a limit on the number of open Watch calls."""
 
 import threading
+from collections.abc import Iterable
 from typing import Any
 
 import grpc
 from grpc_health.v1 import health
+from grpc_health.v1.health_pb2 import HealthCheckResponse
 
 WATCHERS = 1024
 
@@ -13,6 +15,12 @@ class Health(health.HealthServicer):  # type: ignore[misc]
     def __init__(self) -> None:
         super().__init__()
         self._free_slots = threading.Semaphore(WATCHERS)
+
+    def set_all(self, services: Iterable[str], serving: bool) -> None:
+        """Set the status of these services, and of the server as a whole."""
+        status = HealthCheckResponse.SERVING if serving else HealthCheckResponse.NOT_SERVING
+        for service in (health.OVERALL_HEALTH, *services):
+            self.set(service, status)
 
     def Watch(self, request: Any, context: Any, send_response_callback: Any = None) -> Any:
         if not self.Check(request, context).status:  # gRPC would keep an unknown name for ever

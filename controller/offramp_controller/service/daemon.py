@@ -1,6 +1,7 @@
 """Gives the controller a clock and a lock, and wakes the callers that wait on a window."""
 
 import logging
+import math
 import secrets
 import threading
 import time
@@ -28,19 +29,21 @@ from offramp_controller.service.config import Config
 from offramp_controller.service.decision_log import DecisionLog
 from offramp_controller.service.decoding import DecideCall
 from offramp_controller.service.frontend import DecisionBatch, Frontend
+from offramp_controller.service.overload import CallQueue
 
 log = logging.getLogger("offramp")
 
 LATENCY_BOUNDS_S = [float(f"{step}e{power}") for power in range(-5, 0) for step in (1, 2, 5)]
 _LEAST_TICK_S = 0.05
-_TURN_S = 0.02  # a batch holds the lock so long at a time,
-_TURN_TASKS = 4  # and looks at the clock after so many tasks
-_PAUSE_S = 2e-4  # between its turns; a lock that is taken again at once wakes nobody
+_TURN_S = 0.01  # a batch holds the lock so long at a time, and then finishes its decision
+# Between turns it pauses for as long as that decision took, within these bounds. Compiled code
+# keeps the interpreter to itself, so another call would wait for a decision at each of its steps.
+_PAUSES_S = 2e-4, 5e-3
 _ERROR_LOG_INTERVAL_S = 10.0
 _NOT_REPLAY = "this needs a daemon started with --clock replay"
 
-# Takes a deferred reply once it has been filled in. It runs under the lock, so it must not block.
-Deliver = Callable[[DecideResponse], None]
+Deferred = DecideResponse | Exception  # a reply that has been filled in, or why it never will be
+Deliver = Callable[[Deferred], None]  # it runs under the lock, so it must not block
 
 
 class Daemon(Listener):
@@ -48,6 +51,7 @@ class Daemon(Listener):
         self.config = config
         self.replaying = config.clock == "replay"
         self.latency_s = Histogram(LATENCY_BOUNDS_S)
+        self.queue = CallQueue()
         self._policy = load_policy(config.policy, provider=config.provider)
         self._clock = clock
         self._started_s, self._awake_s = clock(), 0.0
@@ -56,6 +60,8 @@ class Daemon(Listener):
         self._timer_changed = threading.Condition(self._lock)
         self._reloading = threading.Lock()
         self._stopping = False
+        self._next_tick_s, self._timer_works = 0.0, True
+        self._set_health: Callable[[bool], object] = bool
         self._waiters: dict[TaskKey, list[tuple[DecideResponse, Deliver]]] = defaultdict(list)
         self._logged_s = -_ERROR_LOG_INTERVAL_S
         self.decision_log = (
@@ -141,7 +147,8 @@ class Daemon(Listener):
     def decide(self, request: DecideRequest, deliver: Deliver) -> DecideResponse | None:
         """The reply; or None, and `deliver` gets it when the task's window closes."""
         began_s, call = time.perf_counter(), decoding.decide(request)
-        with self._lock:
+        with self.queue, self._lock:
+            self.queue.check_caller()
             now_s = self._time_of(call, self._now_s())
             assignment = self.frontend.decide(call, now_s)
             response = self.frontend.reply(DecideResponse(), assignment, call.reports)
@@ -154,7 +161,8 @@ class Daemon(Listener):
     ) -> tuple[DecideBatchResponse, int]:
         """The replies, and how many of them are yet to be filled in and given to `deliver`."""
         began_s, calls = time.perf_counter(), decoding.batch(requests)
-        with self._lock:
+        with self.queue, self._lock:
+            self.queue.check_caller()
             times_s, waiting = self._times_of(calls), 0
             with closing(DecisionBatch(self.frontend, calls)) as batch:
                 if self.replaying:
@@ -178,33 +186,72 @@ class Daemon(Listener):
         return times_s
 
     def _decide_in_turns(self, batch: DecisionBatch, deliver: Deliver) -> int:
-        """Call it under the lock, which it lets go of now and then for heartbeats and others."""
+        """Call it in a turn and under the lock. It lets go of both now and then, for others."""
         waiting = 0
         while True:
-            now_s, ends_s = self._now_s(), time.perf_counter() + _TURN_S
-            while (more := batch.decide(_TURN_TASKS, now_s)) and time.perf_counter() < ends_s:
-                pass
+            now_s, began_s = self._now_s(), time.perf_counter()
+            ends_s = began_s + _TURN_S
+            while (more := batch.decide(1, now_s)) and (read_s := time.perf_counter()) < ends_s:
+                began_s = read_s
+            decision_s = time.perf_counter() - began_s
             waiting += sum(self._wait_for(*deferred, deliver) for deferred in batch.answer())
             if not more:
                 return waiting
             self._lock.release()
+            self.queue.leave()
             try:
-                time.sleep(_PAUSE_S)
+                time.sleep(min(max(decision_s, _PAUSES_S[0]), _PAUSES_S[1]))
             finally:
+                self.queue.join()
                 self._lock.acquire()
+            self.queue.check_caller()
 
     # Time, and the policy
 
     def _keep_time(self) -> None:
-        controller, tick_s = self.frontend.controller, 0.0
+        while True:
+            with self._lock:
+                worked = self._timer_works
+                while not self._stopping:
+                    wait_s = self._tick()
+                    if self._timer_works != worked:
+                        break
+                    self._timer_changed.wait(wait_s)
+                else:
+                    return
+            self._set_health(self._timer_works)  # outside the lock, since it waits for watchers
+
+    def _tick(self) -> float:
+        """Let time pass, under the lock. Returns how long until there is more to do."""
+        controller = self.frontend.controller
+        try:
+            now_s = self._now_s()
+            if now_s >= self._next_tick_s:
+                controller.sample_load(now_s)
+                self._next_tick_s = now_s + self._tick_s
+            controller.advance(now_s)
+        except Exception:
+            if self._timer_works:
+                log.exception("the timer failed; health is NOT_SERVING until it works again")
+            self._timer_works = False
+            self._fail_waiters()
+            return self._tick_s
+        self._timer_works = True
+        if controller.window_closes_s == math.inf:
+            self._fail_waiters()
+        return min(self._next_tick_s, controller.window_closes_s) - now_s
+
+    def _fail_waiters(self) -> None:
+        """Any that are left wait for a window that an internal error broke."""
+        while self._waiters:
+            for _, deliver in self._waiters.popitem()[1]:
+                deliver(RuntimeError("the task's window failed to close"))
+
+    def watch_health(self, set_health: Callable[[bool], object]) -> None:
+        """`set_health` is told whether the daemon works, now and at each change."""
         with self._lock:
-            while not self._stopping:
-                now_s = self._now_s()
-                if now_s >= tick_s:
-                    controller.sample_load(now_s)
-                    tick_s = now_s + self._tick_s
-                controller.advance(now_s)
-                self._timer_changed.wait(min(tick_s, controller.window_closes_s) - now_s)
+            self._set_health = set_health
+            set_health(self._timer_works)
 
     def stop(self) -> None:
         """Call it once no call is left in flight."""

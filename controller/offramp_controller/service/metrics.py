@@ -1,6 +1,6 @@
 """The daemon's Prometheus metrics. No label holds a task's or a terminal's name."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from itertools import accumulate
 
 from prometheus_client import Metric
@@ -14,10 +14,10 @@ from prometheus_client.registry import Collector
 
 from offramp.installs import VERSION
 from offramp.v1 import task_pb2
-from offramp.v1.operator_pb2 import NodeStatus, StatusResponse
 from offramp.words import MASK_REASONS, PLACEMENTS
-from offramp_controller.core.site import SiteState
-from offramp_controller.core.tasks.totals import OTHER_SERVICE, OUTCOME_WORDS, Histogram
+from offramp_controller.core.nodes.load import NodeLoad, load_cv
+from offramp_controller.core.tasks.totals import OTHER_SERVICE, OUTCOME_WORDS, Histogram, Totals
+from offramp_controller.policies import NamedPolicy
 from offramp_controller.service.daemon import Daemon
 
 
@@ -35,7 +35,29 @@ def histogram(name: str, documentation: str, values: Histogram) -> Metric:
     return HistogramMetricFamily(name, documentation, buckets, values.total)
 
 
-def _node_families(nodes: Sequence[NodeStatus]) -> Iterator[Metric]:
+def _copy_of_histogram(values: Histogram) -> Histogram:
+    copy = Histogram(values.bounds)
+    copy.counts, copy.total = values.counts[:], values.total
+    return copy
+
+
+def _copy_of_totals(totals: Totals) -> Totals:
+    copy = Totals()
+    copy.outcomes = {service: counts[:] for service, counts in totals.outcomes.items()}
+    copy.decisions, copy.masks = totals.decisions[:], totals.masks[:]
+    copy.refusals, copy.delays_s = totals.refusals[:], _copy_of_histogram(totals.delays_s)
+    copy.energy_j, copy.overruled = totals.energy_j, totals.overruled
+    copy.load_cv_sum, copy.load_cv_samples = totals.load_cv_sum, totals.load_cv_samples
+    copy.open_tasks = totals.open_tasks
+    return copy
+
+
+def _node_families(nodes: list[NodeLoad]) -> Iterator[Metric]:
+    yield GaugeMetricFamily(
+        "offramp_load_cv",
+        "Standard deviation over mean of the live nodes' load ratios, now.",
+        load_cv(nodes),
+    )
     for name, documentation, values in (
         ("load_ratio", "A node's queued work over its full load.", [n.load_ratio for n in nodes]),
         ("tasks", "Tasks booked on a node.", [n.tasks for n in nodes]),
@@ -43,7 +65,7 @@ def _node_families(nodes: Sequence[NodeStatus]) -> Iterator[Metric]:
     ):
         yield labelled(
             GaugeMetricFamily(f"offramp_node_{name}", documentation, labels=["node"]),
-            {(n.node.name,): value for n, value in zip(nodes, values, strict=True)},
+            {(n.spec.name,): value for n, value in zip(nodes, values, strict=True)},
         )
     yield labelled(
         GaugeMetricFamily(
@@ -51,23 +73,28 @@ def _node_families(nodes: Sequence[NodeStatus]) -> Iterator[Metric]:
             "Why a node takes no tasks. Absent while it takes them.",
             labels=["node", "reason"],
         ),
-        {(n.node.name, MASK_REASONS[n.masked]): 1 for n in nodes if n.masked},
+        {(n.spec.name, MASK_REASONS[n.masked]): 1 for n in nodes if n.masked},
     )
 
 
 class DaemonMetrics(Collector):
     def __init__(self, daemon: Daemon) -> None:
         self._daemon = daemon
-        self._version = VERSION
 
     def collect(self) -> Iterable[Metric]:
+        """Copies under the daemon's lock, and builds the families outside it."""
         with self._daemon.locked() as (frontend, now_s):
-            status = frontend.status(now_s)
-            families = list(self._site_families(status, frontend.site))
-        return [*families, *_node_families(status.nodes)]
+            nodes, policy = frontend.controller.snapshot(now_s), frontend.policy
+            totals = _copy_of_totals(frontend.site.totals)
+            services = [*frontend.site.nodes.services, OTHER_SERVICE]
+            latency_s = _copy_of_histogram(self._daemon.latency_s)
+        return [
+            *self._site_families(totals, services),
+            *self._daemon_families(latency_s, policy),
+            *_node_families(nodes),
+        ]
 
-    def _site_families(self, status: StatusResponse, site: SiteState) -> Iterator[Metric]:
-        totals, services = site.totals, [*site.nodes.services, OTHER_SERVICE]
+    def _site_families(self, totals: Totals, services: list[str]) -> Iterator[Metric]:
         yield labelled(
             CounterMetricFamily(
                 "offramp_tasks", "Tasks by how they ended.", labels=["outcome", "service"]
@@ -93,11 +120,6 @@ class DaemonMetrics(Collector):
                 if placement != task_pb2.PLACEMENT_DEFERRED
             },
         )
-        yield GaugeMetricFamily(
-            "offramp_load_cv",
-            "Standard deviation over mean of the live nodes' load ratios, now.",
-            status.load_cv,
-        )
         yield SummaryMetricFamily(
             "offramp_load_cv_sampled",
             "The load CV, sampled once a heartbeat interval.",
@@ -110,21 +132,37 @@ class DaemonMetrics(Collector):
         yield CounterMetricFamily(
             "offramp_energy_joules", "Task energy, as terminals report it.", totals.energy_j
         )
-        yield histogram(
-            "offramp_decision_latency_seconds",
-            "Time in the daemon per decision, without any wait for a window.",
-            self._daemon.latency_s,
-        )
         yield labelled(
             CounterMetricFamily(
                 "offramp_masks", "Nodes kept from a task, by reason.", labels=["reason"]
             ),
             {(word,): int(totals.masks[reason]) for reason, word in MASK_REASONS.items()},
         )
+        yield labelled(
+            CounterMetricFamily(
+                "offramp_refusals", "Tasks given no place, by reason.", labels=["reason"]
+            ),
+            {(word,): int(totals.refusals[reason]) for reason, word in MASK_REASONS.items()},
+        )
         yield CounterMetricFamily(
             "offramp_fallbacks",
             "Decisions that a rule made because the policy failed or chose against the mask.",
             totals.overruled,
+        )
+
+    def _daemon_families(self, latency_s: Histogram, policy: NamedPolicy) -> Iterator[Metric]:
+        yield histogram(
+            "offramp_decision_latency_seconds",
+            "Time in the daemon per decision, without any wait for a window.",
+            latency_s,
+        )
+        yield labelled(
+            CounterMetricFamily(
+                "offramp_shed_calls",
+                "Terminals' calls that the daemon was too busy to answer, by reason.",
+                labels=["reason"],
+            ),
+            {(reason,): calls for reason, calls in self._daemon.queue.shed.items()},
         )
         yield CounterMetricFamily(
             "offramp_decision_log_lost_lines",
@@ -135,9 +173,9 @@ class DaemonMetrics(Collector):
             GaugeMetricFamily(
                 "offramp_policy_info", "The policy that serves.", labels=["policy", "revision"]
             ),
-            {(status.policy, status.policy_revision): 1},
+            {(policy.name, policy.revision): 1},
         )
         yield labelled(
             GaugeMetricFamily("offramp_build_info", "The release that runs.", labels=["version"]),
-            {(self._version,): 1},
+            {(VERSION,): 1},
         )

@@ -1,12 +1,13 @@
 """A running daemon: its gRPC server, its metrics port and its probes."""
 
+import functools
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from typing import Self
 
 import grpc
-from grpc_health.v1 import health, health_pb2, health_pb2_grpc
+from grpc_health.v1 import health, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection, reflection_pb2_grpc
 from prometheus_client import CollectorRegistry, ProcessCollector
 
@@ -59,8 +60,9 @@ class Server:
             self._stack = stack.pop_all()
 
     def _start_grpc(self, stack: ExitStack, guard: Guard) -> None:
-        threads = servicers.CALLS_IN_FLIGHT + servicers.OPEN_STREAMS + _SPARE_THREADS
-        pool = ThreadPoolExecutor(threads, "offramp-call")
+        terminals = servicers.Terminals(self.daemon)
+        stack.callback(terminals.pool.shutdown, wait=False)
+        pool = ThreadPoolExecutor(servicers.OPEN_STREAMS + _SPARE_THREADS, "offramp-call")
         stack.callback(pool.shutdown, wait=False)
         node_pool = ThreadPoolExecutor(_NODE_THREADS, "offramp-node")
         stack.callback(node_pool.shutdown, wait=False)
@@ -75,14 +77,13 @@ class Server:
             options=options,
             maximum_concurrent_rpcs=MAX_CALLS,
         )
-        terminal_pb2_grpc.add_TerminalServiceServicer_to_server(servicers.Terminals(daemon), server)
+        terminal_pb2_grpc.add_TerminalServiceServicer_to_server(terminals, server)
         node_pb2_grpc.add_NodeServiceServicer_to_server(servicers.Nodes(daemon, node_pool), server)
         operator_pb2_grpc.add_OperatorServiceServicer_to_server(servicers.Operators(daemon), server)
         replay_pb2_grpc.add_ReplayServiceServicer_to_server(servicers.Replays(daemon), server)
         checker = Health()
         health_pb2_grpc.add_HealthServicer_to_server(checker, server)
-        for name in _SERVICES:
-            checker.set(name, health_pb2.HealthCheckResponse.SERVING)
+        daemon.watch_health(functools.partial(checker.set_all, _SERVICES))
         names = [*_SERVICES, health.SERVICE_NAME, reflection.SERVICE_NAME]
         mirror = servicers.Reflection(names)
         reflection_pb2_grpc.add_ServerReflectionServicer_to_server(mirror, server)

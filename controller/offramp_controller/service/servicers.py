@@ -27,20 +27,22 @@ from offramp.v1 import (
 from offramp.v1.terminal_pb2 import DecideResponse
 from offramp_controller.errors import BadRequest, LimitReached, UnknownNode, WrongState
 from offramp_controller.service import ownership
-from offramp_controller.service.daemon import Daemon
+from offramp_controller.service.daemon import Daemon, Deferred
+from offramp_controller.service.overload import Expired, RefusingPool
 
 F = TypeVar("F", bound=Callable[..., Any])
 Context = grpc.ServicerContext
 
-# Terminals may take this many of the server's threads. The rest refuse the excess, and serve
-# operators. Nodes have threads of their own.
+# Each takes a thread. Terminals' unary calls have threads of their own, and so have nodes' calls.
 CALLS_IN_FLIGHT = 256
 OPEN_STREAMS = 128
 REFLECTION_STREAMS = 16
+_READING_THREADS = 64  # for terminals' calls whose requests are still on their way
 _UNREAD_REPLIES = 1024  # a stream is not read further until its caller takes some
 
 _CODES = {
     AccessDenied: grpc.StatusCode.PERMISSION_DENIED,
+    Expired: grpc.StatusCode.DEADLINE_EXCEEDED,
     UnknownNode: grpc.StatusCode.NOT_FOUND,
     WrongState: grpc.StatusCode.FAILED_PRECONDITION,
     LimitReached: grpc.StatusCode.RESOURCE_EXHAUSTED,
@@ -68,17 +70,39 @@ def _refusing(method: F) -> F:
     return cast(F, call)
 
 
+def _run_on(pool: ThreadPoolExecutor, servicer: object, *names: str) -> None:
+    for name in names:
+        method: Any = functools.partial(getattr(servicer, name))
+        method.experimental_thread_pool = pool
+        setattr(servicer, name, method)
+
+
+def _delivered(reply: Deferred) -> DecideResponse:
+    if isinstance(reply, Exception):
+        raise reply
+    return reply
+
+
 class _Admission:
     """Lets so many callers in at once, and refuses the rest without making them wait."""
 
-    def __init__(self, places: int, what: str) -> None:
+    def __init__(self, places: int, what: str, on_refusal: Callable[[], object] = tuple) -> None:
         self._message = f"the daemon already has {places} {what}"
         self._places: list[None] = [None] * places  # popping and appending are atomic
+        self._on_refusal = on_refusal
+
+    def refusal(self) -> str:
+        """Why a caller is refused before it tries to enter, or "" if there is room."""
+        if self._places:
+            return ""
+        self._on_refusal()
+        return self._message
 
     def __enter__(self) -> None:
         try:
             self._places.pop()
         except IndexError:
+            self._on_refusal()
             raise LimitReached(self._message) from None
 
     def __exit__(self, *_: object) -> None:
@@ -90,9 +114,9 @@ class _Stream:
 
     def __init__(self, daemon: Daemon, context: Context) -> None:
         self._daemon = daemon
-        self._replies: SimpleQueue[DecideResponse | int] = SimpleQueue()  # at last, their number
+        self._replies: SimpleQueue[Deferred | int] = SimpleQueue()  # at last, their number
         self._room = threading.Semaphore(_UNREAD_REPLIES)
-        self._error: OfframpError | None = None
+        self._error: Exception | None = None
         self._context = context
         self._grant = caller()
         context.add_callback(self._room.release)
@@ -108,10 +132,10 @@ class _Stream:
                 if response := self._daemon.decide(message.request, self._replies.put):
                     self._replies.put(response)
                 count += 1
-        except OfframpError as error:
-            self._error = error.within("request") if isinstance(error, BadRequest) else error
         except grpc.RpcError:
             pass  # the caller cancelled
+        except Exception as error:
+            self._error = error.within("request") if isinstance(error, BadRequest) else error
         finally:
             self._replies.put(count)
 
@@ -127,7 +151,7 @@ class _Stream:
             if isinstance(reply, int):
                 due = reply
                 continue
-            yield terminal_pb2.DecideStreamResponse(response=reply)
+            yield terminal_pb2.DecideStreamResponse(response=_delivered(reply))
             sent += 1
             self._room.release()
         if self._error:
@@ -136,28 +160,41 @@ class _Stream:
 
 class Terminals(terminal_pb2_grpc.TerminalServiceServicer):
     def __init__(self, daemon: Daemon) -> None:
-        self._daemon = daemon
-        self._calls = _Admission(CALLS_IN_FLIGHT, "calls from terminals in flight")
-        self._streams = _Admission(OPEN_STREAMS, "open streams")
+        self._daemon, self._queue = daemon, daemon.queue
+        count = functools.partial(self._queue.count, "full")
+        self._calls = _Admission(CALLS_IN_FLIGHT, "calls from terminals in flight", count)
+        self._streams = _Admission(OPEN_STREAMS, "open streams", count)
+        self.pool = RefusingPool(
+            CALLS_IN_FLIGHT + _READING_THREADS, "offramp-terminal", self._refusal
+        )
+        _run_on(self.pool, self, "Decide", "DecideBatch", "ReportOutcomes")
+
+    def _refusal(self, left_s: float) -> str:
+        if self._queue.has_time(left_s):
+            return self._calls.refusal()
+        self._queue.count("late" if left_s > 0.0 else "expired")
+        return "the daemon is too busy to answer within the call's timeout"
 
     @_refusing
     def Decide(self, request: terminal_pb2.DecideRequest, context: Context) -> DecideResponse:
+        self._queue.serve(context)
         with self._calls:
-            later: SimpleQueue[DecideResponse] = SimpleQueue()
+            later: SimpleQueue[Deferred] = SimpleQueue()
             ownership.check_requests(caller(), request)
-            return self._daemon.decide(request, later.put) or later.get()
+            return self._daemon.decide(request, later.put) or _delivered(later.get())
 
     @_refusing
     def DecideBatch(
         self, request: terminal_pb2.DecideBatchRequest, context: Context
     ) -> terminal_pb2.DecideBatchResponse:
+        self._queue.serve(context)
         with self._calls:
-            later: SimpleQueue[DecideResponse] = SimpleQueue()
+            later: SimpleQueue[Deferred] = SimpleQueue()
             requests = request.requests[:]
             ownership.check_requests(caller(), *requests)
             response, waiting = self._daemon.decide_batch(requests, later.put)
             for _ in range(waiting):
-                later.get()
+                _delivered(later.get())
             return response
 
     def DecideStream(
@@ -173,8 +210,10 @@ class Terminals(terminal_pb2_grpc.TerminalServiceServicer):
     def ReportOutcomes(
         self, request: terminal_pb2.ReportOutcomesRequest, context: Context
     ) -> terminal_pb2.ReportOutcomesResponse:
+        self._queue.serve(context)
         ownership.check_reports(caller(), request.reports)
-        with self._calls, self._daemon.locked() as (frontend, now_s):
+        with self._calls, self._queue, self._daemon.locked() as (frontend, now_s):
+            self._queue.check_caller()
             return terminal_pb2.ReportOutcomesResponse(
                 acknowledged=frontend.report(request.reports, now_s), epoch=frontend.epoch
             )
@@ -185,10 +224,7 @@ class Nodes(node_pb2_grpc.NodeServiceServicer):
 
     def __init__(self, daemon: Daemon, pool: ThreadPoolExecutor) -> None:
         self._daemon = daemon
-        for name in ("Register", "Heartbeat", "Leave"):
-            method: Any = functools.partial(getattr(self, name))
-            method.experimental_thread_pool = pool
-            setattr(self, name, method)
+        _run_on(pool, self, "Register", "Heartbeat", "Leave")
 
     @_refusing
     def Register(

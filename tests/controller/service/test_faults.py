@@ -15,6 +15,7 @@ from pathlib import Path
 import grpc
 import onnx
 import pytest
+from grpc_health.v1 import health_pb2, health_pb2_grpc
 from prometheus_client import generate_latest
 
 from offramp.channel import open_channel
@@ -169,6 +170,41 @@ def test_the_books_balance_when_callers_cancel_or_never_read(serve):
         later = controller.status(now_s + 10_000)
         assert (later.outcomes.unreported, later.open_tasks, later.nodes[0].tasks) == (41, 0, 0)
         assert not controller.site.tasks.by_key
+
+
+def test_an_internal_error_ends_a_stream_with_an_error_status(serve, monkeypatch):
+    server = serve(nodes=[NODE])
+    decide = server.daemon.decide
+    monkeypatch.setattr(
+        server.daemon,
+        "decide",
+        lambda ask, deliver: decide(ask, deliver) if ask.task_id == "0" else 1 / 0,
+    )
+    asks = (terminal_pb2.DecideStreamRequest(request=request(i)) for i in range(2))
+    stream = terminals(server.address).DecideStream(asks, PATIENCE_S)
+    assert next(stream).response.key.task_id == "0"
+    with pytest.raises(grpc.RpcError, match="division by zero"):
+        next(stream)
+    assert stream.code() == grpc.StatusCode.UNKNOWN
+
+
+def test_while_the_timer_fails_health_says_so_and_nobody_waits_for_it(serve, monkeypatch, caplog):
+    server = serve(policy="softmax", window_s=600, nodes=[NODE])
+    checker = health_pb2_grpc.HealthStub(open_channel(server.address))
+    watched = health_pb2.HealthCheckRequest(service="offramp.v1.TerminalService")
+    changes, states = checker.Watch(watched, PATIENCE_S), health_pb2.HealthCheckResponse
+    assert next(changes).status == states.SERVING
+    stub = terminals(server.address)
+    waiting = stub.Decide.future(request(1, deadline_s=9000), PATIENCE_S)
+    until(lambda: server.daemon._waiters)
+    with monkeypatch.context() as patch:
+        patch.setattr(server.daemon, "_now_s", lambda: 1 / 0)
+        assert next(changes).status == states.NOT_SERVING
+        assert checker.Check(health_pb2.HealthCheckRequest()).status == states.NOT_SERVING
+        assert waiting.code() == grpc.StatusCode.UNKNOWN
+    assert next(changes).status == states.SERVING
+    changes.cancel()
+    assert caplog.text.count("the timer failed") == 1
 
 
 def test_a_channel_keeps_dialling_a_controller_that_is_away():
