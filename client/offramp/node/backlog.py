@@ -6,13 +6,14 @@ The rules that it keeps:
   would be exceeded.
 - Tasks start in the order of the discipline. Ties go in arrival order.
 - Every attempt ends once, and is listed in heartbeats until each controller acknowledges it.
+- Arrivals and ends are numbered, so that a heartbeat can leave out those that were acknowledged.
 - A running task is served at its share of the cores, and never by more than one core.
 """
 
 import threading
 from collections import deque
 from dataclasses import dataclass, field
-from itertools import islice
+from itertools import takewhile
 
 from offramp.node.settings import NodeSettings
 from offramp.v1 import node_pb2, task_pb2
@@ -29,6 +30,7 @@ class Attempt:
     size_bytes: int
     due_s: float
     served_s: float = 0.0
+    number: int = 0  # of its arrival
     response: RunResponse = field(default_factory=RunResponse)
     ended: threading.Event = field(default_factory=threading.Event)
 
@@ -53,8 +55,9 @@ class Backlog:
         self.draining = False
         self._node = node
         self._clock_s = 0.0
-        self._ended: deque[node_pb2.EndedAttempt] = deque(maxlen=_MAX_ENDED)
-        self._ended_count = 0
+        self._ended: deque[tuple[int, node_pb2.EndedAttempt]] = deque()
+        self._changes = 0  # the number of the latest arrival or end
+        self._dropped = 0  # the number of the latest end that is no longer kept
 
     def __len__(self) -> int:
         return len(self.waiting) + len(self.running)
@@ -94,6 +97,8 @@ class Backlog:
         elif reason := self._refusal(attempt, now_s):
             self.end(attempt, RunResponse(outcome=task_pb2.OUTCOME_REFUSED, error=reason), now_s)
         else:
+            self._changes += 1
+            attempt.number = self._changes
             self.waiting[attempt.key] = attempt
 
     def in_order(self) -> list[Attempt]:
@@ -115,28 +120,37 @@ class Backlog:
         self._credit_run_time(now_s)
         self.waiting.pop(attempt.key, None)
         self.running.pop(attempt.key, None)
-        self._ended_count += 1
-        self._ended.append(
-            node_pb2.EndedAttempt(
-                key=attempt.request.key,
-                service=attempt.request.service,
-                outcome=response.outcome,
-                work_cycles=attempt.work_cycles,
-                served_s=attempt.served_s,
-                size_bytes=attempt.size_bytes,
-            )
+        ended = node_pb2.EndedAttempt(
+            key=attempt.request.key,
+            service=attempt.request.service,
+            outcome=response.outcome,
+            work_cycles=attempt.work_cycles,
+            served_s=attempt.served_s,
+            size_bytes=attempt.size_bytes,
         )
+        self._changes += 1
+        self._ended.append((self._changes, ended))
+        if len(self._ended) > _MAX_ENDED:
+            self._dropped = self._ended.popleft()[0]
         attempt.response = response
         attempt.ended.set()
 
     def report(self, heartbeat: node_pb2.HeartbeatRequest, acknowledged: int, now_s: float) -> int:
-        """Fill in a heartbeat. Returns how many attempts have ended, which is the next
-        `acknowledged` if the controller answers."""
+        """Fill in a heartbeat. Returns the next `acknowledged`, if the controller answers.
+
+        One that is marked `partial` stays so only if the changes tell the whole story.
+        """
         self._credit_run_time(now_s)
+        if self.draining or self._dropped > acknowledged:
+            heartbeat.partial = False
+        if heartbeat.partial:
+            heartbeat.node.CopyFrom(node_pb2.NodeSpec(name=heartbeat.node.name))
         heartbeat.node.draining = self.draining
-        unacknowledged = list(islice(reversed(self._ended), self._ended_count - acknowledged))
-        heartbeat.ended.extend(reversed(unacknowledged))
-        for attempt in (*self.running.values(), *self.waiting.values()):
+        ends = list(takewhile(lambda end: end[0] > acknowledged, reversed(self._ended)))
+        heartbeat.ended.extend(ended for _, ended in reversed(ends))
+        listed = acknowledged if heartbeat.partial else 0
+        waiting = list(takewhile(lambda a: a.number > listed, reversed(self.waiting.values())))
+        for attempt in (*self.running.values(), *reversed(waiting)):
             heartbeat.held.add(
                 key=attempt.request.key,
                 service=attempt.request.service,
@@ -147,4 +161,4 @@ class Backlog:
                 cpu_share=attempt.share,
                 size_bytes=attempt.size_bytes,
             )
-        return self._ended_count
+        return self._changes

@@ -70,24 +70,29 @@ class _Sender:
         self._stub = NodeServiceStub(self._channel)
         self._instance = 1 + secrets.randbits(63)
         self._incarnation = self._sequence = self._acknowledged = 0
+        self._accepts_partial = False
         self._reachable = True
 
     def _register(self) -> None:
         request = node_pb2.RegisterRequest(node=self._spec, instance=self._instance)
         request.node.draining = self._pool.backlog.draining
         self._incarnation = self._stub.Register(request, timeout=_CALL_TIMEOUT_S).incarnation
+        self._accepts_partial = False
         log.info("registered with %s", self._target)
 
     def _send_heartbeat(self) -> float:
         """Returns the interval that the controller asks for."""
         self._sequence += 1
         heartbeat = node_pb2.HeartbeatRequest(
-            node=self._spec, incarnation=self._incarnation, sequence=self._sequence
+            node=self._spec,
+            incarnation=self._incarnation,
+            sequence=self._sequence,
+            partial=self._accepts_partial,
         )
         with self._pool.changed:
-            ended_count = self._pool.backlog.report(heartbeat, self._acknowledged, time.monotonic())
+            changes = self._pool.backlog.report(heartbeat, self._acknowledged, time.monotonic())
         reply = self._stub.Heartbeat(heartbeat, timeout=_CALL_TIMEOUT_S)
-        self._acknowledged = ended_count
+        self._acknowledged, self._accepts_partial = changes, reply.accepts_partial
         return reply.heartbeat_interval_s
 
     def _step(self) -> float | None:

@@ -232,9 +232,16 @@ class HeartbeatRequest(_message.Message):
     SEQUENCE_FIELD_NUMBER: _builtins.int
     HELD_FIELD_NUMBER: _builtins.int
     ENDED_FIELD_NUMBER: _builtins.int
+    PARTIAL_FIELD_NUMBER: _builtins.int
     incarnation: _builtins.int
     sequence: _builtins.int
     """Rises with each heartbeat, from 1. An older one is ignored."""
+    partial: _builtins.bool
+    """It leaves out what has not changed. `node` has only its name, and `held`
+    omits the waiting tasks that an acknowledged heartbeat listed. So `ended`
+    must have every task that has left, whatever the reason. Set it only if
+    the latest reply to this incarnation had `accepts_partial`.
+    """
     @_builtins.property
     def node(self) -> Global___NodeSpec:
         """The node as it is now."""
@@ -255,10 +262,11 @@ class HeartbeatRequest(_message.Message):
         sequence: _builtins.int = ...,
         held: _abc.Iterable[Global___HeldTask] | None = ...,
         ended: _abc.Iterable[Global___EndedAttempt] | None = ...,
+        partial: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["node", b"node"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["ended", b"ended", "held", b"held", "incarnation", b"incarnation", "node", b"node", "sequence", b"sequence"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["ended", b"ended", "held", b"held", "incarnation", b"incarnation", "node", b"node", "partial", b"partial", "sequence", b"sequence"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -373,20 +381,25 @@ class HeartbeatResponse(_message.Message):
     ACKNOWLEDGED_FIELD_NUMBER: _builtins.int
     HEARTBEAT_INTERVAL_S_FIELD_NUMBER: _builtins.int
     EPOCH_FIELD_NUMBER: _builtins.int
+    ACCEPTS_PARTIAL_FIELD_NUMBER: _builtins.int
     acknowledged: _builtins.int
     """The highest sequence number applied."""
     heartbeat_interval_s: _builtins.float
+    """The time until the next heartbeat. It grows and shrinks with the site."""
     epoch: _builtins.str
+    accepts_partial: _builtins.bool
+    """The next heartbeat may be partial. False: it must list everything."""
     def __init__(
         self,
         *,
         acknowledged: _builtins.int = ...,
         heartbeat_interval_s: _builtins.float = ...,
         epoch: _builtins.str = ...,
+        accepts_partial: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["acknowledged", b"acknowledged", "epoch", b"epoch", "heartbeat_interval_s", b"heartbeat_interval_s"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["accepts_partial", b"accepts_partial", "acknowledged", b"acknowledged", "epoch", b"epoch", "heartbeat_interval_s", b"heartbeat_interval_s"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

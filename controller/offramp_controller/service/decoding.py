@@ -259,9 +259,11 @@ def heartbeat(
     message: node_pb2.HeartbeatRequest, known: events.NodeSpec | None
 ) -> events.Heartbeat:
     """`known` is the node's spec so far, which is used again if it has not changed."""
-    if known is None or known.message != message.node.SerializeToString():
+    partial = message.partial
+    if known is None or not (partial or known.message == message.node.SerializeToString()):
         known = nested("node", message.node, node_spec)
     beat = events.Heartbeat(known, message.incarnation, _sequence(message.sequence))
+    beat.partial = partial
     beat.held = each("held", message.held, 4 * limits.TASKS_PER_NODE, _held)
     beat.ended = each("ended", message.ended, limits.REPORTS_PER_CALL, _ended)
     return beat

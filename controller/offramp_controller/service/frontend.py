@@ -4,6 +4,7 @@ Every message is checked in full, against the limits too, before anything change
 """
 
 from collections.abc import Iterable
+from typing import Final
 
 from offramp.v1 import node_pb2, operator_pb2, terminal_pb2
 from offramp.v1.terminal_pb2 import DecideResponse
@@ -17,6 +18,10 @@ from offramp_controller.policies import NamedPolicy
 from offramp_controller.service import decoding, encoding
 from offramp_controller.service.decoding import DecideCall
 from offramp_controller.settings import Settings
+
+# One of so many heartbeats lists every task, which restores any that the controller had no room
+# for or has lost. Nodes take turns.
+FULL_LIST_EVERY: Final = 100
 
 
 def _reported_keys(reports: Reports | None) -> list[TaskKey]:
@@ -115,7 +120,10 @@ class Frontend:
             self.site.nodes.check_room(beat.spec)
         node = self.controller.heartbeat(beat, now_s)
         return node_pb2.HeartbeatResponse(
-            acknowledged=node.sequence, heartbeat_interval_s=node.interval_s, epoch=self.epoch
+            acknowledged=node.sequence,
+            heartbeat_interval_s=node.interval_s,
+            epoch=self.epoch,
+            accepts_partial=(node.heartbeats + node.handle + 1) % FULL_LIST_EVERY != 0,
         )
 
     def leave(self, name: str, incarnation: int, now_s: float) -> None:
