@@ -13,7 +13,7 @@ import sys
 from dataclasses import asdict
 from pathlib import Path
 
-from speed import footprint, large_site, release, replay, simulation, transport
+from speed import footprint, large_site, overload, release, replay, simulation, transport
 
 from offramp.errors import OfframpError
 from offramp.files import write_atomically
@@ -25,6 +25,7 @@ GROUPS = {
     "replay": replay.full_speed,
     "nodes": large_site.decision_time,
     "queues": large_site.queue_growth,
+    "overload": overload.overload,
     "release": release.simulating,
     "training": release.training,
     "simulate": simulation.speed_and_growth,

@@ -60,7 +60,7 @@ def _node_families(nodes: list[NodeLoad]) -> Iterator[Metric]:
     )
     for name, documentation, values in (
         ("load_ratio", "A node's queued work over its full load.", [n.load_ratio for n in nodes]),
-        ("tasks", "Tasks booked on a node.", [n.tasks for n in nodes]),
+        ("tasks", "Tasks booked on a node.", [float(n.tasks) for n in nodes]),
         ("available", "1 if a node takes tasks, else 0.", [float(not n.masked) for n in nodes]),
     ):
         yield labelled(
