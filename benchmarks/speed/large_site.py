@@ -94,7 +94,8 @@ def _held_decision_us(held: int, discipline: str, cores: int, decisions: int = 1
         frontend.heartbeat(beat, 0.0)
     fields = {"terminal": "t", "service": "s", "work_cycles": 1.0, "can_run_locally": False}
     requests = [
-        DecideRequest(task_id=str(i), deadline_s=span_s, **fields) for i in range(decisions)
+        DecideRequest(task_id=str(i), deadline_s=span_s, best_effort=True, **fields)
+        for i in range(decisions)
     ]
     began_s = time.perf_counter()
     placements = {_decide(frontend, request, 1e-3 * i) for i, request in enumerate(requests)}

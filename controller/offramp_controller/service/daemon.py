@@ -11,7 +11,7 @@ from contextlib import closing, contextmanager
 
 from offramp.errors import OfframpError
 from offramp.v1 import replay_pb2
-from offramp.v1.node_pb2 import NodeSpec
+from offramp.v1.node_pb2 import HeartbeatRequest, HeartbeatResponse, NodeSpec
 from offramp.v1.terminal_pb2 import DecideBatchResponse, DecideRequest, DecideResponse
 from offramp_controller import toml_files
 from offramp_controller.core.controller import Listener
@@ -29,6 +29,7 @@ from offramp_controller.service.config import Config
 from offramp_controller.service.decision_log import DecisionLog
 from offramp_controller.service.decoding import DecideCall
 from offramp_controller.service.frontend import DecisionBatch, Frontend
+from offramp_controller.service.heartbeat_rate import HeartbeatRate
 from offramp_controller.service.overload import CallQueue
 
 log = logging.getLogger("offramp")
@@ -52,6 +53,7 @@ class Daemon(Listener):
         self.replaying = config.clock == "replay"
         self.latency_s = Histogram(LATENCY_BOUNDS_S)
         self.queue = CallQueue()
+        self._heartbeat_rate = HeartbeatRate()
         self._policy = load_policy(config.policy, provider=config.provider)
         self._clock = clock
         self._started_s, self._awake_s = clock(), 0.0
@@ -75,6 +77,8 @@ class Daemon(Listener):
 
     def _restart(self, config: Config, policy: NamedPolicy, nodes: Sequence[NodeSpec]) -> None:
         self.frontend = Frontend(config, policy, nodes, self, secrets.randbits(32))
+        if self.replaying:  # as in the simulator, heartbeats take none of this clock's time
+            self.frontend.controller.heartbeats_per_s = math.inf
         self._replay_s = 0.0
         self._released: list[replay_pb2.Released] = []
 
@@ -205,6 +209,19 @@ class Daemon(Listener):
                 self.queue.join()
                 self._lock.acquire()
             self.queue.check_caller()
+
+    # Nodes
+
+    def heartbeat(self, request: HeartbeatRequest) -> HeartbeatResponse:
+        with self._lock:
+            frontend = self.frontend
+            response = frontend.heartbeat(request, self._now_s())
+            if not self.replaying:
+                nodes = frontend.site.nodes.by_name
+                frontend.controller.heartbeats_per_s = self._heartbeat_rate.after(
+                    len(request.held), len(nodes[request.node.name].queue.jobs), len(nodes)
+                )
+        return response
 
     # Time, and the policy
 

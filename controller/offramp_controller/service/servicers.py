@@ -239,8 +239,7 @@ class Nodes(node_pb2_grpc.NodeServiceServicer):
         self, request: node_pb2.HeartbeatRequest, context: Context
     ) -> node_pb2.HeartbeatResponse:
         ownership.check_node(caller(), request.node.name)
-        with self._daemon.locked() as (frontend, now_s):
-            return frontend.heartbeat(request, now_s)
+        return self._daemon.heartbeat(request)
 
     @_refusing
     def Leave(self, request: node_pb2.LeaveRequest, context: Context) -> node_pb2.LeaveResponse:
