@@ -14,7 +14,7 @@ from collections.abc import Iterator
 from offramp.errors import OfframpError
 from offramp.wire import split_address
 
-TIMEOUT_S = 0.1
+_PATIENCE_MS = 60_000
 _DATA, _HEADERS, _RESET, _SETTINGS, _PING, _GO_AWAY, _WINDOW = 0, 1, 3, 4, 6, 7, 8
 _END_STREAM = _ACK = 1
 _END_HEADERS = 4
@@ -27,9 +27,7 @@ _FIELDS = {
     b":authority": b"localhost",
     b"content-type": b"application/grpc",
     b"te": b"trailers",
-    b"grpc-timeout": b"%dm" % (1000 * TIMEOUT_S),
 }
-_HEADER_BLOCK = b"".join(b"\0%c%b%c%b" % (len(k), k, len(v), v) for k, v in _FIELDS.items())
 
 
 def _frame(kind: int, flags: int, stream: int, payload: bytes = b"") -> bytes:
@@ -37,7 +35,10 @@ def _frame(kind: int, flags: int, stream: int, payload: bytes = b"") -> bytes:
 
 
 class _Connection:
-    def __init__(self, link: socket.socket, requests: Iterator[bytes]) -> None:
+    def __init__(self, link: socket.socket, requests: Iterator[bytes], timeout_ms: int) -> None:
+        fields = _FIELDS | {b"grpc-timeout": b"%dm" % timeout_ms}
+        self._headers = b"".join(b"\0%c%b%c%b" % (len(k), k, len(v), v) for k, v in fields.items())
+        self._timeout_s = timeout_ms / 1000
         self.sent_s: dict[int, float] = {}  # by stream, of the calls that have not ended
         self.answered = 0
         self._link, self._requests = link, requests
@@ -49,7 +50,7 @@ class _Connection:
         stream, request = next(self._streams), next(self._requests)
         self.sent_s[stream] = time.monotonic()
         self._link.sendall(
-            _frame(_HEADERS, _END_HEADERS, stream, _HEADER_BLOCK)
+            _frame(_HEADERS, _END_HEADERS, stream, self._headers)
             + _frame(_DATA, _END_STREAM, stream, b"\0" + len(request).to_bytes(4) + request)
         )
 
@@ -63,7 +64,7 @@ class _Connection:
                 return
             payload, self._unread = self._unread[_FRAME.size : end], self._unread[end:]
             if kind == _DATA and payload:
-                self.answered += time.monotonic() <= self.sent_s[stream] + TIMEOUT_S
+                self.answered += time.monotonic() <= self.sent_s[stream] + self._timeout_s
             elif kind == _RESET or (kind == _HEADERS and flags & _END_STREAM):
                 self.sent_s.pop(stream, None)
             elif kind in (_SETTINGS, _PING) and not flags & _ACK:
@@ -73,9 +74,9 @@ class _Connection:
 
 
 def closed_loop(target: str, requests: Iterator[bytes], in_flight: int, span_s: float) -> float:
-    """The calls a second that are answered in time, if each follows the end of another."""
+    """The calls a second that are answered, if each follows the end of another."""
     with socket.create_connection(split_address(target)) as link:
-        connection, ends_s = _Connection(link, requests), time.monotonic() + span_s
+        connection, ends_s = _Connection(link, requests, _PATIENCE_MS), time.monotonic() + span_s
         while (left_s := ends_s - time.monotonic()) > 0.0:
             while len(connection.sent_s) < in_flight:
                 connection.call()
@@ -83,10 +84,12 @@ def closed_loop(target: str, requests: Iterator[bytes], in_flight: int, span_s: 
     return connection.answered / span_s
 
 
-def open_loop(target: str, requests: Iterator[bytes], calls_per_s: float, span_s: float) -> float:
-    """The same, if they are sent at a steady rate whatever becomes of them."""
+def open_loop(
+    target: str, requests: Iterator[bytes], calls_per_s: float, timeout_ms: int, span_s: float
+) -> float:
+    """Those answered in time, if they are sent at a steady rate whatever becomes of them."""
     with socket.create_connection(split_address(target)) as link:
-        connection, began_s = _Connection(link, requests), time.monotonic()
+        connection, began_s = _Connection(link, requests, timeout_ms), time.monotonic()
         for index in range(int(calls_per_s * span_s)):
             while (wait_s := began_s + index / calls_per_s - time.monotonic()) > 0.0:
                 connection.read(wait_s)

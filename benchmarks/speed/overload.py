@@ -138,7 +138,9 @@ def _too_many_calls() -> list[Line]:
         rounds = []
         for _ in range(5):
             capacity = flood.closed_loop(site.target, bodies, 16, 2.0)
-            rounds.append((flood.open_loop(site.target, bodies, 2.0 * capacity, 4.0), capacity))
+            in_time = flood.open_loop(site.target, bodies, 2.0 * capacity, 100, 4.0)
+            rounds.append((in_time, capacity))
+            site.terminals.Decide(_request(), TIMEOUT_S)  # it waits for any backlog
             time.sleep(0.5)
     rounds.sort(key=lambda pair: pair[0] / pair[1])
     ratios = "the rounds gave " + ", ".join(f"{good / most:.2f}" for good, most in rounds)

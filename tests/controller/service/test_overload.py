@@ -1,7 +1,8 @@
-"""A daemon with more calls than it can answer."""
+"""A daemon with more calls than it can answer, and with more nodes or tasks than is usual."""
 
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from heapq import heapreplace
 
 import grpc
 import pytest
@@ -10,12 +11,14 @@ from offramp.channel import open_channel
 from offramp.v1 import node_pb2, terminal_pb2
 from offramp.v1.node_pb2_grpc import NodeServiceStub
 from offramp.v1.terminal_pb2_grpc import TerminalServiceStub
+from offramp_controller.core import limits
 from offramp_controller.policies import Choice, NamedPolicy
 from offramp_controller.policies.view import UserPolicy
 from offramp_controller.service import daemon as daemon_module
+from offramp_controller.service.config import Config
 from offramp_controller.service.overload import CallQueue
 from real_site import PATIENCE_S, status, until
-from stories import NODE, reports, request, spec
+from stories import NODE, held, reports, request, spec
 
 
 def terminals(server):
@@ -136,3 +139,40 @@ def test_the_rest_of_a_batch_is_dropped_when_its_caller_goes(serve, monkeypatch)
     until(lambda: policy.gate.release() or server.daemon.queue.shed["expired"])
     assert len(policy.terminals) < 1000
     assert server.daemon.frontend.controller.reserved_tasks == 0
+
+
+def heartbeats_per_s(nodes, tasks, partial):
+    """Each node joins at once, and then keeps to the interval that it is told."""
+    now_s, listed = [0.0], []
+    daemon = daemon_module.Daemon(Config(policy="least-loaded"), clock=lambda: now_s[0])
+    daemon.stop()  # its timer, since this clock moves only with the heartbeats
+    daemon._tick_s = 1e9  # so that no silence is put down to a stall
+    for name in map(str, range(nodes)):
+        joined = daemon.frontend.register(node_pb2.RegisterRequest(node=spec(name)), 0.0)
+        beat = node_pb2.HeartbeatRequest(node=spec(name), incarnation=joined.incarnation)
+        beat.held.extend(held((name, i), deadline_s=9000) for i in range(tasks))
+        listed.append(beat)
+    due, intervals_s = [(0.0, index) for index in range(nodes)], {}
+    for _ in range(5 * nodes):
+        now_s[0], index = due[0]
+        beat = listed[index]
+        beat.sequence += 1
+        node = daemon.frontend.site.nodes.by_name[beat.node.name]
+        assert not node.health(now_s[0])
+        intervals_s[index] = daemon.heartbeat(beat).heartbeat_interval_s
+        heapreplace(due, (now_s[0] + intervals_s[index], index))
+        if partial:
+            beat.partial = True
+            beat.ClearField("held")
+    assert len(node.queue.jobs) == tasks
+    return sum(1.0 / interval_s for interval_s in intervals_s.values())
+
+
+def test_a_larger_site_gets_a_longer_interval_and_no_node_is_taken_for_silent():
+    assert heartbeats_per_s(8, 0, partial=False) == pytest.approx(80)
+    assert heartbeats_per_s(1000, 0, partial=False) == pytest.approx(limits.HEARTBEATS_PER_S)
+
+
+def test_heartbeats_that_list_many_tasks_are_asked_for_less_often():
+    whole, partial = (heartbeats_per_s(60, 256, partial) for partial in (False, True))
+    assert whole < 0.6 * partial and partial < limits.HEARTBEATS_PER_S
