@@ -22,7 +22,8 @@ from offramp.errors import OfframpError
 
 SHED_REASONS = ("expired", "late", "full")
 
-_HEADROOM = 2.0  # a call needs so many times the expected wait, which varies and omits the reply
+_HEADROOM = 2.0  # a call needs so many times the expected wait, which omits its turn and reply,
+_DEVIATIONS = 4.0  # and so many deviations, since a busy host holds the daemon up at random
 _NEWEST_WEIGHT = 0.1  # in the running means
 _LONGEST_READ_S = 0.02  # any more is the caller's own slow upload
 _BUSY_S = 0.1  # after so long without a call, earlier calls say nothing of the next
@@ -45,6 +46,7 @@ class CallQueue:
         self._joined_s: deque[float] = deque()  # appending and popping are atomic
         self._turn_s = 0.0  # the mean length of a turn
         self._read_s = 0.0  # the mean time that gRPC takes to read a call once it has accepted it
+        self._deviation_s = 0.0  # the mean distance from that mean
         self._ended_s = clock()  # the latest turn
 
     def __len__(self) -> int:
@@ -67,14 +69,17 @@ class CallQueue:
 
     def has_time(self, left_s: float) -> bool:
         """Whether a call that arrives now can expect its answer within so long."""
-        read_s = self._read_s if self._clock() < self._ended_s + _BUSY_S else 0.0
-        return left_s > _HEADROOM * (read_s + len(self._joined_s) * self._turn_s)
+        needed_s = _HEADROOM * len(self._joined_s) * self._turn_s
+        if self._clock() < self._ended_s + _BUSY_S:
+            needed_s += _HEADROOM * self._read_s + _DEVIATIONS * self._deviation_s
+        return left_s > needed_s
 
     def serve(self, context: grpc.ServicerContext) -> None:
         """This thread, which is a RefusingPool's, has read a call's request."""
         _call.set(context)  # gRPC gives each call variables of its own
-        read_s = min(time.perf_counter() - _accepted_s.value, _LONGEST_READ_S)
-        self._read_s += _NEWEST_WEIGHT * (read_s - self._read_s)
+        error_s = min(time.perf_counter() - _accepted_s.value, _LONGEST_READ_S) - self._read_s
+        self._read_s += _NEWEST_WEIGHT * error_s
+        self._deviation_s += _NEWEST_WEIGHT * (abs(error_s) - self._deviation_s)
 
     def check_caller(self) -> None:
         """Raises Expired if nobody waits for the answer to the call that this thread serves."""
