@@ -39,7 +39,7 @@ _LEAST_TICK_S = 0.05
 _TURN_S = 0.01  # a batch holds the lock so long at a time, and then finishes its decision
 # Between turns it pauses for as long as that decision took, within these bounds. Compiled code
 # keeps the interpreter to itself, so another call would wait for a decision at each of its steps.
-_PAUSES_S = 2e-4, 5e-3
+_PAUSES_S = 2e-4, _TURN_S
 _ERROR_LOG_INTERVAL_S = 10.0
 _NOT_REPLAY = "this needs a daemon started with --clock replay"
 

@@ -4,7 +4,7 @@ from offramp_controller.core import limits
 
 # So many tasks cost as much as a heartbeat with none: if it lists them, and if it omits them.
 _LISTED_TASKS = 150
-_OMITTED_TASKS = 1000
+_OMITTED_TASKS = 2500
 
 
 class HeartbeatRate:

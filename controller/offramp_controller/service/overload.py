@@ -106,12 +106,11 @@ class RefusingPool(ThreadPoolExecutor):
 
     def submit(self, run: Callable[..., Any], /, *arguments: Any, **_: Any) -> Future[Any]:
         try:
-            event, state = arguments[1:3]
+            event = arguments[1]
             if problem := self._refusal(event.call_details.deadline - time.time()):
-                code = grpc.StatusCode.RESOURCE_EXHAUSTED.value[0]
-                grpc._server._abort(state, event.call, code, problem.encode())  # type: ignore[attr-defined]
+                event.call.cancel(grpc.StatusCode.RESOURCE_EXHAUSTED.value[0], problem)
                 return self._refused
-        except (AttributeError, TypeError, ValueError):
+        except (AttributeError, IndexError, TypeError):
             pass
         return super().submit(self._run, time.perf_counter(), run, arguments)
 
