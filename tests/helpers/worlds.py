@@ -11,6 +11,16 @@ from offramp_sim.scenario.variations import changed
 from offramp_sim.traces.trace import Trace
 
 DISCIPLINES = ["preemptive", "priority", "deadline", "fifo", "shares"]
+NODE_TROUBLES = [
+    {},
+    {"warm_up_s": 1},
+    {"background_load": 0.3},
+    {"speed_declared": True, "declared_speed_hz": 50},
+]
+ACTIONS = [
+    *({"action": action} for action in ("fail", "recover", "slow", "hang", "refuse")),
+    {"action": "stall", "for_s": 0.8},
+]
 
 
 def built_in(name="reference", seed=0, **changes):
@@ -87,7 +97,10 @@ def any_run(draw, troubled):
             "deadline_s": {"low": 0.3, "high": 1.7},
         },
         "links": {"model": "rosco", "bandwidth_hz": 300},
-        "control": {"window_s": draw(st.sampled_from([0, 0, 0.125]))},
+        "control": {
+            "window_s": draw(st.sampled_from([0, 0, 0.125])),
+            "admission": draw(st.booleans()),
+        },
         "nodes": draw(st.lists(node, min_size=1, max_size=4)),
         "terminals": draw(st.lists(terminals, min_size=1, max_size=2)),
     }
@@ -99,11 +112,11 @@ def any_run(draw, troubled):
         for host in (fields["nodes"][0], fields["terminals"][0]):
             host["speed_declared"] = draw(st.booleans())
         fields["nodes"][-1]["joins_at_s"] = draw(st.sampled_from([0, 1.3]))
-        event = {
-            "at_s": st.floats(0, 6),
-            "node": st.just("node-0"),
-            "action": st.sampled_from(["fail", "recover", "slow"]),
-        }
-        fields["events"] = draw(st.lists(st.fixed_dictionaries(event), max_size=3))
+        fields["tasks"]["slow_share"] = draw(st.sampled_from([0, 0.1]))
+        fields["terminals"][0]["broken_links"] = draw(st.sampled_from([[], [], ["node-0"]]))
+        fields["nodes"][0] |= draw(st.sampled_from(NODE_TROUBLES))
+        fields["nodes"][0]["agent"] = draw(st.booleans())
+        events = draw(st.lists(st.tuples(st.floats(0, 6), st.sampled_from(ACTIONS)), max_size=3))
+        fields["events"] = [{"at_s": at_s, "node": "node-0"} | action for at_s, action in events]
     placement = draw(st.sampled_from(["policy", "policy", "softmax"]))
     return Run(Scenario.model_validate(fields), draw(st.integers(0, 999)), placement=placement)
