@@ -95,7 +95,7 @@ def test_the_local_function_is_the_last_resort(site):
 @pytest.mark.parametrize(
     ("nodes", "error", "message", "outcome"),
     [
-        ({}, offramp.TaskRefused, "none that is up offers it", "refused"),
+        ({}, offramp.TaskRefused, "no node offers the service", "refused"),
         ({"a": refuse}, offramp.TaskRefused, "a: no room", "refused"),
         ({"a": refuse, "b": None}, offramp.TaskFailed, "a: no room; b: ", "failed"),
         ({"a": raise_error, "b": echo}, offramp.TaskFailed, r"on 'a': Bad\\x1b", "failed"),
