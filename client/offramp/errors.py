@@ -21,7 +21,7 @@ class TaskError(OfframpError):
 
 
 class DeadlineMissed(TaskError):
-    """The deadline passed first."""
+    """The deadline passed first, or the task waited too long to finish locally by it."""
 
 
 class NoTimeLeft(UsageError, DeadlineMissed):

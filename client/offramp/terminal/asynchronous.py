@@ -179,7 +179,8 @@ class AsyncTerminal(AbstractAsyncContextManager["AsyncTerminal"]):
                 key=decision.key, service=service, payload=payload, work_cycles=work_cycles
             )
             report = _blank_report(decision)
-            attempts = TaskAttempts(decision, request, decision.arrived_s + deadline_s, report)
+            due_s = decision.arrived_s + deadline_s
+            attempts = TaskAttempts(decision, request, due_s, best_effort, report)
             try:
                 return await attempts.run(self._nodes, self._local, local)
             except asyncio.CancelledError:

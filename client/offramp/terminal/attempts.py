@@ -1,6 +1,7 @@
 """Tries a task at its chosen place and then at each fallback, and fills in its report."""
 
 import asyncio
+import math
 import time
 
 from offramp import wire, words
@@ -23,10 +24,18 @@ def write_place(report: Report, place: Place | None) -> None:
 
 
 class TaskAttempts:
-    def __init__(self, decision: Decision, request: RunRequest, due_s: float, report: Report):
+    def __init__(
+        self,
+        decision: Decision,
+        request: RunRequest,
+        due_s: float,
+        best_effort: bool,
+        report: Report,
+    ) -> None:
         self._decision = decision
         self._request = request
         self._due_s = due_s
+        self._best_effort = best_effort
         self._report = report
         self._given_up: dict[Place, str] = {}
         self.tried: list[Place] = []
@@ -81,15 +90,15 @@ class TaskAttempts:
         return None
 
     async def _locally(self, place: Place, queue: LocalQueue, local: LocalFunction) -> bytes:
-        run, left_s = LocalRun(self._decision.service), self._due_s - time.monotonic()
-        if left_s <= 0.0:
+        run = LocalRun(self._decision.service, math.inf if self._best_effort else self._due_s)
+        if (left_s := self._due_s - time.monotonic()) <= 0.0:
             raise self._missed(place)
         deadline = asyncio.timeout(left_s)
         try:
             async with deadline:
                 return await queue.run(run, local, self._request.payload)
         except Exception as error:
-            if deadline.expired():
+            if deadline.expired() or run.started_s is None:
                 raise self._missed(place) from None
             self._report.outcome = task_pb2.OUTCOME_FAILED
             raise TaskFailed(f"{run.service!r} failed locally: {error!r}") from error

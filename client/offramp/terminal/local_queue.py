@@ -1,8 +1,15 @@
-"""Runs tasks on the terminal itself, a few at a time, and estimates the wait for them."""
+"""Runs tasks on the terminal itself, a few at a time, and estimates the wait for them.
+
+A task that has to wait is given up once its service's usual run time no longer fits before its
+deadline. One that finds a worker free always runs, so a service that has become quicker is noticed.
+"""
 
 import asyncio
 import inspect
+import math
+import statistics
 import time
+from collections import deque
 from collections.abc import Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -14,11 +21,13 @@ LocalFunction = Callable[[bytes], bytes] | Callable[[bytes], Awaitable[bytes]]
 
 _MAX_SERVICES = 1024
 _SMOOTHING = 0.2  # the weight of the latest run in its service's mean
+_RECENT_RUNS = 5  # whose median is the usual run time
 
 
 @dataclass(slots=True, eq=False)
 class LocalRun:
     service: str
+    due_s: float = math.inf  # with none, it waits for as long as its caller does
     started_s: float | None = None
     ended_s: float | None = None
 
@@ -30,27 +39,47 @@ class LocalRun:
         return (self.ended_s or time.monotonic()) - self.started_s
 
 
+class _RunTimes:
+    def __init__(self, first_s: float) -> None:
+        self.mean_s = first_s
+        self.recent_s = deque([0.0], _RECENT_RUNS)  # so that one slow first run is not the usual
+
+    def add(self, run_s: float) -> None:
+        self.mean_s += _SMOOTHING * (run_s - self.mean_s)
+        self.recent_s.append(run_s)
+
+
+_NO_RUNS = _RunTimes(0.0)
+
+
 class LocalQueue:
     def __init__(self, workers: int) -> None:
         self._workers = workers
         self._free_workers = asyncio.Semaphore(workers)
         self._threads = ThreadPoolExecutor(workers, "offramp-local")
         self._runs: dict[LocalRun, asyncio.Task[bytes]] = {}
-        self._mean_s: dict[str, float] = {}
+        self._times: dict[str, _RunTimes] = {}
 
     def write_state(self, state: TerminalState) -> None:
         waiting = max(len(self._runs) - self._workers, 0)
         state.free_cpu_share = float(len(self._runs) < self._workers)
         state.waiting_tasks = waiting
-        # A run that is past its service's mean is assumed to need another half of its time so far.
-        left_s = (
-            left if (left := self._mean_s.get(run.service, 0.0) - run.run_s) > 0 else run.run_s / 2
-            for run in self._runs
-        )
-        state.queue_s = sum(left_s) / self._workers
+        state.queue_s = sum(map(self._left_s, self._runs)) / self._workers
+
+    def _left_s(self, run: LocalRun) -> float:
+        """A run that is past its service's mean is taken to need half as long again."""
+        left_s = self._times.get(run.service, _NO_RUNS).mean_s - run.run_s
+        return left_s if left_s > 0 else run.run_s / 2
+
+    def _slack_s(self, run: LocalRun) -> float:
+        usual_s = statistics.median_low(self._times.get(run.service, _NO_RUNS).recent_s)
+        return run.due_s - usual_s - time.monotonic()
 
     async def run(self, run: LocalRun, function: LocalFunction, payload: bytes) -> bytes:
-        """If this is cancelled, a function that has started on a thread still runs to its end."""
+        """Raises TimeoutError, with `run` not started, if it is given up.
+
+        If this is cancelled, a function that has started on a thread still runs to its end.
+        """
         task = self._runs[run] = asyncio.create_task(self._run_when_free(run, function, payload))
         task.add_done_callback(lambda _: self._forget(run))
         try:
@@ -61,7 +90,12 @@ class LocalQueue:
             raise
 
     async def _run_when_free(self, run: LocalRun, function: LocalFunction, payload: bytes) -> bytes:
-        async with self._free_workers:
+        waits = self._free_workers.locked()
+        async with asyncio.timeout(self._slack_s(run) if waits else None):
+            await self._free_workers.acquire()
+        try:
+            if waits and self._slack_s(run) < 0.0:  # by the runs that ended while it waited
+                raise TimeoutError
             run.started_s = time.monotonic()
             output: object
             if inspect.iscoroutinefunction(function):
@@ -71,10 +105,12 @@ class LocalQueue:
             if inspect.isawaitable(output):
                 output = await output
             run.ended_s = time.monotonic()
-        mean_s = self._mean_s.pop(run.service, run.run_s)
-        self._mean_s[run.service] = mean_s + _SMOOTHING * (run.run_s - mean_s)
-        if len(self._mean_s) > _MAX_SERVICES:
-            del self._mean_s[next(iter(self._mean_s))]
+        finally:
+            self._free_workers.release()
+        times = self._times[run.service] = self._times.pop(run.service, _RunTimes(run.run_s))
+        times.add(run.run_s)
+        if len(self._times) > _MAX_SERVICES:
+            del self._times[next(iter(self._times))]
         return wire.as_payload("the local function's result", output)
 
     def _forget(self, run: LocalRun) -> None:
