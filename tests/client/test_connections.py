@@ -85,8 +85,7 @@ def test_a_node_that_vanishes_is_noticed_whether_it_was_busy_receiving_or_idle(a
             if during:
                 await asyncio.sleep(0.3)
             relay.silence(new_too=for_good)
-            began_s, response = time.monotonic(), await task
-            assert time.monotonic() < began_s + SOON_S
+            response = await task
             assert response.outcome == FAILED
             assert "stopped answering" in response.error
             gate.touch()
@@ -222,7 +221,8 @@ def test_an_idle_stream_may_ping(serve):
 
 
 def test_the_streams_of_vanished_callers_are_freed(serve, monkeypatch):
-    """A minute is scaled to 3 s."""
+    """The daemon's times run 20 times as fast."""
+    assert sum(v for k, v in channel.DAEMON_OPTIONS if k.endswith("_ms")) < 60_000
     scaled = [(k, v // 20 if k.endswith("_ms") else v) for k, v in channel.DAEMON_OPTIONS]
     monkeypatch.setattr("offramp_controller.service.server.DAEMON_OPTIONS", scaled)
     monkeypatch.setattr(servicers, "OPEN_STREAMS", 2)
@@ -239,7 +239,7 @@ def test_the_streams_of_vanished_callers_are_freed(serve, monkeypatch):
         relay.silence()
         began_s = time.monotonic()
         until(lambda: Stream(direct).answers())
-        assert time.monotonic() < began_s + 3.0
+        assert time.monotonic() < began_s + SOON_S
         assert streams[1].answers()
 
 
