@@ -30,7 +30,8 @@ _MISSED = task_pb2.OUTCOME_MISSED
 class AsyncTerminal(AbstractAsyncContextManager["AsyncTerminal"]):
     """Offloads tasks through the controller at `target`. It belongs to one event loop.
 
-    `target` may list standbys after the first. `tls_ca` and `token_file` apply to nodes too.
+    `target` may list standbys after the first. `tls_ca` and `token_file` apply to agents too,
+    and `tls_ca` to `https://` servers.
     `name` defaults to the host name; the controller keeps its speed estimate under that name.
     `patience` is the fraction of its deadline, up to a second, that a task waits for a decision.
     `local_workers` local functions run at once. The rest describe the hardware, if known.

@@ -4,7 +4,7 @@ The rules that it keeps:
 
 - One batch of requests is in flight at a time. Requests that arrive meanwhile form the next.
 - A request's deadline is what is left when it is sent, less the measured round trip.
-- The controller is down when a call fails, or when a request has timed out and 0.25 s beyond a
+- The controller is down when a request fails, or when one has timed out and 0.25 s beyond a
   round trip have passed since it was made. One tight deadline is no evidence against it.
 - It stays down until it answers any call. Meanwhile only reports are sent, and requests for tasks
   that have nowhere else to run. An overloaded controller is spared in the same way.
