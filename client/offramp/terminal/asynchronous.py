@@ -30,7 +30,8 @@ _MISSED = task_pb2.OUTCOME_MISSED
 class AsyncTerminal(AbstractAsyncContextManager["AsyncTerminal"]):
     """Offloads tasks through the controller at `target`. It belongs to one event loop.
 
-    `target` may list standbys after the first. `tls_ca` and `token_file` apply to nodes too.
+    `target` may list standbys after the first. `tls_ca` and `token_file` apply to agents too,
+    and `tls_ca` to `https://` servers.
     `name` defaults to the host name; the controller keeps its speed estimate under that name.
     `patience` is the fraction of its deadline, up to a second, that a task waits for a decision.
     `local_workers` local functions run at once. The rest describe the hardware, if known.
@@ -179,7 +180,8 @@ class AsyncTerminal(AbstractAsyncContextManager["AsyncTerminal"]):
                 key=decision.key, service=service, payload=payload, work_cycles=work_cycles
             )
             report = _blank_report(decision)
-            attempts = TaskAttempts(decision, request, decision.arrived_s + deadline_s, report)
+            due_s = decision.arrived_s + deadline_s
+            attempts = TaskAttempts(decision, request, due_s, best_effort, report)
             try:
                 return await attempts.run(self._nodes, self._local, local)
             except asyncio.CancelledError:
