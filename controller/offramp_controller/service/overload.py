@@ -26,7 +26,7 @@ _HEADROOM = 2.0  # a call needs so many times the expected wait, which omits its
 _DEVIATIONS = 4.0  # and so many deviations, since a busy host holds the daemon up at random
 _NEWEST_WEIGHT = 0.1  # in the running means
 _LONGEST_READ_S = 0.02  # any more is the caller's own slow upload
-_BUSY_S = 0.1  # after so long without a call, earlier calls say nothing of the next
+_BUSY_S = 0.1  # after so long without a read, earlier reads say nothing of the next
 
 _accepted_s = threading.local()
 _call: ContextVar[grpc.ServicerContext | None] = ContextVar("call", default=None)
@@ -47,7 +47,7 @@ class CallQueue:
         self._turn_s = 0.0  # the mean length of a turn
         self._read_s = 0.0  # the mean time that gRPC takes to read a call once it has accepted it
         self._deviation_s = 0.0  # the mean distance from that mean
-        self._ended_s = clock()  # the latest turn
+        self._latest_read_s = self._ended_s = clock()  # the latest read, and the latest turn
 
     def __len__(self) -> int:
         return len(self._joined_s)
@@ -70,13 +70,14 @@ class CallQueue:
     def has_time(self, left_s: float) -> bool:
         """Whether a call that arrives now can expect its answer within so long."""
         needed_s = _HEADROOM * len(self._joined_s) * self._turn_s
-        if self._clock() < self._ended_s + _BUSY_S:
+        if self._clock() < self._latest_read_s + _BUSY_S:
             needed_s += _HEADROOM * self._read_s + _DEVIATIONS * self._deviation_s
         return left_s > needed_s
 
     def serve(self, context: grpc.ServicerContext) -> None:
         """This thread, which is a RefusingPool's, has read a call's request."""
         _call.set(context)  # gRPC gives each call variables of its own
+        self._latest_read_s = self._clock()
         error_s = min(time.perf_counter() - _accepted_s.value, _LONGEST_READ_S) - self._read_s
         self._read_s += _NEWEST_WEIGHT * error_s
         self._deviation_s += _NEWEST_WEIGHT * (abs(error_s) - self._deviation_s)

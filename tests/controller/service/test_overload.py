@@ -1,12 +1,15 @@
 """A daemon with more calls than it can answer, and with more nodes or tasks than is usual."""
 
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from heapq import heapreplace
+from types import SimpleNamespace
 
 import grpc
 import pytest
 
+from offramp.access.guard import Guard, _CheckToken
 from offramp.channel import open_channel
 from offramp.v1 import node_pb2, terminal_pb2
 from offramp.v1.node_pb2_grpc import NodeServiceStub
@@ -16,7 +19,7 @@ from offramp_controller.policies import Choice, NamedPolicy
 from offramp_controller.policies.view import UserPolicy
 from offramp_controller.service import daemon as daemon_module
 from offramp_controller.service.config import Config
-from offramp_controller.service.overload import CallQueue
+from offramp_controller.service.overload import CallQueue, RefusingPool
 from real_site import PATIENCE_S, status, until
 from stories import NODE, held, reports, request, spec
 
@@ -100,6 +103,33 @@ def test_at_twice_its_capacity_the_queue_stays_full_enough_and_nothing_in_it_exp
         queue.leave()
         answered += now_s[0] <= due_s.pop(0)
     assert answered >= 990
+
+
+def test_slow_reads_are_forgotten_while_a_stream_keeps_the_daemon_at_work():
+    now_s = [0.0]
+    queue = CallQueue(clock=lambda: now_s[0])
+    with RefusingPool(1, "slow", lambda left_s: "") as pool:
+        for _ in range(10):
+            pool.submit(lambda: time.sleep(0.02) or queue.serve(None)).result()
+    assert not queue.has_time(0.02)
+    for _ in range(100):
+        with queue:  # a stream's request takes a turn, but tells nothing of unary calls' reads
+            now_s[0] += 0.002
+    assert queue.has_time(0.02)
+
+
+def test_a_busy_daemon_checks_tokens_first_and_refuses_only_terminals(serve, monkeypatch):
+    guard = Guard()
+    guard.interceptors = [_CheckToken(SimpleNamespace(grant_of=lambda header: None))]
+    unguarded = serve()
+    monkeypatch.setattr("offramp_controller.service.server.Guard", lambda *_: guard)
+    monkeypatch.setattr(CallQueue, "has_time", lambda *_: False)
+    assert terminals(serve()).Decide.future(request(1)).code() == grpc.StatusCode.UNAUTHENTICATED
+    assert "too busy" in terminals(unguarded).Decide.future(request(1)).details()
+    nodes = NodeServiceStub(open_channel(unguarded.address))
+    joined = nodes.Register(node_pb2.RegisterRequest(node=spec("b")))
+    beat = node_pb2.HeartbeatRequest(node=spec("b"), incarnation=joined.incarnation, sequence=1)
+    assert nodes.Heartbeat(beat).acknowledged == len(status(unguarded.address).nodes) == 1
 
 
 def test_a_heartbeat_goes_ahead_of_the_terminals_that_wait(serve):
