@@ -2,7 +2,8 @@
 
     python benchmarks/soak.py [--decisions N]
 
-It exits with 1 if the books do not balance, or if memory grows by 5% or more after the warm-up.
+It exits with 1 if the books do not balance, if memory grows by 5% or more after the warm-up, or if
+so many tasks get no place that the queues go untested.
 """
 
 import argparse
@@ -24,7 +25,7 @@ from offramp.v1.terminal_pb2_grpc import TerminalServiceStub
 
 GRACE_S, DEADLINE_S = 1.0, 0.5
 WARM_UP = 0.2  # of the decisions
-MOST_GROWTH = 0.05
+MOST_GROWTH, MOST_REJECTED = 0.05, 0.1
 BATCH, UNARY, STREAMED = 200, 10, 20  # tasks in each round
 
 
@@ -94,6 +95,7 @@ class Load:
         replies += [self._terminals.Decide(self._request(), TIMEOUT_S) for _ in range(UNARY)]
         self._report(replies)
         self.counts["answered"] += len(replies)
+        self.counts["rejected"] += sum(r.placement == task_pb2.PLACEMENT_REJECT for r in replies)
         self._misbehave()
 
 
@@ -111,6 +113,7 @@ def soak(decisions: int) -> list[str]:
         time.sleep(2 * (DEADLINE_S + GRACE_S))
         status = OperatorServiceStub(channel).Status(StatusRequest(), TIMEOUT_S)
     growth = memory[1] / memory[0] - 1
+    rejected = load.counts["rejected"] / load.counts["answered"]
     counted = sum(count for _, count in status.outcomes.ListFields())
     print(f"{status.decisions:,} decisions in {took_s:.0f} s, {counted:,} outcomes")
     print(f"{load.counts['refused']:,} calls refused, {load.counts['cancelled']:,} cancelled")
@@ -118,6 +121,7 @@ def soak(decisions: int) -> list[str]:
     problems = {
         f"memory grew by {MOST_GROWTH:.0%} or more": growth >= MOST_GROWTH,
         "not every decision has one outcome": counted != status.decisions or status.open_tasks,
+        f"{rejected:.0%} of the tasks got no place": rejected >= MOST_REJECTED,
         "bookings are left": any(node.tasks for node in status.nodes),
     }
     return [problem for problem, found in problems.items() if found]

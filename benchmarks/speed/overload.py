@@ -13,7 +13,7 @@ import psutil
 from daemons import TIMEOUT_S, daemon
 
 import offramp
-from offramp.channel import CHANNEL_OPTIONS, connect
+from offramp.channel import connect, open_channel
 from offramp.errors import OfframpError
 from offramp.node.backlog import Attempt, Backlog
 from offramp.v1.agent_pb2 import RunRequest
@@ -28,7 +28,6 @@ from speed import flood, reference
 from speed.line import Line
 
 _WORK_CYCLES, _SPEED_HZ, _DEADLINE_S = 1e9, 1e9, 3600.0
-_OWN_CONNECTION = [*CHANNEL_OPTIONS, ("grpc.use_local_subchannel_pool", 1)]
 _task_ids = itertools.count(1)
 
 
@@ -71,7 +70,7 @@ class Site:
         self._operator, self._partial = OperatorServiceStub(channel), partial
 
     def run_node(self, spec: NodeSpec, backlog: Backlog) -> None:
-        with grpc.insecure_channel(self.target, _OWN_CONNECTION) as channel:
+        with open_channel(self.target) as channel:
             stub, acknowledged, partial = NodeServiceStub(channel), 0, False
             joined = stub.Register(RegisterRequest(node=spec), TIMEOUT_S, wait_for_ready=True)
             for sequence in itertools.count(1):
@@ -97,7 +96,9 @@ class Site:
 
     def decide_ms(self, service: str = "s") -> float:
         began_s = time.perf_counter()
-        self.terminals.Decide(_request(service), TIMEOUT_S)
+        reply = self.terminals.Decide(_request(service), TIMEOUT_S)
+        if reply.placement != PLACEMENT_EDGE:
+            raise OfframpError(f"a timed task was not placed: {reply}")
         return 1e3 * (time.perf_counter() - began_s)
 
 

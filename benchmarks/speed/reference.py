@@ -13,7 +13,10 @@ RUN = Run(load_scenario("reference"))
 
 
 def traffic(tasks: int, speed: float = 1.0) -> tuple[Round, list[DecideRequest]]:
-    """The nodes' first heartbeats and the first requests, in a world `speed` times as fast."""
+    """The nodes' first heartbeats and the first requests, in a world `speed` times as fast.
+
+    The requests ask for best effort, as that scenario's do, so no refusal is timed as a decision.
+    """
     site, requests = Site(RUN, speed), []
     site.world.next_event(math.inf)
     first = site.world.take_round()

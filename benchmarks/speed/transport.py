@@ -38,8 +38,6 @@ class Load:
 
     def _traffic(self, speed: float) -> tuple[Round, list[DecideRequest]]:
         first, requests = reference.traffic(BATCH_TASKS, speed)
-        for request in requests:
-            request.best_effort = True  # one body sent again and again would often be refused
         if self._tasks == 1:  # one that needs a node, or else the queues would stay empty
             requests = [
                 r for r in requests if r.work_cycles > r.deadline_s * r.terminal_state.speed_hz
