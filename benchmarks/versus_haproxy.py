@@ -81,6 +81,12 @@ def print_results(results: list[dict[str, Any]]) -> None:
             print(f"| with `{rule['name']}` | {losses} | | | | |")
 
 
+def prediction_errors(results: list[dict[str, Any]]) -> list[float]:
+    """The simulator's, for the default policy, in the cases that declare nothing."""
+    arms = [result["offramp"][0] for result in results if CASES[result["case"]].declares_nothing]
+    return [abs(arm["loss"] - arm["simulated_loss"]) for arm in arms]
+
+
 def main(names: list[str], seed: int, out: Path) -> int:
     results: list[dict[str, Any]] = []
     # HAProxy's many callers and servers get a process of their own, so as not to delay Offramp's.
@@ -92,9 +98,10 @@ def main(names: list[str], seed: int, out: Path) -> int:
             results.append(measure(CASES[name], seed, other_process))
             write_atomically(out, json.dumps(about | {"cases": results}, indent=2) + "\n")
     print_results(results)
-    defaults = [result["offramp"][0] for result in results]
-    close = sum(abs(arm["loss"] - arm["simulated_loss"]) <= CLOSE_PREDICTION for arm in defaults)
-    print(f"\nThe simulator is within {CLOSE_PREDICTION} in {close} of {len(results)} cases.")
+    errors = prediction_errors(results)
+    close = sum(error <= CLOSE_PREDICTION for error in errors)
+    cases = f"{close} of the {len(errors)} cases that declare nothing"
+    print(f"\nThe simulator is within {CLOSE_PREDICTION} in {cases}.")
     arms = [arm for result in results for arm in (*result["offramp"], *result["haproxy"])]
     lag_ms = 1e3 * max(arm["p99_send_lag_s"] for arm in arms)
     print(f"In every arm, 99% of requests were sent within {lag_ms:.0f} ms of their time.")

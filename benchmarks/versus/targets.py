@@ -40,6 +40,12 @@ class Case:
         run = Run(load_scenario(Path(__file__).parent / "cases" / f"{self.name}.toml"), seed)
         return _with_burst(run) if self.has_burst else run
 
+    @property
+    def declares_nothing(self) -> bool:
+        scenario = self.run(seed=0).scenario
+        speeds = [node.speed_declared or node.declared_speed_hz for node in scenario.each_node]
+        return not (scenario.tasks.work_declared or any(speeds))
+
 
 def _with_burst(run: Run) -> Run:
     random, extra_per_s = generator(run.seed, "burst"), run.scenario.arrivals.rate_per_s

@@ -27,3 +27,9 @@ def test_no_refusal_is_timed_as_a_decision(load, serve):
     target = serve().address
     with connect(target) as channel, pytest.raises(OfframpError, match="not placed"):
         load("speed.overload").Site(target, channel, partial=True).decide_ms()
+
+
+def test_the_simulator_is_judged_only_where_nothing_is_declared(load):
+    versus, arm = load("versus_haproxy"), {"loss": 0.5, "simulated_loss": 0.25}
+    results = [{"case": name, "offramp": [arm]} for name in ("overload", "hang", "wrong-speed")]
+    assert versus.prediction_errors(results) == [0.25]
