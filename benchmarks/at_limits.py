@@ -10,6 +10,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from types import SimpleNamespace
 from typing import Any
 
 import grpc
@@ -22,6 +23,7 @@ from offramp.channel import MAX_CALLS, open_channel
 from offramp.errors import OfframpError
 from offramp.v1 import node_pb2, operator_pb2, operator_pb2_grpc, task_pb2, terminal_pb2
 from offramp.v1.terminal_pb2_grpc import TerminalServiceStub
+from offramp.wire import MAX_MESSAGE_BYTES
 from offramp_controller.core import limits
 from offramp_controller.service import decoding, servicers
 from offramp_controller.service.config import Config
@@ -48,11 +50,14 @@ def refused(amount: int) -> Iterator[None]:
 
 def request(task_id: int, **fields: Any) -> terminal_pb2.DecideRequest:
     usual = {"terminal": "t", "service": "s", "work_cycles": 1.0, "deadline_s": limits.DEADLINE_S}
-    return terminal_pb2.DecideRequest(task_id=str(task_id), best_effort=True, **usual, **fields)
+    return terminal_pb2.DecideRequest(task_id=str(task_id), best_effort=True, **(usual | fields))
 
 
-def register(frontend: Frontend, name: str, service: str = "s") -> node_pb2.HeartbeatRequest:
-    spec = node_pb2.NodeSpec(name=name, services=[{"service": service}], speed_hz=1.0)
+def register(
+    frontend: Frontend, name: str, service: str = "s", address: str = ""
+) -> node_pb2.HeartbeatRequest:
+    offers = [{"service": service}]
+    spec = node_pb2.NodeSpec(name=name, services=offers, speed_hz=1.0, address=address)
     joined = frontend.register(node_pb2.RegisterRequest(node=spec), 0.0)
     return node_pb2.HeartbeatRequest(node=spec, incarnation=joined.incarnation, sequence=1)
 
@@ -64,14 +69,33 @@ def report(sequence: int, terminal: str) -> terminal_pb2.Report:
     return terminal_pb2.Report(sequence=sequence, key=key, service="s", outcome=outcome, **run)
 
 
+def names_deadlines_and_explanations(frontend: Frontend) -> None:
+    name, address = "n" * limits.NAME_CHARACTERS, "a" * limits.ADDRESS_CHARACTERS
+    register(frontend, name, name, address)
+    with refused(limits.NAME_CHARACTERS):
+        register(frontend, name + "n")
+    with refused(limits.ADDRESS_CHARACTERS):
+        register(frontend, "a", address=address + "a")
+    with refused(int(limits.DEADLINE_S)):
+        decoding.decide(request(0, deadline_s=limits.DEADLINE_S + 1))
+    fields = {"terminal": name, "service": name, "explain": True}
+    asks = [request(task_id, **fields) for task_id in range(limits.EXPLAINED_TASKS + 1)]
+    with refused(limits.EXPLAINED_TASKS):
+        decoding.batch(asks)
+    answers = [frontend.decide(decoding.decide(ask), 0.0) for ask in asks]
+    expect(sum(bool(answer.explanations) for answer in answers), limits.EXPLAINED_TASKS)
+
+
 def nodes_services_and_drains(frontend: Frontend) -> None:
     for index in range(limits.NODES - 1):
-        register(frontend, str(index), str(index % limits.SERVICES))
+        frontend.heartbeat(register(frontend, str(index), str(index % limits.SERVICES)), 0.0)
     with refused(limits.SERVICES):
         register(frontend, "last", "new")
     last = register(frontend, "last", "0")
     with refused(limits.NODES):
         register(frontend, "more", "0")
+    ask = decoding.decide(request(0, service="0", can_run_locally=False))
+    expect(frontend.decide(ask, 0.0).node is not None, True)
     for name in list(frontend.site.nodes.by_name):
         frontend.drain(name, True)
     frontend.leave("last", last.incarnation, 0.0)
@@ -94,12 +118,25 @@ def bookings_and_held_tasks(frontend: Frontend) -> None:
         frontend.heartbeat(beat, 0.0)
 
 
+def ended_attempts(frontend: Frontend) -> None:
+    beat = register(frontend, "a")
+    for task_id in range(limits.REPORTS_PER_CALL + 1):
+        key = {"terminal": "u", "task_id": str(task_id)}
+        beat.ended.add(key=key, service="s", outcome=task_pb2.OUTCOME_ON_TIME)
+    with refused(limits.REPORTS_PER_CALL):
+        frontend.heartbeat(beat, 0.0)
+    del beat.ended[-1]
+    frontend.heartbeat(beat, 0.0)
+    expect(len(frontend.site.tasks.by_key), limits.REPORTS_PER_CALL)
+
+
 def reports_senders_and_speeds(frontend: Frontend) -> None:
     register(frontend, "a")
     many = [report(1 + index, "t") for index in range(limits.REPORTS_PER_CALL + 1)]
     with refused(limits.REPORTS_PER_CALL):
         frontend.report(terminal_pb2.Reports(sender="t", reports=many), 0.0)
     frontend.report(terminal_pb2.Reports(sender="t", reports=many[1:]), 0.0)
+    frontend.report(terminal_pb2.Reports(sender="t", reports=many[:1]), 0.0)  # too far behind
     for name in map(str, range(limits.SENDERS + 1)):
         frontend.report(terminal_pb2.Reports(sender=name, reports=[report(1, name)]), 0.0)
     expect(frontend.status(0.0).outcomes.on_time, limits.REPORTS_PER_CALL + limits.SENDERS + 1)
@@ -113,10 +150,35 @@ def remembered_tasks(frontend: Frontend) -> None:
         frontend.decide(decoding.decide(request(-1)), 0.0)
 
 
+def largest_message(server: Server, channel: grpc.Channel) -> None:
+    """One that fits is read, and then refused for its service's name."""
+    decide = TerminalServiceStub(channel).Decide
+    for size, code in ((-100, "INVALID_ARGUMENT"), (0, "RESOURCE_EXHAUSTED")):
+        ask = request(0, service="s" * (MAX_MESSAGE_BYTES + size))
+        expect(decide.future(ask).code().name, code)
+
+
 def largest_batch(server: Server, channel: grpc.Channel) -> None:
     asks = [request(i, explain=i < limits.EXPLAINED_TASKS) for i in range(limits.TASKS_PER_BATCH)]
     reply = TerminalServiceStub(channel).DecideBatch(terminal_pb2.DecideBatchRequest(requests=asks))
     expect(len(reply.responses), limits.TASKS_PER_BATCH)
+    with refused(limits.TASKS_PER_BATCH):
+        decoding.batch([*asks, request(-1)])
+
+
+def unread_replies(server: Server, channel: grpc.Channel) -> None:
+    """In process, since gRPC's buffers would take many replies first."""
+    most, site = servicers.UNREAD_REPLIES, server.daemon.frontend.site
+    asks = (terminal_pb2.DecideStreamRequest(request=request(i)) for i in range(2 * most))
+    context: Any = SimpleNamespace(add_callback=id, is_active=lambda: True)
+    replies = servicers.Terminals(server.daemon).DecideStream(asks, context)
+    next(replies)
+    ends_s = time.monotonic() + TIMEOUT_S
+    while site.decisions < most and time.monotonic() < ends_s:
+        time.sleep(0.01)
+    time.sleep(0.2)
+    expect(site.decisions, most)
+    expect(1 + len(list(replies)), 2 * most)
 
 
 def one_too_many(server: Server, start: Callable[[int], Any], most: int) -> None:
@@ -173,12 +235,15 @@ def serving(check: Callable[..., None]) -> Iterator[Server]:
 
 
 def main() -> None:
-    for check in (largest_batch, calls_from_terminals, streams_and_watchers, calls_of_all_kinds):
+    for check in (
+        *(largest_message, largest_batch, unread_replies),
+        *(calls_from_terminals, streams_and_watchers, calls_of_all_kinds),
+    ):
         with serving(check) as server, open_channel(server.address) as channel:
             check(server, channel)
     for fill in (
-        *(nodes_services_and_drains, bookings_and_held_tasks),
-        *(reports_senders_and_speeds, remembered_tasks),
+        *(names_deadlines_and_explanations, nodes_services_and_drains, bookings_and_held_tasks),
+        *(ended_attempts, reports_senders_and_speeds, remembered_tasks),
     ):
         with serving(fill) as server, server.daemon.locked() as (frontend, _):
             fill(frontend)

@@ -37,8 +37,8 @@ Context = grpc.ServicerContext
 CALLS_IN_FLIGHT = 256
 OPEN_STREAMS = 128
 REFLECTION_STREAMS = 16
+UNREAD_REPLIES = 1024  # a stream is not read further until its caller takes some
 _READING_THREADS = 64  # for terminals' calls whose requests are still on their way
-_UNREAD_REPLIES = 1024  # a stream is not read further until its caller takes some
 
 _CODES = {
     AccessDenied: grpc.StatusCode.PERMISSION_DENIED,
@@ -115,7 +115,7 @@ class _Stream:
     def __init__(self, daemon: Daemon, context: Context) -> None:
         self._daemon = daemon
         self._replies: SimpleQueue[Deferred | int] = SimpleQueue()  # at last, their number
-        self._room = threading.Semaphore(_UNREAD_REPLIES)
+        self._room = threading.Semaphore(UNREAD_REPLIES)
         self._error: Exception | None = None
         self._context = context
         self._grant = caller()

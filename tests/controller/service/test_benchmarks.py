@@ -7,6 +7,8 @@ import pytest
 
 from offramp.channel import connect
 from offramp.errors import OfframpError
+from offramp_controller.core import limits
+from offramp_controller.service import servicers
 
 BENCHMARKS = Path(__file__).parents[3] / "benchmarks"
 
@@ -33,3 +35,18 @@ def test_the_simulator_is_judged_only_where_nothing_is_declared(load):
     versus, arm = load("versus_haproxy"), {"loss": 0.5, "simulated_loss": 0.25}
     results = [{"case": name, "offramp": [arm]} for name in ("overload", "hang", "wrong-speed")]
     assert versus.prediction_errors(results) == [0.25]
+
+
+def test_the_checks_at_the_limits_pass_with_smaller_limits(load, monkeypatch):
+    at_limits = load("at_limits")
+    smaller = {"NODES": 20, "DRAINED_NAMES": 20, "SERVICES": 5, "TASKS_PER_BATCH": 100}
+    smaller |= {"TASKS_PER_NODE": 8, "ENTRIES_PER_NODE": 16, "REMEMBERED_TASKS": 200}
+    smaller |= {"REPORTS_PER_CALL": 30, "REPORT_SPREAD": 30, "SENDERS": 40, "LEARNED_SPEEDS": 20}
+    for name, value in smaller.items():
+        monkeypatch.setattr(limits, name, value)
+    for name in ("CALLS_IN_FLIGHT", "OPEN_STREAMS", "UNREAD_REPLIES"):
+        monkeypatch.setattr(servicers, name, 4)
+    monkeypatch.setattr("offramp.health.WATCHERS", 4)
+    monkeypatch.setattr("offramp_controller.service.server.MAX_CALLS", 100)
+    monkeypatch.setattr(at_limits, "MAX_CALLS", 100)
+    at_limits.main()
