@@ -106,7 +106,7 @@ def test_one_window_serves_the_higher_priority_of_concurrent_callers_first(serve
             calls[priority] = pool.submit(stub.Decide, ask)
             until(lambda count=count: status(server.address).open_tasks == count)
         assert not any(call.done() for call in calls.values())
-        stub.Decide(request("hurried", priority=0, deadline_s=0.01))
+        stub.Decide(request("hurried", priority=0, deadline_s=0.01, best_effort=True))
         replies = {priority: call.result() for priority, call in calls.items()}
     assert [reply.placement for reply in replies.values()] == [LOCAL, LOCAL, EDGE, EDGE]
     assert replies[0.9].window == replies[0.8].window == 1
@@ -117,7 +117,7 @@ def test_the_tasks_of_one_stream_share_a_window(serve):
     stub = terminals(serve(policy="softmax", window_s=60, nodes=[NODE]))
     asks = [
         request("low", priority=0.1, deadline_s=900),
-        request("high", priority=0.9, deadline_s=0.01),
+        request("high", priority=0.9, deadline_s=0.01, best_effort=True),
     ]
     assert [reply.key.task_id for reply in streamed(stub, asks)] == ["high", "low"]
 

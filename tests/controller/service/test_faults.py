@@ -31,7 +31,7 @@ from real_site import PATIENCE_S, start_agent, status, until
 from stories import EDGE, Story, held, request, spec
 
 NODE = {"name": "a", "services": ["detect"], "speed_hz": 1.0}
-HURRIED = request("hurried", deadline_s=0.01)  # it closes any window
+HURRIED = request("hurried", deadline_s=0.01, best_effort=True)  # it closes any window
 
 
 def terminals(address):
