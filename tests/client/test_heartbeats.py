@@ -36,7 +36,7 @@ class Link:
         )
         self.sender = _Sender("127.0.0.1:1", NO_CREDENTIALS, owner)  # its channel is never used
         self.sender._stub = self
-        self.released, self.lose, self.epoch = released, "", 0
+        self.released, self.lose, self.epoch, self.now_s = released, "", 0, 0.0
         self.restart()
 
     def restart(self):
@@ -44,12 +44,13 @@ class Link:
         self.frontend = Frontend(Settings(), load_policy("least-loaded"), epoch=self.epoch)
 
     def Register(self, request, timeout):
-        return self.frontend.register(request, 0.0)
+        return self.frontend.register(request, self.now_s)
 
     def Heartbeat(self, request, timeout):
         self.sent = request
         try:
-            reply = None if self.lose == "request" else self.frontend.heartbeat(request, 0.0)
+            if self.lose != "request":
+                reply = self.frontend.heartbeat(request, self.now_s)
         except UnknownNode:
             raise Failure(grpc.StatusCode.NOT_FOUND) from None
         if self.lose:
@@ -66,12 +67,12 @@ class Link:
 
     @property
     def node(self):
-        return self.frontend.status(0.0).nodes[0]
+        return self.frontend.status(self.now_s).nodes[0]
 
 
-def admit(backlog, task_id):
+def admit(backlog, task_id, deadline_s=9000.0):
     request = RunRequest(key=key(task_id), service="detect", work_cycles=1.0)
-    backlog.admit(attempt := Attempt(request, 0, time.monotonic() + 9000.0), time.monotonic())
+    backlog.admit(attempt := Attempt(request, 0, time.monotonic() + deadline_s), time.monotonic())
     return attempt
 
 
@@ -124,6 +125,16 @@ def test_a_restarted_controller_gets_every_task_and_a_standby_its_own_changes(ba
     link.beat()  # NOT_FOUND
     assert len(link.beat()[0]) == link.node.tasks == 201
     assert standby.beat() == [[0, 200], []] and standby.node.tasks == 201
+
+
+def test_a_task_that_was_forgotten_during_an_outage_is_freed_by_its_end():
+    backlog = Backlog(offramp.Node(handlers={"detect": bytes}))
+    backlog.start(attempt := admit(backlog, 0, deadline_s=5.0), time.monotonic())
+    link = Link(backlog)
+    link.beat()
+    backlog.end(attempt, RunResponse(outcome=MISSED), time.monotonic())
+    link.now_s = 60.0
+    assert link.beat() == [[], [0]] and link.node.tasks == 0
 
 
 def test_a_released_controller_gets_everything_each_time(backlog):

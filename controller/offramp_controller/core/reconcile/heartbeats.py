@@ -40,6 +40,8 @@ def apply(site: SiteState, node: NodeState, beat: Heartbeat, room: int, now_s: f
             _apply_held(site, node, attempt, held, now_s)
     if beat.partial:
         for task in site.held.get(node.name) or []:
+            if known.get(task.key) is not task:
+                continue  # it was forgotten while the node was silent, so no report could end it
             if task.node is node and (job := task.job) is not None and job.tag < node.heartbeats:
                 _hold(site, node, task, job, held, now_s)
     site.held[node.name] = held
