@@ -18,7 +18,7 @@ from typing import Any
 
 import numpy as np
 from versus import through_haproxy, through_offramp
-from versus.targets import CASES, Arms, Case
+from versus.targets import CASES, Arms, Case, Verdict
 from versus.workload import Arm, requests_of
 
 from offramp.errors import OfframpError
@@ -29,6 +29,11 @@ from offramp_controller.service.config import Config
 from offramp_sim.engine.simulation import simulate
 
 CLOSE_PREDICTION, PREDICTED_CASES = 0.05, 6
+MOST_LAG = 0.05  # of the deadline; a starved HAProxy would be easy to beat
+
+
+def send_lag_s(arm: Arm) -> float:
+    return float(np.quantile([reply.send_lag_s for reply in arm.replies], 0.99))
 
 
 def summary(arm: Arm) -> dict[str, Any]:
@@ -37,7 +42,7 @@ def summary(arm: Arm) -> dict[str, Any]:
         "loss": arm.loss,
         "outcomes": Counter(reply.outcome for reply in arm.replies),
         "received": arm.received,
-        "p99_send_lag_s": np.quantile([reply.send_lag_s for reply in arm.replies], 0.99),
+        "p99_send_lag_s": send_lag_s(arm),
     }
 
 
@@ -51,11 +56,14 @@ def measure(case: Case, seed: int, other_process: Executor) -> dict[str, Any]:
 
     ours = asyncio.run(through_offramp.measure(run, requests, policies, start_haproxy))
     theirs = sorted(proxied[0].result(), key=lambda arm: arm.loss)
+    verdict = case.judge(Arms(ours[0], ours[1:], theirs[0]))
+    if (lag_s := max(map(send_lag_s, ours + theirs))) > MOST_LAG * requests[0].deadline_s:
+        verdict = Verdict(False, f"this host was too busy, and sent requests {lag_s:.2f} s late")
     return {
         "case": case.name,
         "requests": len(requests),
         "target": case.target,
-        **case.judge(Arms(ours[0], ours[1:], theirs[0]))._asdict(),
+        **verdict._asdict(),
         "load_average": os.getloadavg()[0],
         "offramp": [
             summary(arm) | {"simulated_loss": simulate(run, load_policy(arm.name).policy).drop_rate}

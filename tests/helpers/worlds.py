@@ -28,7 +28,10 @@ def built_in(name="reference", seed=0, **changes):
 
 
 def plain(node=None, terminal=None, **changes):
-    """One node and one terminal of 1 Hz, so that work is time. A byte uploads in a second."""
+    """One node and one terminal of 1 Hz, so that work is time. A byte uploads in a second.
+
+    Admission is off unless `control` turns it on.
+    """
     fields = {
         "duration_s": 100,
         "slot_s": 1,
@@ -38,6 +41,7 @@ def plain(node=None, terminal=None, **changes):
         "nodes": [{"speed_hz": 1} | (node or {})],
         "terminals": [{"speed_hz": 1, "cpu": "none"} | (terminal or {})],
     }
+    changes["control"] = {"admission": False} | changes.get("control", {})
     return Scenario.model_validate(fields | changes)
 
 

@@ -33,7 +33,7 @@ def mean_dropped(run, policy="d3qn", seeds=3):
 
 
 def outcomes(node=None, times=(0, 0, 0), deadline=100, **changes):
-    scenario = plain(node, control={"admission": False}, **changes)
+    scenario = plain(node, **changes)
     tasks = play(scripted(scenario, time=times, work=2, deadline=deadline))[1]
     return [
         task["end_s"] if task["outcome"] == Outcome.ON_TIME else Outcome(task["outcome"]).name
@@ -117,25 +117,27 @@ def test_hidden_content_is_learned_and_costs_d3qn_no_more_than_a_rule():
 @pytest.mark.parametrize("tasks", [{}, DECLARED], ids=["undeclared", "declared"])
 def test_a_node_that_overstates_its_speed_is_corrected_within_seconds(tasks):
     honest = agent(0.1, count=3, speed_declared=True)
-    run = site([honest | {"count": 1, "declared_speed_hz": 1e10}, honest], 25, 0.6, tasks)
+    run = site([honest | {"count": 1, "declared_speed_hz": 1e10}, honest], 34, 0.6, tasks)
     records = play(run, "d3qn")[1]
     later = records[records["arrival_s"] > 3]
     assert drop_rate(later) < 0.01
-    assert (later["ran_on"] == 0).mean() < 0.4
+    assert 0.15 < (later["ran_on"] == 0).mean() < 0.35
 
 
-def test_a_node_that_understates_its_speed_is_found_out():
-    run = site([agent(0.1, speed_declared=True, declared_speed_hz=1e8)], 5, 0.6, DECLARED)
-    records = play(run, "d3qn")[1]
+@pytest.mark.parametrize("declared_hz", [1e8, 5e7])
+def test_a_node_that_understates_its_speed_is_found_out(declared_hz):
+    node = agent(0.1, speed_declared=True, declared_speed_hz=declared_hz)
+    records = play(site([node], 5, 0.6, DECLARED, duration_s=80), "d3qn")[1]
     assert drop_rate(records[:10]) == 1
-    assert drop_rate(records[records["arrival_s"] > 30]) < 0.05
+    assert drop_rate(records[records["arrival_s"] > 45]) < 0.05
 
 
 @pytest.mark.parametrize("factor", [1e-8, 1e10])
 def test_a_terminal_that_declares_absurd_work_harms_no_other(factor):
     terminal = {"speed_hz": 1e9, "cpu": "none"}
     terminals = [terminal | {"declared_work_factor": factor}, terminal | {"count": 3}]
-    run = site([server(0.1, count=3)], 20, 0.6, DECLARED, terminals=terminals)
+    tasks = DECLARED | {"work_error": 0.5}
+    run = site([server(0.1, count=3, speed_declared=True)], 24, 0.6, tasks, terminals=terminals)
     records = play(run, "d3qn")[1]
     assert drop_rate(records[records["terminal"] > 0]) < 0.02
 

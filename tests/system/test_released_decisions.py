@@ -38,11 +38,12 @@ def has_work_error(name):
 
 @pytest.mark.parametrize("name", CASES)
 def test_rules_and_stored_bundles_decide_as_they_did(name):
+    more_drops = []
     for policy, (places, drop_rate, cost) in CASES[name]["results"].items():
         is_bundle = policy.endswith(".onnx")
         figures, tasks = play(run_of(name), str(RELEASED / policy) if is_bundle else policy)
+        more_drops.append(figures.drop_rate - drop_rate)
         if has_work_error(name):
-            assert figures.drop_rate < drop_rate + 0.02, policy
             continue
         # A model's 32-bit sums depend on the processor, so a near tie may go the other way.
         margin = 0.02 if is_bundle else 1e-6
@@ -51,6 +52,8 @@ def test_rules_and_stored_bundles_decide_as_they_did(name):
         )
         digest = hashlib.sha256(tasks["node"].astype("<i8").tobytes()).hexdigest()
         assert is_bundle or digest[:16] == places, policy
+    # A site has a few hundred tasks, so one policy's drop rate has a standard error of 0.02.
+    assert max(more_drops) < 0.04 and sum(more_drops) / len(more_drops) < 0.003
 
 
 @pytest.mark.parametrize("name", [name for name in CASES if not has_work_error(name)])

@@ -2,7 +2,6 @@
 
 import importlib
 import math
-import shutil
 from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
@@ -62,8 +61,8 @@ def test_recovery_ends_at_the_last_loss_before_a_quiet_spell(versus):
     assert versus.targets.recovery_s(versus.workload.Arm("", replies, {})) == 2.0
 
 
-@pytest.mark.skipif(not shutil.which("haproxy"), reason="haproxy is not installed")
-def test_haproxy_takes_every_setting_and_retries_only_where_it_is_told_to(versus):
+def test_haproxy_takes_every_setting_and_retries_only_where_it_is_told_to(versus, program):
+    program("haproxy")
     run = versus.targets.CASES["always-503"].run(seed=0)
     run = replace(run, scenario=changed(run.scenario, duration_s=1.0))
     arms = versus.through_haproxy.measure(run, versus.workload.requests_of(run))

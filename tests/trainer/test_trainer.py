@@ -167,7 +167,10 @@ def test_the_mixture_covers_what_users_have():
         "none",
     }
     assert {site.arrivals.pattern for site in sites} == {"poisson", "bursty", "periodic"}
-    assert {event.action for site in sites for event in site.events} == {"fail", "recover", "slow"}
+    actions = {event.action for site in sites for event in site.events}
+    assert actions == {"fail", "recover", "slow", "stall", "hang", "refuse"}
+    assert {site.control.admission for site in sites} == {node.agent for node in nodes} == {0, 1}
+    assert any(not site.tasks.work_declared for site in sites)
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")

@@ -22,6 +22,7 @@ from offramp_controller.core.queues.run import advance
 from offramp_controller.core.tasks.task import Task
 
 _OVERDUE: Final = 20.0  # times its estimate; or its deadline, for a task that was abandoned
+_LONGEST_OVERDUE_S: Final = 60.0  # or one deadline, if that is longer
 _PROBE_S: Final = 1.0  # that a probe may have waited
 
 
@@ -31,7 +32,7 @@ class _Sent:
         self.job = job
         self.speed = speed
         self.running = False
-        self.silent = task.will_not_report  # no report will say when it ends
+        self.unreported = task.will_not_report  # no report will say when it ends
         self.alive_s = -math.inf  # when it was last known not to have ended
 
 
@@ -77,19 +78,22 @@ class PlainServer:
     def _unreported_end_s(self, sent: _Sent, reported_s: float) -> float:
         """When a running task is taken to end if no report says so."""
         task, queue = sent.task, self.node.queue
-        if sent.silent or reported_s == -math.inf:
+        if sent.unreported or reported_s == -math.inf:
             end_s = task.started_s + self._total_s(sent, sent.alive_s)
         else:
             end_s = task.started_s + _OVERDUE * sent.job.work_cycles / queue.speed_hz
             end_s = min(end_s, task.due_s + self._total_s(sent, task.due_s))
         if not queue.keeps_late:
             return min(end_s, task.due_s)
-        return min(end_s, max(task.started_s, task.due_s) + _OVERDUE * task.deadline_s)
+        most_s = min(_OVERDUE * task.deadline_s, max(_LONGEST_OVERDUE_S, task.deadline_s))
+        return min(end_s, max(task.started_s, task.due_s) + most_s)
 
-    def _settle(self, now_s: float, reported_s: float) -> None:
+    def _remove_ended(self, now_s: float, reported_s: float) -> None:
         """Remove the tasks that were given up, and those that end unreported by now."""
         for sent in [sent for sent in self._sent if sent.task.node is not self.node]:
             self._remove(sent, self._free_s, self._free_is_known)
+            if not self._sent:
+                self._busy_until_s = min(self._busy_until_s, now_s)
         while self._sent:
             first, first_s = self._sent[0], math.inf
             for sent in self._sent[: self.node.spec.cores]:
@@ -102,7 +106,7 @@ class PlainServer:
     def catch_up(self, now_s: float, reported_s: float) -> None:
         """Bring the believed queue up to now. Ends before `reported_s` would have been reported."""
         queue = self.node.queue
-        self._settle(now_s, reported_s)
+        self._remove_ended(now_s, reported_s)
         if reported_s > -math.inf and queue.discipline is Discipline.FIFO:
             queue.clock_s = min(max(reported_s, self._free_s), now_s)
             queue.jobs = vec[Job]()
@@ -121,7 +125,7 @@ class PlainServer:
         )
         queue.add(job)
         if sent.running and (served_s := queue.clock_s - sent.task.started_s) >= 0.0:
-            total_s = self._total_s(sent, sent.alive_s if sent.silent else queue.clock_s)
+            total_s = self._total_s(sent, sent.alive_s if sent.unreported else queue.clock_s)
             job.left_cycles = max(total_s - served_s, 0.0) * queue.speed_hz
             queue.start(job)
 
@@ -140,15 +144,12 @@ class PlainServer:
             self._remove(sent, end_s, True)
         else:
             task.started_s = max(sent.job.ready_s, self._free_s)
-            ahead = self._sent[: self._sent.index(sent)]
-            task.start_is_known = self._free_is_known and not any(each.silent for each in ahead)
-            self._sent = [
-                each
-                for each in self._sent
-                if each is not sent and not (each.silent and each in ahead)
-            ]
+            index = self._sent.index(sent)
+            ahead, behind = self._sent[:index], self._sent[index + 1 :]
+            task.start_is_known = self._free_is_known and not any(each.unreported for each in ahead)
+            self._sent = [each for each in ahead if not each.unreported] + behind
             for each in ahead[:1]:
-                each.silent = True
+                each.unreported = True
             self._restart_running(end_s)
         if not self._sent:
             self._busy_until_s = end_s
@@ -163,5 +164,5 @@ class PlainServer:
     def abandoned(self, task: Task, at_s: float) -> float:
         """A task's terminal has stopped waiting. Returns how long it seems to have run."""
         if (sent := self._find(task)) is not None:
-            sent.silent, sent.alive_s = True, at_s
+            sent.unreported, sent.alive_s = True, at_s
         return max(at_s - task.started_s, 0.0)

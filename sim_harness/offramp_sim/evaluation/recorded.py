@@ -1,6 +1,7 @@
 """The rule `recorded`, which sends each task where a trace says that it ran.
 
 Where that cannot be done, `greedy` chooses, as it does for any policy's forbidden choice.
+It skips admission, since the task was sent there whatever its chances.
 """
 
 from collections import Counter
@@ -15,6 +16,7 @@ from offramp_controller.policies.rules import RECORDED
 from offramp_sim.engine.figures import Figures
 from offramp_sim.engine.simulation import Simulation
 from offramp_sim.run import Run
+from offramp_sim.scenario.variations import changed
 from offramp_sim.traces.tasks import LOCAL_WORD, REJECT_WORD, find_name
 from offramp_sim.traces.trace import Trace
 
@@ -63,7 +65,7 @@ def simulate_recorded(run: Run) -> tuple[Figures, dict[str, int]]:
     counts = Counter(dict.fromkeys(["repeated", *_CAUSES], 0))
     to_make, made = _choices(trace, by_name), _choices(trace, by_name)
     simulation = Simulation(
-        run,
+        replace(run, scenario=changed(run.scenario, control={"admission": False})),
         on_retire=lambda tasks: counts.update(
             "repeated" if node == wanted else _CAUSE_OF.get(wanted, "masked")
             for node, wanted in zip(tasks["node"].tolist(), made, strict=False)

@@ -7,7 +7,7 @@ import pytest
 from offramp.v1 import terminal_pb2
 from offramp_controller.policies import load_policy
 from offramp_controller.settings import Settings
-from stories import FAILED, MISSED, ON_TIME, REFUSED, Calls, Story, ended, request, spec
+from stories import FAILED, MISSED, ON_TIME, REFUSED, Calls, Story, ended, held, request, spec
 
 
 class Servers:
@@ -110,3 +110,48 @@ def test_a_probe_that_is_refused_masks_even_a_busy_server():
     site.decide(work_cycles=4000, deadline_s=10)
     site.calls.controller.probed("a", False, False, site.now)
     assert site.status().masked
+
+
+def test_one_terminals_bad_payloads_make_no_other_terminal_late():
+    story, places = Story("a"), []
+    for number in range(0, 80, 2):
+        story.now += 0.25
+        story.decide(number, work_cycles=0.1, deadline_s=1, can_run_locally=False)
+        story.beat("a", ended=[ended(number, FAILED)])
+        slow = {"terminal": "good", "terminal_state": {"speed_hz": 0.01}}
+        places.append(story.decide(number + 1, work_cycles=0.01, deadline_s=0.5, **slow).node)
+    assert set(places) == {"a"}
+
+
+def test_tasks_with_no_other_place_do_not_put_off_a_nodes_next_try():
+    site = Servers()
+    for number in range(3):
+        site.run(REFUSED, f"t{number}")
+    site.now += 0.9
+    assert site.decide(links=[{"node": "a"}]).node == "a"
+    site.now += 0.2
+    assert site.decide("other").node == "a"
+
+
+def test_a_task_that_never_arrives_stops_holding_its_node():
+    story = Story("a", heartbeat_interval_s=0.1)
+    story.decide(0, work_cycles=3000, deadline_s=3600, can_run_locally=False)
+    booked = []
+    for story.now in (1.9, 2.1):
+        story.beat("a")
+        booked.append(story.booked()["a"])
+    story.beat("a", held=[held(0)])
+    assert [*booked, story.booked()["a"]] == [1, 0, 1]
+
+
+def test_an_abandoned_task_of_absurd_work_holds_a_server_for_a_minute_at_most():
+    site = Servers("a")
+    site.run(ON_TIME)
+    reply = site.decide("absurd", work_cycles=1e18, best_effort=True, deadline_s=30)
+    site.now += 30
+    report = terminal_pb2.Report(sequence=1, key=reply.key, service="detect", outcome=MISSED)
+    report.placement, report.node, report.delay_s = reply.placement, "a", 30
+    site.calls.report(terminal_pb2.Reports(sender="absurd", reports=[report]), site.now)
+    assert site.decide().node == ""
+    site.now += 61
+    assert site.decide().node == "a"

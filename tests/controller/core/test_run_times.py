@@ -301,3 +301,38 @@ def test_absurd_run_times_are_refused_or_leave_decisions_finite():
     for size, run_s in itertools.product((0, 1, 1e18), (0.0, 1e-9, 1e18)):
         site.report(site.decide(size, can_run_locally=True), run_s=run_s)
         assert 0.0 <= site.predicted_s("a", size) < float("inf")
+
+
+@pytest.mark.parametrize("speed", [{"speed_hz": 1e9}, {}], ids=["declared", "undeclared"])
+def test_a_slow_spell_does_not_leave_a_node_full_for_good(speed):
+    site = Site(node("a", queue_limit_cycles=5e8, **speed))
+    places = [
+        site.run({"a": run_s, "local": 0}, work_cycles=1e8) for run_s in [0.8] * 3 + [0.1] * 40
+    ]
+    assert places[-10:] == ["a"] * 10
+
+
+def test_a_terminal_that_declares_an_absurd_speed_shuts_no_node():
+    site = Site(node("a", speed_hz=1e9), policy="local")
+    for _ in range(3):
+        site.run({"local": 0.3}, can_run_locally=True, terminal_state={"speed_hz": 1e18})
+    places = [site.run({"a": 0.1, "local": 0}, terminal="other") for _ in range(30)]
+    assert places[-10:] == ["a"] * 10
+
+
+def test_a_run_time_in_the_wrong_unit_shuts_no_server():
+    site = Site(configured=[node("plain", cancels_running=False)])
+    for run_s in [1e5] * 3 + [None] * 30:
+        reply = site.decide()
+        site.now_s += 0.1
+        site.report(reply, delay_s=0.1, run_s=run_s)
+    assert site.decide().node == "plain"
+
+
+def test_surprising_runs_cannot_force_a_fit_each():
+    site = Site(node("a"), policy="local")
+    models = []
+    for number in range(600):
+        site.run({"local": 1e-6 if number % 3 else 0.9}, can_run_locally=True)
+        models.append(site.controller.site.run_times.estimate("blur", False).work)
+    assert len(set(map(id, models[300:]))) < 40

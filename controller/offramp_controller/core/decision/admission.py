@@ -93,7 +93,7 @@ def verdict(context: Context, candidate: Candidate, queue: Queue, sent_s: float)
     run(with_task, math.inf)
     candidate.chance = _chance(candidate, job)
     candidate.wait_share = min(_wait_s(candidate, job) / context.deadline_s, 1.0)
-    if candidate.chance < needed * best:
+    if candidate.chance < needed * max(best, _NET_GAIN):
         return MaskReason.LATE
     if _loss_to_others(candidate, queue, with_task) > candidate.chance - _NET_GAIN * needed:
         return MaskReason.CROWDING

@@ -57,6 +57,13 @@ def _candidate(
     return candidate
 
 
+def _set_limits(node: NodeState, full_s: float) -> None:
+    """A node that is slower than it declared is booked more cycles, so its limits grow alike."""
+    queue, spec, correction = node.queue, node.spec, node.correction
+    queue.limit_cycles = correction * spec.queue_limit_cycles
+    queue.full_cycles = correction * spec.full_load_cycles or full_s * queue.speed_hz * queue.cores
+
+
 def _find_capable(context: Context, with_set_aside: bool) -> bool:
     """Returns whether any node was left out for being set aside. Only a first pass is counted."""
     site, now_s, terminal = context.site, context.arrival_s, context.request.key.terminal
@@ -66,10 +73,11 @@ def _find_capable(context: Context, with_set_aside: bool) -> bool:
         if node is None:
             continue
         unlisted -= 1
-        if not node.spec.full_load_cycles:
-            node.queue.full_cycles = full_s * node.queue.speed_hz * node.queue.cores
         rate = context.links.rates[index]
         reason, offer = _reason_before_admission(context, node, rate), context.service.offer(node)
+        if offer is not None:
+            node.correction = offer.correction(context.work_declared)
+        _set_limits(node, full_s)
         if reason is MaskReason.ELIGIBLE and offer is not None:
             if with_set_aside or not offer.health.is_set_aside_for(terminal, now_s):
                 site.catch_up(node, now_s)
@@ -102,8 +110,9 @@ def apply_mask(context: Context) -> None:
         context.links = Uplinks(
             list(nodes), vec[float]([listed.get(n, DEFAULT_RATE) for n in nodes])
         )
-    # A node that is set aside is still better than nowhere.
-    if _find_capable(context, False) and not (context.capable or context.local_allowed):
+    # A node that is set aside is still better than nowhere, or than being late.
+    only_set_aside = _find_capable(context, False) and not context.capable
+    if only_set_aside and (not context.local_allowed or admission.is_late_locally(context)):
         _find_capable(context, True)
     _offer_trial(context)
     all_admit = True
@@ -124,25 +133,34 @@ def apply_mask(context: Context) -> None:
     _observe_demand(context)
 
 
+def _is_hopeless(context: Context, candidate: Candidate) -> bool:
+    """Such a task never runs on that node, so its work is no part of the demand there."""
+    return candidate.reason is MaskReason.LATE and candidate.run_s > context.deadline_s
+
+
 def _observe_demand(context: Context) -> None:
     overall, request, now_s = context.site.demand, context.request, context.arrival_s
     deadline_s = overall.observe(request.size_bytes, context.deadline_s, now_s)
     unit_s, count = overall.mean_deadline_s, float(len(context.capable))
     capacity_hz, backlog_s, longest_s = 0.0, 0.0, _LONGEST_RUN * unit_s
     for candidate in context.capable:
-        factor = candidate.work_cycles / context.work_cycles
-        capacity_hz += candidate.node.queue.capacity_hz / factor
+        if not _is_hopeless(context, candidate):
+            factor = candidate.work_cycles / context.work_cycles
+            capacity_hz += candidate.node.queue.capacity_hz / factor
         backlog_s += min(candidate.backlog_s, longest_s)
     for candidate in context.capable:
         demand = candidate.node.demand
-        offered = min(context.work_cycles / capacity_hz / unit_s, _LONGEST_RUN / count)
+        offered, run_s = 0.0, demand.task_s or deadline_s
+        if not _is_hopeless(context, candidate):
+            offered = min(context.work_cycles / capacity_hz / unit_s, _LONGEST_RUN / count)
+            run_s = min(candidate.run_s, longest_s)
         demand.count_request(now_s, unit_s)
         quick, seen = math.exp(-demand.gap / QUICK_MEMORY), demand.count
         demand.load = demand.load * demand.decay + offered
         demand.burst = demand.burst * quick + offered
         peers_s = (backlog_s - min(candidate.backlog_s, longest_s)) / max(count - 1.0, 1.0)
         demand.peer_backlog = demand.peer_backlog * quick + (1.0 - quick) * peers_s / unit_s
-        demand.task_s = running_mean(demand.task_s, min(candidate.run_s, longest_s), seen)
+        demand.task_s = running_mean(demand.task_s, run_s, seen)
         demand.upload_s = running_mean(demand.upload_s, min(candidate.upload_s, deadline_s), seen)
         demand.scarcity = running_mean(demand.scarcity, 1.0 / count, seen)
         demand.local_cost = running_mean(demand.local_cost, context.local_cost, seen)

@@ -1,9 +1,9 @@
 """Tries again, by the clock, a place that looks bad. Only new runs can show that it has recovered.
 
-A place looks bad if the task would be late there even with no wait, or would take over twice as
-long as at the best place. A trial shows it to the policy as the best, for one task. Its cost is
-bounded: the place must be idle, and must have had no task for some multiple of the time that
-this one would take; and while there is another place to go, trials are a small share of the
+A place looks bad if the task would be late or too large there even with no wait, or would take
+over twice as long as at the best place. A trial shows it to the policy as the best, for one task.
+Its cost is bounded: the place must be idle, and must have had no task for some multiple of the time
+that this one would take; and while there is another place to go, trials are a small share of the
 tasks. Both bounds double with each run or trial that confirms the estimate.
 """
 
@@ -23,25 +23,45 @@ _FEWEST_TASKS: Final = 8  # between a service's trials
 _TASKS_AFTER_LONGEST_WAIT: Final = 32
 
 
-def _is_due(context: Context, speed: HostSpeed, run_s: float, best_s: float, free: bool) -> bool:
-    """`free`: the task has nowhere else to go."""
-    late, now_s = run_s > context.deadline_s and not context.best_effort, context.arrival_s
-    doublings = speed.confirmations
-    if context.work_declared and speed.declared_hz and not speed.learned:
-        if speed.has_run or not late:
-            return False
-        doublings += _DECLARED_DOUBLINGS
-    elif not late and run_s <= _SLOW * best_s:
-        return False
-    speed.tried_s = min(speed.tried_s, now_s)
-    # The estimate may be absurd, so the cost is also judged by the prior and the last run.
+def _is_declared(context: Context, speed: HostSpeed) -> bool:
+    return context.work_declared and speed.declared_hz > 0.0
+
+
+def _looks_bad(context: Context, speed: HostSpeed, run_s: float, best_s: float) -> bool:
+    late = run_s > context.deadline_s and not context.best_effort
+    if _is_declared(context, speed) and not speed.learned:
+        return late and (not speed.has_run or speed.seems_faster)
+    return late or run_s > _SLOW * best_s
+
+
+def _cost_s(context: Context, speed: HostSpeed, run_s: float) -> float:
+    """The estimate may be absurd, so the prior, the last run and the deadline bound it."""
     prior_s = context.work_cycles / (speed.declared_hz or context.site.nodes.default_speed_hz)
-    cost_s = min(run_s, max(prior_s, speed.recent[-1].run_s if speed.recent else 0.0))
-    multiple, idle_s = 1 << min(doublings, _MOST_DOUBLINGS), now_s - speed.tried_s
+    last_s, most_s = speed.recent[-1].run_s if speed.recent else 0.0, _SLOW * context.deadline_s
+    if not context.work_declared or speed.seems_faster:
+        prior_s = min(prior_s, most_s)
+    return min(run_s, max(prior_s, min(last_s, most_s)))
+
+
+def _is_due(context: Context, speed: HostSpeed, run_s: float, has_other_place: bool) -> bool:
+    """Call it for a place that looks bad. The first call starts the place's clock."""
+    speed.tried_s = min(speed.tried_s, context.arrival_s)
+    doublings, cost_s = speed.confirmations, _cost_s(context, speed, run_s)
+    if _is_declared(context, speed) and not speed.has_run:
+        doublings += _DECLARED_DOUBLINGS
+    multiple, idle_s = 1 << min(doublings, _MOST_DOUBLINGS), context.arrival_s - speed.tried_s
     if idle_s < min(cost_s * multiple, max(_LONGEST_WAIT_S, _FEWEST_RUN_TIMES * cost_s)):
         return False
     tasks = _TASKS_AFTER_LONGEST_WAIT if idle_s > _LONGEST_WAIT_S else _FEWEST_TASKS * multiple
-    return free or context.service.tasks_since_trial >= tasks
+    return not has_other_place or context.service.tasks_since_trial >= tasks
+
+
+def _wants_trial(context: Context, candidate: Candidate, best_s: float) -> bool:
+    if len(candidate.node.queue.jobs) > 0:
+        return False
+    if candidate.reason is MaskReason.FULL:  # by this task alone, whose work may be overestimated
+        return not _is_declared(context, candidate.speed) and candidate.speed.has_run
+    return _looks_bad(context, candidate.speed, candidate.run_s, best_s)
 
 
 def _start(context: Context, speed: HostSpeed, best_s: float) -> float:
@@ -55,14 +75,15 @@ def choose(context: Context) -> tuple[Candidate | None, float]:
     """The node to try and its hopeful run time, if any. A trial of the terminal is set up here."""
     context.service.tasks_since_trial += 1
     local_s = context.work_cycles / context.terminal_hz
-    best_s, free = local_s if context.local_allowed else math.inf, not context.local_allowed
+    best_s, has_place = local_s if context.local_allowed else math.inf, context.local_allowed
     for candidate in context.capable:
         best_s = min(best_s, candidate.run_s)
-        free = free and candidate.reason is not MaskReason.ELIGIBLE
+        has_place = has_place or candidate.reason is MaskReason.ELIGIBLE
     chosen: Candidate | None = None
     for each in context.capable:
-        idle = len(each.node.queue.jobs) == 0 and each.reason is not MaskReason.FULL
-        if idle and _is_due(context, each.speed, each.run_s, best_s, free):
+        if _wants_trial(context, each, best_s) and _is_due(
+            context, each.speed, each.run_s, has_place
+        ):
             chosen = each if chosen is None or each.speed.tried_s < chosen.speed.tried_s else chosen
     own = context.terminal_speed
     if (
@@ -70,7 +91,8 @@ def choose(context: Context) -> tuple[Candidate | None, float]:
         and context.local_allowed
         and not context.queue_cycles
         and (chosen is None or own.tried_s < chosen.speed.tried_s)
-        and _is_due(context, own, local_s, best_s, False)
+        and _looks_bad(context, own, local_s, best_s)
+        and _is_due(context, own, local_s, True)
     ):
         context.terminal_hz = context.work_cycles / _start(context, own, best_s)
         context.local_trial = True

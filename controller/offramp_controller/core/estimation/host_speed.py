@@ -58,6 +58,11 @@ class HostSpeed:
             return False
         return abs(math.log(self.measured_hz / self.declared_hz)) > math.log(_CONTRADICTED)
 
+    @property
+    def seems_faster(self) -> bool:
+        """Than it declared, though the runs may be too few to overrule that."""
+        return self.measured_hz > _CONTRADICTED * self.declared_hz > 0.0
+
     def forget(self) -> None:
         self.recent, self._ratios, self.measured_for = [], [], None
         self.learned, self.measured_hz, self.spread, self.error = False, 0.0, 0.0, 0.0

@@ -30,6 +30,8 @@ _NODE_OVER_TERMINAL: Final = 4.0  # in speed, while only one of the two kinds ha
 _AS_DECLARED: Final = 1e-6  # a relative error that is only rounding
 _GOOD_TRIAL: Final = 0.7  # of its estimate
 _ABSURD: Final = 30.0  # times its estimate, or the inverse; such a run is looked into at once
+_EARLY_FITS: Final = 16.0  # that surprising runs may cause in a row; then one for so many runs
+_NODES_PER_FIT: Final = 64.0
 
 
 class ServiceEstimate:
@@ -40,6 +42,7 @@ class ServiceEstimate:
         self.recent: list[RunTime] = []
         self.runs = 0
         self.next_fit = 0
+        self.early_fits = _EARLY_FITS  # that are left
         self.speeds: dict[Host, HostSpeed] = {}  # of the hosts with runs
         self.peers = Peers([])
         self.fastest_node_hz = 0.0  # of those tried or declared
@@ -102,6 +105,7 @@ class RunTimeEstimator:
         if (offer := node.offers.get(service)) is None:
             return
         declared_hz = node.declared_hz(service)
+        offer.stated_factor = node.queue.speed_hz / declared_hz if declared_hz else 0.0
         for work_declared in (False, True):
             known, speed = self.estimate(service, work_declared), offer.speed(work_declared)
             if known is not None:
@@ -155,14 +159,15 @@ class RunTimeEstimator:
             known = ServiceEstimate(service, work_declared, first)
             (self._declared if work_declared else self._undeclared)[service] = known
         recovered = run.trial and finished and ratio < _GOOD_TRIAL
-        if recovered:
+        if recovered and speed.learned:
             speed.forget()
         changed = self._add(known, speed, run, believed_hz)
         if changed or recovered or not (finished or run.trial):
             speed.confirmations = 0
         new_node = node is not None and len(speed.recent) <= 2
         absurd = not 1.0 / _ABSURD < ratio < _ABSURD
-        if known.runs >= known.next_fit or changed or new_node or absurd:
+        urgent = (changed or new_node or absurd) and self._may_fit_early(known)
+        if known.runs >= known.next_fit or urgent:
             self._refit(known)
         elif node is not None:
             self.update_offer(node, service)
@@ -179,6 +184,7 @@ class RunTimeEstimator:
         if len(known.recent) > _SERVICE_RUNS:
             known.recent.pop(0)
         known.runs += 1
+        known.early_fits = min(known.early_fits + 1.0 / _EARLY_FITS, _EARLY_FITS)
         known.speeds[run.host], self.by_age[known, run.host] = speed, None
         self.by_age.move_to_end((known, run.host))
         if len(self.by_age) > limits.LEARNED_SPEEDS:
@@ -186,9 +192,18 @@ class RunTimeEstimator:
             oldest.speeds.pop(host).forget()
         return speed.add(run, hz, known.work)
 
+    def _may_fit_early(self, known: ServiceEstimate) -> bool:
+        """A fit visits every node, so on a large site it counts as several."""
+        cost = max(self._nodes.count() / _NODES_PER_FIT, 1.0)
+        if known.early_fits < cost:
+            return False
+        known.early_fits -= cost
+        return True
+
     def _refit(self, known: ServiceEstimate) -> None:
         """Fit after every run at first, and then ever more seldom."""
-        known.next_fit = known.runs + min(1 + known.runs // 16, _SERVICE_RUNS // 4)
+        longest = max(_SERVICE_RUNS, len(self._nodes.by_name)) // 4
+        known.next_fit = known.runs + min(1 + known.runs // 16, longest)
         self._fit_work(known)
         hosts = {run.host for run in known.recent if run.host[0] is Placement.LOCAL}
         speeds_hz = sorted(

@@ -29,8 +29,8 @@ class _Breaker:
         self.trips += 1
 
     def let_through(self, deadline_s: float, now_s: float) -> None:
-        if self.trips:
-            self.until_s = max(self.until_s, now_s + min(deadline_s, _LONGEST_ASIDE_S))
+        if self.trips and now_s >= self.until_s:
+            self.until_s = now_s + min(deadline_s, _LONGEST_ASIDE_S)
 
 
 class Health:
@@ -41,10 +41,10 @@ class Health:
         self._is_shared = False  # the fault is not in that terminal's link
         self._by_terminal: dict[str, _Breaker] = {}
 
-    def is_set_aside(self, now_s: float) -> bool:
+    def is_set_aside_for_all(self, now_s: float) -> bool:
         return self._shared is not None and now_s < self._shared.until_s
 
-    def is_avoided(self, now_s: float) -> bool:
+    def is_set_aside_for_any(self, now_s: float) -> bool:
         """Whether it is set aside for some terminal, and has served no other since."""
         if self._shared is None or self._shared.failures < _FAILURES:
             return False
@@ -54,7 +54,7 @@ class Health:
         if not self._by_terminal:
             return False
         own = self._by_terminal.get(terminal)
-        return self.is_set_aside(now_s) or (own is not None and now_s < own.until_s)
+        return self.is_set_aside_for_all(now_s) or (own is not None and now_s < own.until_s)
 
     def sent(self, terminal: str, deadline_s: float, now_s: float) -> None:
         if self._by_terminal:

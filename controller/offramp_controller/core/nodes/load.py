@@ -15,11 +15,13 @@ class NodeLoad:
         self.configured = node.incarnation == 0
         self.masked = node.health(now_s)
         healths = {name: offer.health for name, offer in node.offers.items()}
-        self.set_aside = [name for name, health in healths.items() if health.is_avoided(now_s)]
+        self.set_aside = [
+            name for name, health in healths.items() if health.is_set_aside_for_any(now_s)
+        ]
         if (
             self.masked is MaskReason.ELIGIBLE
             and self.set_aside
-            and all(health.is_set_aside(now_s) for health in healths.values())
+            and all(health.is_set_aside_for_all(now_s) for health in healths.values())
         ):
             self.masked = MaskReason.UNHEALTHY
         self.load_ratio = queue.load_ratio

@@ -20,6 +20,7 @@ class Offer:
         # For tasks that declare their work, and for the others:
         self._declared_speed, self._undeclared_speed = HostSpeed(0.0), HostSpeed(0.0)
         self._declared_factor = self._undeclared_factor = 1.0
+        self.stated_factor = 0.0  # the work factor by the node's declared speeds, if it has any
 
     def speed(self, work_declared: bool) -> HostSpeed:
         return self._declared_speed if work_declared else self._undeclared_speed
@@ -27,6 +28,10 @@ class Offer:
     def work_factor(self, work_declared: bool) -> float:
         """The node's own cycles for one cycle of a task's work."""
         return self._declared_factor if work_declared else self._undeclared_factor
+
+    def correction(self, work_declared: bool) -> float:
+        """How many times as long its tasks take as its declared speed says."""
+        return self.work_factor(work_declared) / self.stated_factor if self.stated_factor else 1.0
 
     def set_speed(self, work_declared: bool, speed: HostSpeed, work_factor: float) -> None:
         if work_declared:

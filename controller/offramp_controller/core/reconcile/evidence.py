@@ -20,6 +20,7 @@ from offramp_controller.core.tasks.task import Task
 _SETTLED_RUNS: Final = 8  # before a host's estimate is good enough to judge a task's work by
 _SURE: Final = 0.9
 _SHORT_WAIT: Final = 0.5  # of the deadline
+_LONGEST_ON_TIME: Final = 2.0  # deadlines; a longer run that was on time is a wrong report
 
 
 def end_attempt(task: Task, node: NodeState, outcome: Outcome, by_node: bool, now_s: float) -> bool:
@@ -54,6 +55,8 @@ def judge(task: Task, node: NodeState, outcome: Outcome, now_s: float) -> None:
 def _learn(site: SiteState, task: Task, host: Host, run_s: float, done: bool, now_s: float) -> None:
     if task.size_bytes >= 0.0 or task.declared_cycles:
         size_bytes = max(task.size_bytes, 0.0)
+        if done and task.assignment is not None:
+            run_s = min(run_s, _LONGEST_ON_TIME * task.deadline_s)
         run = RunTime(host, task.key.terminal, size_bytes, run_s, task.declared_cycles)
         run.declared_hz, run.deadline_s, run.trial = task.terminal_hz, task.deadline_s, task.trial
         site.run_times.observe(task.service, run, done, now_s)

@@ -4,6 +4,7 @@ The rules that it keeps:
 
 - A full heartbeat that omits a task frees it only if that node listed it before, or says that
   it ended. Otherwise it may still be uploading. A partial one frees only what has ended.
+- Either kind frees a task that should have arrived long ago, until it turns up.
 - An attempt that has ended is never booked again.
 - A task that turns up on a node is booked there, and nowhere else.
 - A node's report decides a task's outcome only for a terminal that said it would not report,
@@ -13,6 +14,8 @@ The rules that it keeps:
 In a node's queue, a job's `tag` is the number of the last heartbeat that held it, or 0.
 """
 
+from typing import Final
+
 from offramp_controller.core import limits
 from offramp_controller.core.events import Heartbeat, NodeAttempt
 from offramp_controller.core.nodes.node import NodeState
@@ -21,6 +24,8 @@ from offramp_controller.core.queues.run import advance
 from offramp_controller.core.reconcile import evidence
 from offramp_controller.core.site import SiteState
 from offramp_controller.core.tasks.task import Task
+
+_LATEST_ARRIVAL: Final = 20.0  # heartbeat intervals after the expected end of a task's upload
 
 
 def apply(site: SiteState, node: NodeState, beat: Heartbeat, room: int, now_s: float) -> None:
@@ -45,8 +50,9 @@ def apply(site: SiteState, node: NodeState, beat: Heartbeat, room: int, now_s: f
             if task.node is node and (job := task.job) is not None and job.tag < node.heartbeats:
                 _hold(site, node, task, job, held, now_s)
     site.held[node.name] = held
+    arrived_by_s = now_s - _LATEST_ARRIVAL * node.interval_s
     for job in queue.jobs:
-        if 0 < job.tag < node.heartbeats:
+        if 0 < job.tag < node.heartbeats or (not job.tag and job.ready_s < arrived_by_s):
             job.ended = True
     queue.after_edit()
 
