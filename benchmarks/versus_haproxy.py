@@ -12,7 +12,7 @@ import multiprocessing
 import os
 import sys
 from collections import Counter
-from concurrent.futures import Executor, Future, ProcessPoolExecutor
+from concurrent.futures import Executor, ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -49,13 +49,9 @@ def summary(arm: Arm) -> dict[str, Any]:
 def measure(case: Case, seed: int, other_process: Executor) -> dict[str, Any]:
     run, policies = case.run(seed), [Config().policy, *case.rules]
     requests = requests_of(run)
-    proxied: list[Future[list[Arm]]] = []
-
-    def start_haproxy() -> None:
-        proxied.append(other_process.submit(through_haproxy.measure, run, requests))
-
-    ours = asyncio.run(through_offramp.measure(run, requests, policies, start_haproxy))
-    theirs = sorted(proxied[0].result(), key=lambda arm: arm.loss)
+    proxied = other_process.submit(through_haproxy.measure, run, requests)
+    ours = [asyncio.run(through_offramp.measure(run, requests, policy)) for policy in policies]
+    theirs = sorted(proxied.result(), key=lambda arm: arm.loss)
     verdict = case.judge(Arms(ours[0], ours[1:], theirs[0]))
     if (lag_s := max(map(send_lag_s, ours + theirs))) > MOST_LAG * requests[0].deadline_s:
         verdict = Verdict(False, f"this host was too busy, and sent requests {lag_s:.2f} s late")

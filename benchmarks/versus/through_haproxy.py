@@ -1,4 +1,4 @@
-"""Sends a case's requests through HAProxy, under every setting of a grid at once.
+"""Sends a case's requests through HAProxy, under every setting of a grid, a few at a time.
 
 HAProxy is told what Offramp is not: each server's true speed, and that it takes one request
 at a time. A case's agents are plain servers here.
@@ -6,11 +6,13 @@ at a time. A case's agents are plain servers here.
 
 import asyncio
 import itertools
+import math
 import shutil
 import socket
 import subprocess
 import tempfile
 import time
+from collections import Counter
 from collections.abc import Sequence
 from contextlib import AsyncExitStack, closing
 from pathlib import Path
@@ -25,6 +27,7 @@ from versus.workload import Arm, Request, play
 _BALANCES = "leastconn", "first", "roundrobin"
 _QUEUE_SHARES = 0.25, 0.5, 0.75, 0.95  # of the time that a request can afford to wait
 _SETTLE_S = 1.0
+_MOST_PER_S = 400  # requests, over all settings that run side by side, in their busiest second
 # With no `option abortonclose`, a server keeps its one slot until it answers, as it really does.
 _DEFAULTS = """
 global
@@ -140,11 +143,11 @@ class _Proxy:
         )
 
 
-async def _measure(run: Run, requests: Sequence[Request]) -> list[Arm]:
+async def _measure(run: Run, requests: Sequence[Request], settings: list[Setting]) -> list[Arm]:
     async with AsyncExitStack() as stack:
         proxies = [
             _Proxy(run, setting, stack.enter_context(socket.create_server(("127.0.0.1", 0))))
-            for setting in grid(run, requests)
+            for setting in settings
         ]
         for proxy in proxies:
             for server in proxy.servers:
@@ -172,4 +175,10 @@ async def _measure(run: Run, requests: Sequence[Request]) -> list[Arm]:
 
 
 def measure(run: Run, requests: Sequence[Request]) -> list[Arm]:
-    return asyncio.run(_measure(run, requests))
+    settings, peak = grid(run, requests), max(Counter(int(r.arrival_s) for r in requests).values())
+    rounds = math.ceil(len(settings) / max(_MOST_PER_S // peak, 1))
+    return [
+        arm
+        for first in range(rounds)
+        for arm in asyncio.run(_measure(run, requests, settings[first::rounds]))
+    ]

@@ -3,7 +3,7 @@
 import asyncio
 import os
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import AsyncExitStack
 
 import daemons
@@ -78,17 +78,8 @@ class _Site:
         return Arm(self._policy, replies, {str(s.node.name): s.received for s in self._servers})
 
 
-async def measure(
-    run: Run, requests: Sequence[Request], policies: Sequence[str], ready: Callable[[], None]
-) -> list[Arm]:
-    """Each policy side by side. `ready` is called once every process has started."""
-    sites = [_Site(run, policy) for policy in policies]
+async def measure(run: Run, requests: Sequence[Request], policy: str) -> Arm:
+    site = _Site(run, policy)
     async with AsyncExitStack() as stack:
-        for site in sites:
-            await site.start(stack)
-        ready()
-        began_s = time.monotonic() + _SETTLE_S
-        # Staggered, so that a request's copies do not wait for each other on this host.
-        return await asyncio.gather(
-            *(site.measure(requests, began_s + i / len(sites)) for i, site in enumerate(sites))
-        )
+        await site.start(stack)
+        return await site.measure(requests, time.monotonic() + _SETTLE_S)
