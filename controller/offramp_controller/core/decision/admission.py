@@ -20,7 +20,7 @@ _QUIET_PART: Final = 0.3
 _BUSY_PART: Final = 0.9
 _QUIET_LOAD: Final = 0.5  # offered work over capacity
 _BUSY_LOAD: Final = 1.5
-_NET_GAIN: Final = 0.85  # of that part must be left after the loss to other tasks
+_NET_GAIN: Final = 0.85  # times that part is the least chance, after the loss to other tasks too
 _SAFE: Final = 0.99  # a chance so high that the task has lost nothing
 
 
@@ -77,9 +77,17 @@ def is_late_locally(context: Context) -> bool:
     return context.local_delay_s(1.0) > context.deadline_s
 
 
+def _limited_cycles(context: Context, candidate: Candidate) -> float:
+    """What the task adds towards a limit in cycles. A mere estimate never fills an idle node."""
+    as_declared = context.work_declared and not candidate.trial
+    if len(candidate.node.queue.jobs) > 0 or as_declared:
+        return candidate.work_cycles
+    return 0.0
+
+
 def verdict(context: Context, candidate: Candidate, queue: Queue, sent_s: float) -> MaskReason:
     """ELIGIBLE, FULL, LATE or CROWDING. It notes the task's chance and wait in `candidate`."""
-    if not queue.has_room(candidate.work_cycles):
+    if not queue.has_room(_limited_cycles(context, candidate)):
         return MaskReason.FULL
     if context.best_effort or context.work_is_guessed:  # a mere guess is no ground for a refusal
         return MaskReason.ELIGIBLE

@@ -12,7 +12,6 @@ from offramp_controller.core.enums import MaskReason
 from offramp_controller.core.estimation.demand import QUICK_MEMORY, running_mean
 from offramp_controller.core.events import DEFAULT_RATE, Uplinks
 from offramp_controller.core.nodes.node import NodeState
-from offramp_controller.core.nodes.offer import Offer
 from offramp_controller.core.tasks.totals import add_to
 
 FULL_LOAD_DEADLINES: Final = 1.5  # a node that states no full load has it at so many mean deadlines
@@ -36,11 +35,10 @@ def _reason_before_admission(context: Context, node: NodeState, rate: float) -> 
     return MaskReason.UNREACHABLE if rate == 0.0 else MaskReason.ELIGIBLE
 
 
-def _candidate(
-    context: Context, node: NodeState, offer: Offer, work_cycles: float, upload_s: float
-) -> Candidate:
-    site, terminal = context.site, context.terminal
-    candidate = Candidate(node, offer, offer.speed(context.work_declared), work_cycles, upload_s)
+def _assess(context: Context, candidate: Candidate) -> Candidate:
+    """Fill in its verdict, delay and cost."""
+    site, terminal, node = context.site, context.terminal, candidate.node
+    work_cycles, upload_s = candidate.work_cycles, candidate.upload_s
     candidate.reason = admission.verdict(context, candidate, node.queue, context.arrival_s)
     # R13, R14 and R18
     energy_j = terminal.transmit_power_w * upload_s + node.spec.energy_j_per_cycle * work_cycles
@@ -76,14 +74,18 @@ def _find_capable(context: Context, with_set_aside: bool) -> bool:
         rate = context.links.rates[index]
         reason, offer = _reason_before_admission(context, node, rate), context.service.offer(node)
         if offer is not None:
-            node.correction = offer.correction(context.work_declared)
+            # The backlog may be of a service with a larger correction.
+            earlier = node.correction if len(node.queue.jobs) else 0.0
+            node.correction = max(offer.correction(context.work_declared), earlier)
         _set_limits(node, full_s)
         if reason is MaskReason.ELIGIBLE and offer is not None:
             if with_set_aside or not offer.health.is_set_aside_for(terminal, now_s):
                 site.catch_up(node, now_s)
                 work_cycles = context.work_cycles * offer.work_factor(context.work_declared)
                 upload_s = 8.0 * context.request.size_bytes / uplink_rate(context, rate)
-                context.capable.append(_candidate(context, node, offer, work_cycles, upload_s))
+                speed = offer.speed(context.work_declared)
+                candidate = Candidate(node, offer, speed, work_cycles, upload_s)
+                context.capable.append(_assess(context, candidate))
                 continue
             reason, any_set_aside = MaskReason.UNHEALTHY, True
         if not with_set_aside:
@@ -97,9 +99,9 @@ def _offer_trial(context: Context) -> None:
     bad, hopeful_s = trials.choose(context)
     if bad is not None:
         work_cycles = hopeful_s * bad.node.queue.speed_hz
-        trial = _candidate(context, bad.node, bad.offer, work_cycles, bad.upload_s)
+        trial = Candidate(bad.node, bad.offer, bad.speed, work_cycles, bad.upload_s)
         trial.trial = True
-        context.capable[context.capable.index(bad)] = trial
+        context.capable[context.capable.index(bad)] = _assess(context, trial)
 
 
 def apply_mask(context: Context) -> None:
@@ -135,7 +137,7 @@ def apply_mask(context: Context) -> None:
 
 def _is_hopeless(context: Context, candidate: Candidate) -> bool:
     """Such a task never runs on that node, so its work is no part of the demand there."""
-    return candidate.reason is MaskReason.LATE and candidate.run_s > context.deadline_s
+    return candidate.reason is not MaskReason.ELIGIBLE and candidate.run_s > context.deadline_s
 
 
 def _observe_demand(context: Context) -> None:

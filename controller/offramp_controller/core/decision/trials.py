@@ -27,16 +27,23 @@ def _is_declared(context: Context, speed: HostSpeed) -> bool:
     return context.work_declared and speed.declared_hz > 0.0
 
 
+def _is_borne_out(context: Context, speed: HostSpeed) -> bool:
+    """Whether the estimate is just as declared, and runs agree. A lone run may be a cold one."""
+    corrected = context.work_cycles != context.request.work_cycles
+    return speed.has_run and not (corrected or speed.seems_faster or len(speed.recent) == 1)
+
+
 def _looks_bad(context: Context, speed: HostSpeed, run_s: float, best_s: float) -> bool:
     late = run_s > context.deadline_s and not context.best_effort
     if _is_declared(context, speed) and not speed.learned:
-        return late and (not speed.has_run or speed.seems_faster)
+        return late and not _is_borne_out(context, speed)
     return late or run_s > _SLOW * best_s
 
 
 def _cost_s(context: Context, speed: HostSpeed, run_s: float) -> float:
     """The estimate may be absurd, so the prior, the last run and the deadline bound it."""
-    prior_s = context.work_cycles / (speed.declared_hz or context.site.nodes.default_speed_hz)
+    cycles = min(context.request.work_cycles or math.inf, context.work_cycles)
+    prior_s = cycles / (speed.declared_hz or context.site.nodes.default_speed_hz)
     last_s, most_s = speed.recent[-1].run_s if speed.recent else 0.0, _SLOW * context.deadline_s
     if not context.work_declared or speed.seems_faster:
         prior_s = min(prior_s, most_s)
@@ -60,7 +67,8 @@ def _wants_trial(context: Context, candidate: Candidate, best_s: float) -> bool:
     if len(candidate.node.queue.jobs) > 0:
         return False
     if candidate.reason is MaskReason.FULL:  # by this task alone, whose work may be overestimated
-        return not _is_declared(context, candidate.speed) and candidate.speed.has_run
+        corrected = context.work_cycles != context.request.work_cycles
+        return candidate.speed.has_run and (corrected or not candidate.speed.declared_hz)
     return _looks_bad(context, candidate.speed, candidate.run_s, best_s)
 
 

@@ -30,7 +30,9 @@ _NODE_OVER_TERMINAL: Final = 4.0  # in speed, while only one of the two kinds ha
 _AS_DECLARED: Final = 1e-6  # a relative error that is only rounding
 _GOOD_TRIAL: Final = 0.7  # of its estimate
 _ABSURD: Final = 30.0  # times its estimate, or the inverse; such a run is looked into at once
-_EARLY_FITS: Final = 16.0  # that surprising runs may cause in a row; then one for so many runs
+# A surprising run causes a fit at once, out of a budget that every run tops up.
+_EARLY_FITS: Final = 16.0
+_RUNS_PER_EARLY_FIT: Final = 16.0
 _NODES_PER_FIT: Final = 64.0
 
 
@@ -184,7 +186,7 @@ class RunTimeEstimator:
         if len(known.recent) > _SERVICE_RUNS:
             known.recent.pop(0)
         known.runs += 1
-        known.early_fits = min(known.early_fits + 1.0 / _EARLY_FITS, _EARLY_FITS)
+        known.early_fits = min(known.early_fits + 1.0 / _RUNS_PER_EARLY_FIT, _EARLY_FITS)
         known.speeds[run.host], self.by_age[known, run.host] = speed, None
         self.by_age.move_to_end((known, run.host))
         if len(self.by_age) > limits.LEARNED_SPEEDS:
@@ -194,7 +196,7 @@ class RunTimeEstimator:
 
     def _may_fit_early(self, known: ServiceEstimate) -> bool:
         """A fit visits every node, so on a large site it counts as several."""
-        cost = max(self._nodes.count() / _NODES_PER_FIT, 1.0)
+        cost = min(max(self._nodes.count() / _NODES_PER_FIT, 1.0), _EARLY_FITS)
         if known.early_fits < cost:
             return False
         known.early_fits -= cost

@@ -25,7 +25,7 @@ class NodeState:
         self.current = True  # false once it has left or restarted
         self.queue = Queue(1.0, spec.discipline, now_s)
         self.offers: dict[str, Offer] = {}  # by service
-        self.correction = 1.0  # of the offer that was last asked about
+        self.correction = 1.0  # the largest of the offers asked about since it was idle
         self.demand = NodeDemand()
         self.last_chosen = 0  # the number of that decision
         self.sequence = 0  # of its last heartbeat
