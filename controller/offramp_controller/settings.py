@@ -9,6 +9,7 @@ from offramp import units
 Positive = Annotated[float, Field(gt=0, le=1e18)]
 NonNegative = Annotated[float, Field(ge=0, le=1e18)]
 Fraction = Annotated[float, Field(ge=0, le=1)]
+ShareWeight = Annotated[float, Field(ge=1e-6, le=1e6)]
 Name = Annotated[str, Field(min_length=1, max_length=128)]
 DisciplineName = Literal["preemptive", "priority", "deadline", "fifo", "shares"]
 PlacementName = Literal["policy", "softmax"]
@@ -74,10 +75,18 @@ class PriorityScore(Model):
         return self
 
 
+class Shares(Model):
+    """Weights, by name, for dividing an overloaded node's work. One that is not listed has 1."""
+
+    tenants: dict[Name, ShareWeight] = {}
+    services: dict[Name, ShareWeight] = {}  # within each tenant's share
+
+
 class Settings(Model):
     weights: Weights | None = None  # unset: the bundle's, or the defaults for a rule
     admission: bool = True  # else every task is placed as if it asked for best effort
     priority: PriorityScore = PriorityScore()
+    shares: Shares = Shares()
     placement: PlacementName = "policy"  # `softmax`: every edge choice goes to the scheduler
     window_s: NonNegative = 0.002
     temperature_bytes: Positive | None = None  # unset: each window's median size

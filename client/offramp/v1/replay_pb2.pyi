@@ -48,6 +48,46 @@ class ResetRequest(_message.Message):
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 
+    @_typing.final
+    class TenantWeightsEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.float
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.float = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    @_typing.final
+    class ServiceWeightsEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.float
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.float = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     SEED_FIELD_NUMBER: _builtins.int
     WEIGHTS_FIELD_NUMBER: _builtins.int
     WINDOW_S_FIELD_NUMBER: _builtins.int
@@ -55,6 +95,8 @@ class ResetRequest(_message.Message):
     RULE_PARAMETERS_FIELD_NUMBER: _builtins.int
     TEMPERATURE_BYTES_FIELD_NUMBER: _builtins.int
     NODES_FIELD_NUMBER: _builtins.int
+    TENANT_WEIGHTS_FIELD_NUMBER: _builtins.int
+    SERVICE_WEIGHTS_FIELD_NUMBER: _builtins.int
     seed: _builtins.int
     window_s: _builtins.float
     heartbeat_interval_s: _builtins.float
@@ -70,6 +112,12 @@ class ResetRequest(_message.Message):
     def nodes(self) -> _containers.RepeatedCompositeFieldContainer[_node_pb2.NodeSpec]:
         """The servers with no agent, as if the configuration listed them."""
 
+    @_builtins.property
+    def tenant_weights(self) -> _containers.ScalarMap[_builtins.str, _builtins.float]:
+        """As in the configuration's `shares`. If either has an entry, both replace the daemon's."""
+
+    @_builtins.property
+    def service_weights(self) -> _containers.ScalarMap[_builtins.str, _builtins.float]: ...
     def __init__(
         self,
         *,
@@ -80,10 +128,12 @@ class ResetRequest(_message.Message):
         rule_parameters: _abc.Mapping[_builtins.str, _builtins.float] | None = ...,
         temperature_bytes: _builtins.float | None = ...,
         nodes: _abc.Iterable[_node_pb2.NodeSpec] | None = ...,
+        tenant_weights: _abc.Mapping[_builtins.str, _builtins.float] | None = ...,
+        service_weights: _abc.Mapping[_builtins.str, _builtins.float] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_heartbeat_interval_s", b"_heartbeat_interval_s", "_temperature_bytes", b"_temperature_bytes", "_window_s", b"_window_s", "heartbeat_interval_s", b"heartbeat_interval_s", "temperature_bytes", b"temperature_bytes", "weights", b"weights", "window_s", b"window_s"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_heartbeat_interval_s", b"_heartbeat_interval_s", "_temperature_bytes", b"_temperature_bytes", "_window_s", b"_window_s", "heartbeat_interval_s", b"heartbeat_interval_s", "nodes", b"nodes", "rule_parameters", b"rule_parameters", "seed", b"seed", "temperature_bytes", b"temperature_bytes", "weights", b"weights", "window_s", b"window_s"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_heartbeat_interval_s", b"_heartbeat_interval_s", "_temperature_bytes", b"_temperature_bytes", "_window_s", b"_window_s", "heartbeat_interval_s", b"heartbeat_interval_s", "nodes", b"nodes", "rule_parameters", b"rule_parameters", "seed", b"seed", "service_weights", b"service_weights", "temperature_bytes", b"temperature_bytes", "tenant_weights", b"tenant_weights", "weights", b"weights", "window_s", b"window_s"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__heartbeat_interval_s: _TypeAlias = _typing.Literal["heartbeat_interval_s"]  # noqa: Y015
     _WhichOneofArgType__heartbeat_interval_s: _TypeAlias = _typing.Literal["_heartbeat_interval_s", b"_heartbeat_interval_s"]  # noqa: Y015
@@ -171,6 +221,9 @@ class AdvanceClockResponse(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     RELEASED_FIELD_NUMBER: _builtins.int
+    NEXT_CLOCK_S_FIELD_NUMBER: _builtins.int
+    next_clock_s: _builtins.float
+    """When it may next make one, unless another call comes first. Unset: none is deferred."""
     @_builtins.property
     def released(self) -> _containers.RepeatedCompositeFieldContainer[Global___Released]:
         """The deferred decisions made since the last call, in the scheduler's order."""
@@ -179,12 +232,15 @@ class AdvanceClockResponse(_message.Message):
         self,
         *,
         released: _abc.Iterable[Global___Released] | None = ...,
+        next_clock_s: _builtins.float | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_next_clock_s", b"_next_clock_s", "next_clock_s", b"next_clock_s"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["released", b"released"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_next_clock_s", b"_next_clock_s", "next_clock_s", b"next_clock_s", "released", b"released"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    _WhichOneofReturnType__next_clock_s: _TypeAlias = _typing.Literal["next_clock_s"]  # noqa: Y015
+    _WhichOneofArgType__next_clock_s: _TypeAlias = _typing.Literal["_next_clock_s", b"_next_clock_s"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__next_clock_s) -> _WhichOneofReturnType__next_clock_s | None: ...
 
 Global___AdvanceClockResponse: _TypeAlias = AdvanceClockResponse  # noqa: Y015
 
@@ -195,7 +251,7 @@ class Released(_message.Message):
     CLOCK_S_FIELD_NUMBER: _builtins.int
     RESPONSE_FIELD_NUMBER: _builtins.int
     clock_s: _builtins.float
-    """When its window closed."""
+    """When it was made."""
     @_builtins.property
     def response(self) -> _terminal_pb2.DecideResponse: ...
     def __init__(

@@ -57,7 +57,7 @@ class ReplayServiceServicer:
         raise NotImplementedError('Method not implemented!')
 
     def AdvanceClock(self, request, context):
-        """Moves the clock forward, closing the scheduling window if it falls due.
+        """Moves the clock forward, making the deferred decisions that fall due.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

@@ -36,7 +36,7 @@ class ReplayServiceStub:
     Reset: _grpc.UnaryUnaryMultiCallable[_replay_pb2.ResetRequest, _replay_pb2.ResetResponse]
     """Forgets all nodes, tasks and counts, and sets the clock to zero."""
     AdvanceClock: _grpc.UnaryUnaryMultiCallable[_replay_pb2.AdvanceClockRequest, _replay_pb2.AdvanceClockResponse]
-    """Moves the clock forward, closing the scheduling window if it falls due."""
+    """Moves the clock forward, making the deferred decisions that fall due."""
 
 @_typing.type_check_only
 class ReplayServiceAsyncStub(ReplayServiceStub):
@@ -44,7 +44,7 @@ class ReplayServiceAsyncStub(ReplayServiceStub):
     Reset: _aio.UnaryUnaryMultiCallable[_replay_pb2.ResetRequest, _replay_pb2.ResetResponse]  # type: ignore[assignment]
     """Forgets all nodes, tasks and counts, and sets the clock to zero."""
     AdvanceClock: _aio.UnaryUnaryMultiCallable[_replay_pb2.AdvanceClockRequest, _replay_pb2.AdvanceClockResponse]  # type: ignore[assignment]
-    """Moves the clock forward, closing the scheduling window if it falls due."""
+    """Moves the clock forward, making the deferred decisions that fall due."""
 
 class ReplayServiceServicer(metaclass=_abc_1.ABCMeta):
     @_abc_1.abstractmethod
@@ -61,6 +61,6 @@ class ReplayServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _replay_pb2.AdvanceClockRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_replay_pb2.AdvanceClockResponse, _abc.Awaitable[_replay_pb2.AdvanceClockResponse]]:
-        """Moves the clock forward, closing the scheduling window if it falls due."""
+        """Moves the clock forward, making the deferred decisions that fall due."""
 
 def add_ReplayServiceServicer_to_server(servicer: ReplayServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

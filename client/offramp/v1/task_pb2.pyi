@@ -36,8 +36,8 @@ class _PlacementEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Placement.V
     PLACEMENT_REJECT: _Placement.ValueType  # 3
     """Nowhere: no node is eligible and the terminal cannot run it."""
     PLACEMENT_DEFERRED: _Placement.ValueType  # 4
-    """Only under the replay clock: the task waits in a scheduling window, and
-    AdvanceClock returns its decision.
+    """No decision yet. Either the task asked for `hold` in a batch, and is held; or the
+    daemon is on the replay clock, and AdvanceClock returns the decision.
     """
 
 class Placement(_Placement, metaclass=_PlacementEnumTypeWrapper):
@@ -51,8 +51,8 @@ PLACEMENT_EDGE: Placement.ValueType  # 2
 PLACEMENT_REJECT: Placement.ValueType  # 3
 """Nowhere: no node is eligible and the terminal cannot run it."""
 PLACEMENT_DEFERRED: Placement.ValueType  # 4
-"""Only under the replay clock: the task waits in a scheduling window, and
-AdvanceClock returns its decision.
+"""No decision yet. Either the task asked for `hold` in a batch, and is held; or the
+daemon is on the replay clock, and AdvanceClock returns the decision.
 """
 Global___Placement: _TypeAlias = Placement  # noqa: Y015
 

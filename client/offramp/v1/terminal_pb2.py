@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from offramp.v1 import task_pb2 as offramp_dot_v1_dot_task__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19offramp/v1/terminal.proto\x12\nofframp.v1\x1a\x15offramp/v1/task.proto\"\xff\x03\n\rDecideRequest\x12\x10\n\x08terminal\x18\x01 \x01(\t\x12\x1c\n\x14terminal_incarnation\x18\x02 \x01(\x04\x12\x0f\n\x07task_id\x18\x03 \x01(\t\x12\x0f\n\x07service\x18\x04 \x01(\t\x12\x12\n\nsize_bytes\x18\x05 \x01(\x01\x12\x18\n\x0bwork_cycles\x18\x06 \x01(\x01H\x00\x88\x01\x01\x12\x12\n\ndeadline_s\x18\x07 \x01(\x01\x12\x15\n\x08priority\x18\x08 \x01(\x01H\x01\x88\x01\x01\x12\x1c\n\x0f\x63\x61n_run_locally\x18\t \x01(\x08H\x02\x88\x01\x01\x12\x31\n\x0eterminal_state\x18\n \x01(\x0b\x32\x19.offramp.v1.TerminalState\x12\x1f\n\x05links\x18\x0b \x03(\x0b\x32\x10.offramp.v1.Link\x12\x0f\n\x07\x65xplain\x18\x0c \x01(\x08\x12\x17\n\x0fwill_not_report\x18\r \x01(\x08\x12$\n\x07reports\x18\x0e \x01(\x0b\x32\x13.offramp.v1.Reports\x12\x14\n\x07\x63lock_s\x18\x0f \x01(\x01H\x03\x88\x01\x01\x12\x19\n\x11links_are_partial\x18\x10 \x01(\x08\x12\x13\n\x0b\x62\x65st_effort\x18\x11 \x01(\x08\x42\x0e\n\x0c_work_cyclesB\x0b\n\t_priorityB\x12\n\x10_can_run_locallyB\n\n\x08_clock_s\"\xde\x02\n\rTerminalState\x12\x15\n\x08speed_hz\x18\x01 \x01(\x01H\x00\x88\x01\x01\x12\x1b\n\x0e\x66ree_cpu_share\x18\x02 \x01(\x01H\x01\x88\x01\x01\x12\x14\n\x0cqueue_cycles\x18\x03 \x01(\x01\x12\x15\n\rwaiting_tasks\x18\x04 \x01(\r\x12\x1a\n\rbattery_level\x18\x05 \x01(\x01H\x02\x88\x01\x01\x12\x19\n\x0c\x63hannel_gain\x18\x06 \x01(\x01H\x03\x88\x01\x01\x12\x1f\n\x12\x65nergy_j_per_cycle\x18\x07 \x01(\x01H\x04\x88\x01\x01\x12\x18\n\x10transmit_power_w\x18\x08 \x01(\x01\x12\x14\n\x07queue_s\x18\t \x01(\x01H\x05\x88\x01\x01\x42\x0b\n\t_speed_hzB\x11\n\x0f_free_cpu_shareB\x10\n\x0e_battery_levelB\x0f\n\r_channel_gainB\x15\n\x13_energy_j_per_cycleB\n\n\x08_queue_s\"J\n\x04Link\x12\x0c\n\x04node\x18\x01 \x01(\t\x12\x1e\n\x11uplink_bits_per_s\x18\x02 \x01(\x01H\x00\x88\x01\x01\x42\x14\n\x12_uplink_bits_per_s\"\xb3\x03\n\x0e\x44\x65\x63ideResponse\x12 \n\x03key\x18\x01 \x01(\x0b\x32\x13.offramp.v1.TaskKey\x12(\n\tplacement\x18\x02 \x01(\x0e\x32\x15.offramp.v1.Placement\x12\x0c\n\x04node\x18\x03 \x01(\t\x12\x0f\n\x07\x61\x64\x64ress\x18\x04 \x01(\t\x12\x11\n\tcpu_share\x18\x05 \x01(\x01\x12\x10\n\x08priority\x18\x06 \x01(\x01\x12\x19\n\x11predicted_delay_s\x18\x07 \x01(\x01\x12\x0f\n\x07\x61t_risk\x18\x08 \x01(\x08\x12\'\n\tfallbacks\x18\t \x03(\x0b\x32\x14.offramp.v1.Fallback\x12\x17\n\x0fpolicy_revision\x18\n \x01(\t\x12\r\n\x05\x65poch\x18\x0b \x01(\t\x12-\n\x0c\x65xplanations\x18\x0c \x03(\x0b\x32\x17.offramp.v1.Explanation\x12\x0e\n\x06window\x18\r \x01(\x04\x12\x14\n\x0c\x61\x63knowledged\x18\x0e \x03(\x04\x12\x16\n\x0e\x63loses_clock_s\x18\x0f \x01(\x01\x12\'\n\x07refusal\x18\x10 \x01(\x0e\x32\x16.offramp.v1.MaskReason\"S\n\x08\x46\x61llback\x12(\n\tplacement\x18\x01 \x01(\x0e\x32\x15.offramp.v1.Placement\x12\x0c\n\x04node\x18\x02 \x01(\t\x12\x0f\n\x07\x61\x64\x64ress\x18\x03 \x01(\t\"a\n\x0b\x45xplanation\x12\x0c\n\x04node\x18\x01 \x01(\t\x12\x12\n\x05score\x18\x02 \x01(\x01H\x00\x88\x01\x01\x12&\n\x06masked\x18\x03 \x01(\x0e\x32\x16.offramp.v1.MaskReasonB\x08\n\x06_score\"A\n\x12\x44\x65\x63ideBatchRequest\x12+\n\x08requests\x18\x01 \x03(\x0b\x32\x19.offramp.v1.DecideRequest\"D\n\x13\x44\x65\x63ideBatchResponse\x12-\n\tresponses\x18\x01 \x03(\x0b\x32\x1a.offramp.v1.DecideResponse\"A\n\x13\x44\x65\x63ideStreamRequest\x12*\n\x07request\x18\x01 \x01(\x0b\x32\x19.offramp.v1.DecideRequest\"D\n\x14\x44\x65\x63ideStreamResponse\x12,\n\x08response\x18\x01 \x01(\x0b\x32\x1a.offramp.v1.DecideResponse\"Z\n\x07Reports\x12\x0e\n\x06sender\x18\x01 \x01(\t\x12\x1a\n\x12sender_incarnation\x18\x02 \x01(\x04\x12#\n\x07reports\x18\x03 \x03(\x0b\x32\x12.offramp.v1.Report\"\xcd\x02\n\x06Report\x12\x10\n\x08sequence\x18\x01 \x01(\x04\x12 \n\x03key\x18\x02 \x01(\x0b\x32\x13.offramp.v1.TaskKey\x12\x0f\n\x07service\x18\x03 \x01(\t\x12$\n\x07outcome\x18\x04 \x01(\x0e\x32\x13.offramp.v1.Outcome\x12(\n\tplacement\x18\x05 \x01(\x0e\x32\x15.offramp.v1.Placement\x12\x0c\n\x04node\x18\x06 \x01(\t\x12\x0f\n\x07\x64\x65lay_s\x18\x07 \x01(\x01\x12\x15\n\x08\x65nergy_j\x18\x08 \x01(\x01H\x00\x88\x01\x01\x12%\n\x08given_up\x18\t \x03(\x0b\x32\x13.offramp.v1.GivenUp\x12\x12\n\x05run_s\x18\n \x01(\x01H\x01\x88\x01\x01\x12\x17\n\nsize_bytes\x18\x0b \x01(\x01H\x02\x88\x01\x01\x42\x0b\n\t_energy_jB\x08\n\x06_run_sB\r\n\x0b_size_bytes\"=\n\x07GivenUp\x12\x0c\n\x04node\x18\x01 \x01(\t\x12$\n\x07outcome\x18\x02 \x01(\x0e\x32\x13.offramp.v1.Outcome\"=\n\x15ReportOutcomesRequest\x12$\n\x07reports\x18\x01 \x01(\x0b\x32\x13.offramp.v1.Reports\"=\n\x16ReportOutcomesResponse\x12\x14\n\x0c\x61\x63knowledged\x18\x01 \x03(\x04\x12\r\n\x05\x65poch\x18\x02 \x01(\t2\xd2\x02\n\x0fTerminalService\x12?\n\x06\x44\x65\x63ide\x12\x19.offramp.v1.DecideRequest\x1a\x1a.offramp.v1.DecideResponse\x12N\n\x0b\x44\x65\x63ideBatch\x12\x1e.offramp.v1.DecideBatchRequest\x1a\x1f.offramp.v1.DecideBatchResponse\x12U\n\x0c\x44\x65\x63ideStream\x12\x1f.offramp.v1.DecideStreamRequest\x1a .offramp.v1.DecideStreamResponse(\x01\x30\x01\x12W\n\x0eReportOutcomes\x12!.offramp.v1.ReportOutcomesRequest\x1a\".offramp.v1.ReportOutcomesResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19offramp/v1/terminal.proto\x12\nofframp.v1\x1a\x15offramp/v1/task.proto\"\xa3\x04\n\rDecideRequest\x12\x10\n\x08terminal\x18\x01 \x01(\t\x12\x1c\n\x14terminal_incarnation\x18\x02 \x01(\x04\x12\x0f\n\x07task_id\x18\x03 \x01(\t\x12\x0f\n\x07service\x18\x04 \x01(\t\x12\x12\n\nsize_bytes\x18\x05 \x01(\x01\x12\x18\n\x0bwork_cycles\x18\x06 \x01(\x01H\x00\x88\x01\x01\x12\x12\n\ndeadline_s\x18\x07 \x01(\x01\x12\x15\n\x08priority\x18\x08 \x01(\x01H\x01\x88\x01\x01\x12\x1c\n\x0f\x63\x61n_run_locally\x18\t \x01(\x08H\x02\x88\x01\x01\x12\x31\n\x0eterminal_state\x18\n \x01(\x0b\x32\x19.offramp.v1.TerminalState\x12\x1f\n\x05links\x18\x0b \x03(\x0b\x32\x10.offramp.v1.Link\x12\x0f\n\x07\x65xplain\x18\x0c \x01(\x08\x12\x17\n\x0fwill_not_report\x18\r \x01(\x08\x12$\n\x07reports\x18\x0e \x01(\x0b\x32\x13.offramp.v1.Reports\x12\x14\n\x07\x63lock_s\x18\x0f \x01(\x01H\x03\x88\x01\x01\x12\x19\n\x11links_are_partial\x18\x10 \x01(\x08\x12\x13\n\x0b\x62\x65st_effort\x18\x11 \x01(\x08\x12\x0c\n\x04hold\x18\x12 \x01(\x08\x12\x14\n\x0cround_trip_s\x18\x13 \x01(\x01\x42\x0e\n\x0c_work_cyclesB\x0b\n\t_priorityB\x12\n\x10_can_run_locallyB\n\n\x08_clock_s\"\xde\x02\n\rTerminalState\x12\x15\n\x08speed_hz\x18\x01 \x01(\x01H\x00\x88\x01\x01\x12\x1b\n\x0e\x66ree_cpu_share\x18\x02 \x01(\x01H\x01\x88\x01\x01\x12\x14\n\x0cqueue_cycles\x18\x03 \x01(\x01\x12\x15\n\rwaiting_tasks\x18\x04 \x01(\r\x12\x1a\n\rbattery_level\x18\x05 \x01(\x01H\x02\x88\x01\x01\x12\x19\n\x0c\x63hannel_gain\x18\x06 \x01(\x01H\x03\x88\x01\x01\x12\x1f\n\x12\x65nergy_j_per_cycle\x18\x07 \x01(\x01H\x04\x88\x01\x01\x12\x18\n\x10transmit_power_w\x18\x08 \x01(\x01\x12\x14\n\x07queue_s\x18\t \x01(\x01H\x05\x88\x01\x01\x42\x0b\n\t_speed_hzB\x11\n\x0f_free_cpu_shareB\x10\n\x0e_battery_levelB\x0f\n\r_channel_gainB\x15\n\x13_energy_j_per_cycleB\n\n\x08_queue_s\"J\n\x04Link\x12\x0c\n\x04node\x18\x01 \x01(\t\x12\x1e\n\x11uplink_bits_per_s\x18\x02 \x01(\x01H\x00\x88\x01\x01\x42\x14\n\x12_uplink_bits_per_s\"\xb3\x03\n\x0e\x44\x65\x63ideResponse\x12 \n\x03key\x18\x01 \x01(\x0b\x32\x13.offramp.v1.TaskKey\x12(\n\tplacement\x18\x02 \x01(\x0e\x32\x15.offramp.v1.Placement\x12\x0c\n\x04node\x18\x03 \x01(\t\x12\x0f\n\x07\x61\x64\x64ress\x18\x04 \x01(\t\x12\x11\n\tcpu_share\x18\x05 \x01(\x01\x12\x10\n\x08priority\x18\x06 \x01(\x01\x12\x19\n\x11predicted_delay_s\x18\x07 \x01(\x01\x12\x0f\n\x07\x61t_risk\x18\x08 \x01(\x08\x12\'\n\tfallbacks\x18\t \x03(\x0b\x32\x14.offramp.v1.Fallback\x12\x17\n\x0fpolicy_revision\x18\n \x01(\t\x12\r\n\x05\x65poch\x18\x0b \x01(\t\x12-\n\x0c\x65xplanations\x18\x0c \x03(\x0b\x32\x17.offramp.v1.Explanation\x12\x0e\n\x06window\x18\r \x01(\x04\x12\x14\n\x0c\x61\x63knowledged\x18\x0e \x03(\x04\x12\x16\n\x0e\x63loses_clock_s\x18\x0f \x01(\x01\x12\'\n\x07refusal\x18\x10 \x01(\x0e\x32\x16.offramp.v1.MaskReason\"S\n\x08\x46\x61llback\x12(\n\tplacement\x18\x01 \x01(\x0e\x32\x15.offramp.v1.Placement\x12\x0c\n\x04node\x18\x02 \x01(\t\x12\x0f\n\x07\x61\x64\x64ress\x18\x03 \x01(\t\"a\n\x0b\x45xplanation\x12\x0c\n\x04node\x18\x01 \x01(\t\x12\x12\n\x05score\x18\x02 \x01(\x01H\x00\x88\x01\x01\x12&\n\x06masked\x18\x03 \x01(\x0e\x32\x16.offramp.v1.MaskReasonB\x08\n\x06_score\"A\n\x12\x44\x65\x63ideBatchRequest\x12+\n\x08requests\x18\x01 \x03(\x0b\x32\x19.offramp.v1.DecideRequest\"D\n\x13\x44\x65\x63ideBatchResponse\x12-\n\tresponses\x18\x01 \x03(\x0b\x32\x1a.offramp.v1.DecideResponse\"A\n\x13\x44\x65\x63ideStreamRequest\x12*\n\x07request\x18\x01 \x01(\x0b\x32\x19.offramp.v1.DecideRequest\"D\n\x14\x44\x65\x63ideStreamResponse\x12,\n\x08response\x18\x01 \x01(\x0b\x32\x1a.offramp.v1.DecideResponse\"Z\n\x07Reports\x12\x0e\n\x06sender\x18\x01 \x01(\t\x12\x1a\n\x12sender_incarnation\x18\x02 \x01(\x04\x12#\n\x07reports\x18\x03 \x03(\x0b\x32\x12.offramp.v1.Report\"\xcd\x02\n\x06Report\x12\x10\n\x08sequence\x18\x01 \x01(\x04\x12 \n\x03key\x18\x02 \x01(\x0b\x32\x13.offramp.v1.TaskKey\x12\x0f\n\x07service\x18\x03 \x01(\t\x12$\n\x07outcome\x18\x04 \x01(\x0e\x32\x13.offramp.v1.Outcome\x12(\n\tplacement\x18\x05 \x01(\x0e\x32\x15.offramp.v1.Placement\x12\x0c\n\x04node\x18\x06 \x01(\t\x12\x0f\n\x07\x64\x65lay_s\x18\x07 \x01(\x01\x12\x15\n\x08\x65nergy_j\x18\x08 \x01(\x01H\x00\x88\x01\x01\x12%\n\x08given_up\x18\t \x03(\x0b\x32\x13.offramp.v1.GivenUp\x12\x12\n\x05run_s\x18\n \x01(\x01H\x01\x88\x01\x01\x12\x17\n\nsize_bytes\x18\x0b \x01(\x01H\x02\x88\x01\x01\x42\x0b\n\t_energy_jB\x08\n\x06_run_sB\r\n\x0b_size_bytes\"=\n\x07GivenUp\x12\x0c\n\x04node\x18\x01 \x01(\t\x12$\n\x07outcome\x18\x02 \x01(\x0e\x32\x13.offramp.v1.Outcome\"=\n\x15ReportOutcomesRequest\x12$\n\x07reports\x18\x01 \x01(\x0b\x32\x13.offramp.v1.Reports\"=\n\x16ReportOutcomesResponse\x12\x14\n\x0c\x61\x63knowledged\x18\x01 \x03(\x04\x12\r\n\x05\x65poch\x18\x02 \x01(\t2\xd2\x02\n\x0fTerminalService\x12?\n\x06\x44\x65\x63ide\x12\x19.offramp.v1.DecideRequest\x1a\x1a.offramp.v1.DecideResponse\x12N\n\x0b\x44\x65\x63ideBatch\x12\x1e.offramp.v1.DecideBatchRequest\x1a\x1f.offramp.v1.DecideBatchResponse\x12U\n\x0c\x44\x65\x63ideStream\x12\x1f.offramp.v1.DecideStreamRequest\x1a .offramp.v1.DecideStreamResponse(\x01\x30\x01\x12W\n\x0eReportOutcomes\x12!.offramp.v1.ReportOutcomesRequest\x1a\".offramp.v1.ReportOutcomesResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -33,35 +33,35 @@ _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'offramp.v1.terminal_pb2', _
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
   _globals['_DECIDEREQUEST']._serialized_start=65
-  _globals['_DECIDEREQUEST']._serialized_end=576
-  _globals['_TERMINALSTATE']._serialized_start=579
-  _globals['_TERMINALSTATE']._serialized_end=929
-  _globals['_LINK']._serialized_start=931
-  _globals['_LINK']._serialized_end=1005
-  _globals['_DECIDERESPONSE']._serialized_start=1008
-  _globals['_DECIDERESPONSE']._serialized_end=1443
-  _globals['_FALLBACK']._serialized_start=1445
-  _globals['_FALLBACK']._serialized_end=1528
-  _globals['_EXPLANATION']._serialized_start=1530
-  _globals['_EXPLANATION']._serialized_end=1627
-  _globals['_DECIDEBATCHREQUEST']._serialized_start=1629
-  _globals['_DECIDEBATCHREQUEST']._serialized_end=1694
-  _globals['_DECIDEBATCHRESPONSE']._serialized_start=1696
-  _globals['_DECIDEBATCHRESPONSE']._serialized_end=1764
-  _globals['_DECIDESTREAMREQUEST']._serialized_start=1766
-  _globals['_DECIDESTREAMREQUEST']._serialized_end=1831
-  _globals['_DECIDESTREAMRESPONSE']._serialized_start=1833
-  _globals['_DECIDESTREAMRESPONSE']._serialized_end=1901
-  _globals['_REPORTS']._serialized_start=1903
-  _globals['_REPORTS']._serialized_end=1993
-  _globals['_REPORT']._serialized_start=1996
-  _globals['_REPORT']._serialized_end=2329
-  _globals['_GIVENUP']._serialized_start=2331
-  _globals['_GIVENUP']._serialized_end=2392
-  _globals['_REPORTOUTCOMESREQUEST']._serialized_start=2394
-  _globals['_REPORTOUTCOMESREQUEST']._serialized_end=2455
-  _globals['_REPORTOUTCOMESRESPONSE']._serialized_start=2457
-  _globals['_REPORTOUTCOMESRESPONSE']._serialized_end=2518
-  _globals['_TERMINALSERVICE']._serialized_start=2521
-  _globals['_TERMINALSERVICE']._serialized_end=2859
+  _globals['_DECIDEREQUEST']._serialized_end=612
+  _globals['_TERMINALSTATE']._serialized_start=615
+  _globals['_TERMINALSTATE']._serialized_end=965
+  _globals['_LINK']._serialized_start=967
+  _globals['_LINK']._serialized_end=1041
+  _globals['_DECIDERESPONSE']._serialized_start=1044
+  _globals['_DECIDERESPONSE']._serialized_end=1479
+  _globals['_FALLBACK']._serialized_start=1481
+  _globals['_FALLBACK']._serialized_end=1564
+  _globals['_EXPLANATION']._serialized_start=1566
+  _globals['_EXPLANATION']._serialized_end=1663
+  _globals['_DECIDEBATCHREQUEST']._serialized_start=1665
+  _globals['_DECIDEBATCHREQUEST']._serialized_end=1730
+  _globals['_DECIDEBATCHRESPONSE']._serialized_start=1732
+  _globals['_DECIDEBATCHRESPONSE']._serialized_end=1800
+  _globals['_DECIDESTREAMREQUEST']._serialized_start=1802
+  _globals['_DECIDESTREAMREQUEST']._serialized_end=1867
+  _globals['_DECIDESTREAMRESPONSE']._serialized_start=1869
+  _globals['_DECIDESTREAMRESPONSE']._serialized_end=1937
+  _globals['_REPORTS']._serialized_start=1939
+  _globals['_REPORTS']._serialized_end=2029
+  _globals['_REPORT']._serialized_start=2032
+  _globals['_REPORT']._serialized_end=2365
+  _globals['_GIVENUP']._serialized_start=2367
+  _globals['_GIVENUP']._serialized_end=2428
+  _globals['_REPORTOUTCOMESREQUEST']._serialized_start=2430
+  _globals['_REPORTOUTCOMESREQUEST']._serialized_end=2491
+  _globals['_REPORTOUTCOMESRESPONSE']._serialized_start=2493
+  _globals['_REPORTOUTCOMESRESPONSE']._serialized_end=2554
+  _globals['_TERMINALSERVICE']._serialized_start=2557
+  _globals['_TERMINALSERVICE']._serialized_end=2895
 # @@protoc_insertion_point(module_scope)

@@ -40,6 +40,8 @@ class DecideRequest(_message.Message):
     CLOCK_S_FIELD_NUMBER: _builtins.int
     LINKS_ARE_PARTIAL_FIELD_NUMBER: _builtins.int
     BEST_EFFORT_FIELD_NUMBER: _builtins.int
+    HOLD_FIELD_NUMBER: _builtins.int
+    ROUND_TRIP_S_FIELD_NUMBER: _builtins.int
     terminal: _builtins.str
     terminal_incarnation: _builtins.int
     """Changes when the terminal restarts, so that it may use its task ids again."""
@@ -67,6 +69,16 @@ class DecideRequest(_message.Message):
     """The nodes that `links` leaves out are reachable too, at the default rate."""
     best_effort: _builtins.bool
     """Place the task even if it is predicted to be late, or to make others late."""
+    hold: _builtins.bool
+    """The task may wait in the controller until a server with no agent has a slot for it. Report
+    its end at once, since that frees the slot. Decide and DecideStream answer when it is
+    released or refused, by its deadline; cancelling the call withdraws it. DecideBatch answers
+    PLACEMENT_DEFERRED at once: repeat the request through Decide to wait for it.
+    """
+    round_trip_s: _builtins.float
+    """With `hold`: the time that a call to the controller takes. The task may be released so
+    much earlier, so that its server is not idle meanwhile.
+    """
     @_builtins.property
     def terminal_state(self) -> Global___TerminalState: ...
     @_builtins.property
@@ -97,10 +109,12 @@ class DecideRequest(_message.Message):
         clock_s: _builtins.float | None = ...,
         links_are_partial: _builtins.bool = ...,
         best_effort: _builtins.bool = ...,
+        hold: _builtins.bool = ...,
+        round_trip_s: _builtins.float = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_can_run_locally", b"_can_run_locally", "_clock_s", b"_clock_s", "_priority", b"_priority", "_work_cycles", b"_work_cycles", "can_run_locally", b"can_run_locally", "clock_s", b"clock_s", "priority", b"priority", "reports", b"reports", "terminal_state", b"terminal_state", "work_cycles", b"work_cycles"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_can_run_locally", b"_can_run_locally", "_clock_s", b"_clock_s", "_priority", b"_priority", "_work_cycles", b"_work_cycles", "best_effort", b"best_effort", "can_run_locally", b"can_run_locally", "clock_s", b"clock_s", "deadline_s", b"deadline_s", "explain", b"explain", "links", b"links", "links_are_partial", b"links_are_partial", "priority", b"priority", "reports", b"reports", "service", b"service", "size_bytes", b"size_bytes", "task_id", b"task_id", "terminal", b"terminal", "terminal_incarnation", b"terminal_incarnation", "terminal_state", b"terminal_state", "will_not_report", b"will_not_report", "work_cycles", b"work_cycles"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_can_run_locally", b"_can_run_locally", "_clock_s", b"_clock_s", "_priority", b"_priority", "_work_cycles", b"_work_cycles", "best_effort", b"best_effort", "can_run_locally", b"can_run_locally", "clock_s", b"clock_s", "deadline_s", b"deadline_s", "explain", b"explain", "hold", b"hold", "links", b"links", "links_are_partial", b"links_are_partial", "priority", b"priority", "reports", b"reports", "round_trip_s", b"round_trip_s", "service", b"service", "size_bytes", b"size_bytes", "task_id", b"task_id", "terminal", b"terminal", "terminal_incarnation", b"terminal_incarnation", "terminal_state", b"terminal_state", "will_not_report", b"will_not_report", "work_cycles", b"work_cycles"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__can_run_locally: _TypeAlias = _typing.Literal["can_run_locally"]  # noqa: Y015
     _WhichOneofArgType__can_run_locally: _TypeAlias = _typing.Literal["_can_run_locally", b"_can_run_locally"]  # noqa: Y015

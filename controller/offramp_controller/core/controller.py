@@ -5,11 +5,12 @@ The daemon, the simulator and the trainer all drive this class. The rules that i
 - Tasks are decided one at a time, each seeing the bookings before it.
 - A retry gets the same answer and no second booking.
 - Heartbeats from an old incarnation, or older than one already applied, change nothing.
-- A scheduling window that falls due closes before any later event.
+- A scheduling window, or a held task, that falls due is dealt with before any later event.
 
 The caller checks events for sense, never lets time run backwards, and keeps calls from overlapping.
 """
 
+import math
 from collections import deque
 from typing import Final
 
@@ -17,12 +18,20 @@ from mypy_extensions import mypyc_attr
 
 from offramp_controller.core import limits
 from offramp_controller.core.decision import commit, mask
-from offramp_controller.core.decision.context import LOCAL, OFFLOAD, REJECT, Chooser, Context
+from offramp_controller.core.decision.context import (
+    LOCAL,
+    OFFLOAD,
+    REJECT,
+    Candidate,
+    Chooser,
+    Context,
+)
 from offramp_controller.core.decision.priority import PriorityScorer
 from offramp_controller.core.decision.result import Assignment
 from offramp_controller.core.decision.scheduler import Scheduler
-from offramp_controller.core.enums import Placement
-from offramp_controller.core.events import Heartbeat, NodeSpec, Reports, TaskRequest
+from offramp_controller.core.enums import Outcome, Placement
+from offramp_controller.core.events import Heartbeat, NodeSpec, Reports, TaskKey, TaskRequest
+from offramp_controller.core.holding.room import WaitingRoom
 from offramp_controller.core.nodes.load import NodeLoad, load_cv
 from offramp_controller.core.nodes.node import NodeState
 from offramp_controller.core.reconcile import heartbeats
@@ -72,6 +81,8 @@ class Controller:
         self._always_schedule = settings.placement == "softmax"
         self._priorities = PriorityScorer(settings.priority)
         self._scheduler = Scheduler(self.site, settings.temperature_bytes or 0.0)
+        self._room = WaitingRoom(self.site, self._release)
+        self._asking: Context | None = None  # its caller gets the answer, so no listener need
         self._reports = TerminalReports(self.site)
         self._configured: dict[str, NodeSpec] = {}
         self._explained: deque[Assignment] = deque()
@@ -86,7 +97,7 @@ class Controller:
     # Terminals
 
     def decide(self, request: TaskRequest, now_s: float) -> Assignment:
-        """An assignment that is DEFERRED is completed in place when its window closes."""
+        """An assignment that is DEFERRED is completed in place, when it is released."""
         self.advance(now_s)
         known = self.site.tasks.by_key.get(request.key)
         if known is not None and (answer := self._answer_again(known, request, now_s)):
@@ -119,19 +130,40 @@ class Controller:
         place, share = commit.allowed_choice(context, place, share)
         if place >= 0 and self._always_schedule:
             place = OFFLOAD
+        awaited: Candidate | None = None
+        if context.request.hold and context.candidates:
+            chosen = commit.candidate_at(context, place)
+            chosen = context.least_backlog() if place == OFFLOAD else chosen
+            if chosen is not None and chosen.holds:
+                awaited = chosen if self._room.must_wait(chosen) else None
+                place = chosen.node.handle
         if not context.request.place_only:
-            assignment.fallbacks = commit.soonest_others(context, place)
+            assignment.fallbacks = commit.soonest_others(context, OFFLOAD if awaited else place)
         if context.request.explain:
             self._explain(context)
-        if place == OFFLOAD:
+        self._asking = context
+        if awaited is not None:
+            assignment.held = True
+            self._room.add(context, awaited)
+        elif place == OFFLOAD:
             self._scheduler.add(context)
-            if self._scheduler.closes_s <= context.arrival_s:
-                self._close_window(context)
         else:
             commit.book(context, place, share)
-            commit.conclude(context, context.arrival_s)
-            self._listener.decided(context)
+            self._release(context, context.arrival_s)
+        self._run_timers(context.arrival_s)
+        self._asking = None
         return assignment
+
+    def _release(self, context: Context, now_s: float) -> None:
+        commit.conclude(context, now_s)
+        self._listener.decided(context)
+        if context is not self._asking:
+            self._listener.released(context.assignment, now_s)
+
+    def withdraw(self, key: TaskKey, now_s: float) -> bool:
+        """Refuse a held task whose caller has left. False: it is not held."""
+        self.advance(now_s)
+        return self._room.withdraw(key, now_s)
 
     def _new_assignment(self, request: TaskRequest) -> Assignment:
         priority, demand, scorer = request.priority, self.site.demand, self._priorities
@@ -159,18 +191,17 @@ class Controller:
         if len(self._explained) > limits.EXPLAINED_TASKS:
             self._explained.popleft().explanations = None
 
-    def _close_window(self, asking: Context | None) -> None:
-        now_s = self._scheduler.closes_s
-        for context in self._scheduler.close():
-            commit.conclude(context, now_s)
-            self._listener.decided(context)
-            if context is not asking:
-                self._listener.released(context.assignment, now_s)
-
     def report(self, reports: Reports, now_s: float) -> None:
         self.advance(now_s)
         self._reports.apply(reports, now_s)
         self._pass_on_warnings()
+        if self._room.tasks:
+            for report in reports.reports:
+                if report.outcome is not Outcome.UNSPECIFIED:
+                    self._room.withdraw(report.key, now_s)
+            for report in reports.reports:
+                for name in [report.node, *[name for name, _ in report.given_up]]:
+                    self._room.look_at(name, now_s)
 
     def _pass_on_warnings(self) -> None:
         warnings = self.site.run_times.warnings
@@ -183,6 +214,24 @@ class Controller:
         """Add a server that has no agent. An agent may take its name, until it leaves."""
         self._configured[spec.name] = spec
         self.site.add_node(spec, 0, now_s)
+
+    def redescribe(self, spec: NodeSpec, now_s: float) -> None:
+        """Change a configured node's services or slots. It keeps its tasks and its estimates."""
+        self.advance(now_s)
+        self.site.nodes.check_room(spec)
+        self._configured[spec.name] = spec
+        if (server := self.site.servers.get(spec.name)) is not None:
+            self.site.describe(server.node, spec)
+            server.start_waiting()
+            self._room.look_at(spec.name, now_s)
+
+    def observe_queue(self, name: str, requests: int, now_s: float) -> None:
+        """A configured node says that it has so many requests, running or waiting, with ours."""
+        self.advance(now_s)
+        if (server := self.site.servers.get(name)) is not None:
+            self.site.catch_up(server.node, now_s)
+            server.observe_queue(requests, now_s)
+            self._room.look_at(name, now_s)
 
     def register(self, spec: NodeSpec, now_s: float, instance: int, interval_s: float) -> NodeState:
         """Start a new incarnation of a node, unless this instance has one already."""
@@ -236,7 +285,9 @@ class Controller:
         """A configured node's health probe has passed, failed, or had no answer in time."""
         server = self.site.servers.get(name)
         if server is not None and not (timed_out and server.is_busy(now_s)):
+            self.advance(now_s)
             server.node.probe_fails = not healthy
+            self._room.look_at(name, now_s)
 
     def drain(self, name: str, draining: bool) -> None:
         self.site.nodes.drain(name, draining)
@@ -244,13 +295,21 @@ class Controller:
     # Time
 
     @property
-    def window_closes_s(self) -> float:
-        return self._scheduler.closes_s
+    def next_release_s(self) -> float:
+        """When a deferred task may next get its answer, if no event comes first."""
+        return min(self._scheduler.closes_s, self._room.next_s)
+
+    def _run_timers(self, now_s: float) -> None:
+        while (due_s := self.next_release_s) <= now_s and due_s < math.inf:
+            if due_s == self._scheduler.closes_s:
+                for context in self._scheduler.close():
+                    self._release(context, due_s)
+            else:
+                self._room.act()
 
     def advance(self, now_s: float) -> None:
         """Let time pass. Each request, report and heartbeat does this first."""
-        if self._scheduler.closes_s <= now_s:
-            self._close_window(None)
+        self._run_timers(now_s)
         self.site.tasks.expire(now_s)
         if now_s >= self._clean_up_s:
             self._clean_up(now_s)

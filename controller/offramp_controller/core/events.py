@@ -88,6 +88,9 @@ class TaskRequest:
         self.priority: float | None = None
         self.can_run_locally = True
         self.best_effort = False
+        self.hold = False  # it may wait in the controller for a plain server's slot
+        self.round_trip_s = 0.0  # between its terminal and the controller
+        self.tenant = ""  # with whose other tasks it shares the site; by default its terminal's
         self.explain = False
         self.will_not_report = False
         self.place_only = False  # its terminal would use neither a predicted delay nor fallbacks
@@ -109,6 +112,7 @@ class Report:
         self.run_s: float | None = None
         self.size_bytes: float | None = None
         self.given_up: tuple[tuple[str, Outcome], ...] = ()
+        self.answered_late = False  # it missed, and its plain server has now finished it
 
 
 class Reports:

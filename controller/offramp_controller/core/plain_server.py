@@ -23,6 +23,8 @@ from offramp_controller.core.tasks.task import Task
 
 _OVERDUE: Final = 20.0  # times its estimate; or its deadline, for a task that was abandoned
 _LONGEST_OVERDUE_S: Final = 60.0  # or one deadline, if that is longer
+_OUTSIDE_S: Final = 5.0  # for which a server's own count of its requests is believed
+_FAR_S: Final = 1e6  # the deadline of another caller's request, which is not our concern
 _PROBE_S: Final = 1.0  # that a probe may have waited
 
 
@@ -40,6 +42,10 @@ class PlainServer:
     def __init__(self, node: NodeState) -> None:
         self.node = node
         self._sent: list[_Sent] = []  # those that it is believed to hold, the running ones first
+        self.held: dict[Task, Job] = {}  # in the controller, and expected to come here
+        self._outside = 0  # the requests of other callers that it holds,
+        self._last_outside = 0  # as its last count alone showed,
+        self._outside_until_s = -math.inf
         self._free_s = -math.inf  # when a core last became free
         self._free_is_known = True  # else that time is an estimate
         self._busy_until_s = -math.inf
@@ -51,12 +57,43 @@ class PlainServer:
     def tasks(self) -> list[Task]:
         return [sent.task for sent in self._sent]
 
+    def observe_queue(self, requests: int, now_s: float) -> None:
+        """By its own count. One of ours may have ended since, so two counts must agree."""
+        outside = max(requests - len(self._sent), 0)
+        self._outside, self._last_outside = min(outside, self._last_outside), outside
+        self._outside_until_s = now_s + _OUTSIDE_S
+
+    def has_free_slot(self) -> bool:
+        """We keep one slot however many other callers there are, or they would keep us out."""
+        return len(self._sent) < max(self.node.spec.cores - self._outside, 1)
+
+    def next_slot(self, now_s: float) -> tuple[float, float]:
+        """When a task that is sent next could start, and that time's standard deviation."""
+        cores, sent = self.node.spec.cores, len(self._sent)
+        if self.has_free_slot():
+            return now_s + max(self._outside - cores + 1, 0) * self.node.demand.task_s / cores, 0.0
+        if sent < 2 * cores and not self._outside:
+            ends = sorted([self._expected_end(each) for each in self._sent[:cores]])
+            if now_s < ends[sent - cores][0]:
+                return ends[sent - cores]
+        return math.inf, math.inf
+
+    def _expected_end(self, sent: _Sent) -> tuple[float, float]:
+        """Of a running task, with its standard deviation."""
+        run_s, speed = sent.job.work_cycles / self.node.queue.speed_hz, sent.speed
+        known = speed.spread or (speed.has_run and not speed.recent)
+        return sent.task.started_s + run_s, speed.spread * run_s if known else math.inf
+
+    def next_unreported_end_s(self, reported_s: float) -> float:
+        running = self._sent[: self.node.spec.cores]
+        return min([self._unreported_end_s(sent, reported_s) for sent in running])
+
     def add(self, task: Task, job: Job, speed: HostSpeed) -> None:
         self._sent.append(_Sent(task, job, speed))
         self._busy_until_s = max(self._busy_until_s, task.due_s)
-        self._start_waiting()
+        self.start_waiting()
 
-    def _start_waiting(self) -> None:
+    def start_waiting(self) -> None:
         for sent in self._sent[: self.node.spec.cores]:
             if not sent.running:
                 sent.running, sent.task.started_s = True, max(sent.job.ready_s, self._free_s)
@@ -69,7 +106,7 @@ class PlainServer:
         self._sent.remove(sent)
         if sent.running:
             self._free_s, self._free_is_known = max(end_s, self._free_s), known
-        self._start_waiting()
+        self.start_waiting()
 
     def _total_s(self, sent: _Sent, alive_s: float) -> float:
         expected_s = sent.job.work_cycles / self.node.queue.speed_hz
@@ -90,6 +127,8 @@ class PlainServer:
 
     def _remove_ended(self, now_s: float, reported_s: float) -> None:
         """Remove the tasks that were given up, and those that end unreported by now."""
+        if now_s > self._outside_until_s:
+            self._outside = 0
         for sent in [sent for sent in self._sent if sent.task.node is not self.node]:
             self._remove(sent, self._free_s, self._free_is_known)
             if not self._sent:
@@ -112,8 +151,17 @@ class PlainServer:
             queue.jobs = vec[Job]()
             for sent in self._sent:
                 self._requeue(sent)
+            self._add_outside(now_s)
             queue.after_edit()
         advance(queue, now_s)
+        for job in self.held.values():
+            queue.add(job.copy())
+
+    def _add_outside(self, now_s: float) -> None:
+        queue, jobs = self.node.queue, min(self._outside, self.node.spec.cores)
+        for _ in range(jobs):
+            run_s = self.node.demand.task_s * self._outside / jobs
+            queue.add(Job(run_s * queue.speed_hz, now_s, now_s + _FAR_S, _FAR_S, 0.0, 1.0))
 
     def _requeue(self, sent: _Sent) -> None:
         queue, job = self.node.queue, sent.job
@@ -159,7 +207,7 @@ class PlainServer:
         self._free_s, self._free_is_known = max(free_s, self._free_s), True
         for sent in self._sent[self.node.spec.cores - 1 : self.node.spec.cores]:
             sent.running = False
-        self._start_waiting()
+        self.start_waiting()
 
     def abandoned(self, task: Task, at_s: float) -> float:
         """A task's terminal has stopped waiting. Returns how long it seems to have run."""

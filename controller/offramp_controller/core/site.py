@@ -35,6 +35,9 @@ class SiteState:
         grace_s = max(settings.grace_s, _GRACE_HEARTBEATS * settings.heartbeat_interval_s)
         self.weights = CostWeights(settings.weights or Weights())
         self.admission = settings.admission
+        self.tenant_weights = settings.shares.tenants
+        self.service_weights = settings.shares.services
+        self.lost_time = -math.inf  # when a node last had no room for a task, in mean deadlines
         self.window_s = settings.window_s
         self.default_uplink_bits_per_s = settings.default_uplink_bits_per_s
         self.totals = Totals()
@@ -83,6 +86,14 @@ class SiteState:
             advance(node.queue, now_s)
         else:
             self.servers[node.name].catch_up(now_s, now_s - self._report_lag_s)
+
+    def next_unreported_end_s(self, server: PlainServer, now_s: float) -> float:
+        return server.next_unreported_end_s(now_s - self._report_lag_s)
+
+    def expect_reports(self) -> None:
+        """A caller that can wait reports at once, so no task need be taken to end unreported."""
+        if self._report_lag_s == math.inf:
+            self._report_lag_s = 0.0
 
     def observe_report_lag(self, lag_s: float) -> None:
         """From a task's end on a plain server to its report."""

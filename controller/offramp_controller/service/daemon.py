@@ -1,4 +1,4 @@
-"""Gives the controller a clock and a lock, and wakes the callers that wait on a window."""
+"""Gives the controller a clock and a lock, and wakes the callers that wait for a decision."""
 
 import logging
 import math
@@ -6,7 +6,7 @@ import secrets
 import threading
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager
 
 from offramp.errors import OfframpError
@@ -17,8 +17,8 @@ from offramp_controller import toml_files
 from offramp_controller.core.controller import Listener
 from offramp_controller.core.decision.context import Context
 from offramp_controller.core.decision.result import Assignment
-from offramp_controller.core.enums import Placement
-from offramp_controller.core.events import TaskKey
+from offramp_controller.core.enums import Outcome, Placement
+from offramp_controller.core.events import Reports, TaskKey, TaskRequest
 from offramp_controller.core.tasks.totals import Histogram
 from offramp_controller.errors import BadRequest, WrongState
 from offramp_controller.policies import NamedPolicy, load_policy, named_rule
@@ -65,6 +65,8 @@ class Daemon(Listener):
         self._next_tick_s, self._timer_works = 0.0, True
         self._set_health: Callable[[bool], object] = bool
         self._waiters: dict[TaskKey, list[tuple[DecideResponse, Deliver]]] = defaultdict(list)
+        self._submitted: dict[TaskKey, Callable[[Assignment], None]] = {}
+        self._timer_wakes_s = math.inf
         self._logged_s = -_ERROR_LOG_INTERVAL_S
         self.decision_log = (
             DecisionLog(config.decision_log, self._origin_s) if config.decision_log else None
@@ -108,6 +110,12 @@ class Daemon(Listener):
         """The controller's frontend, and the time to give it."""
         with self._lock:
             yield self.frontend, self._now_s()
+            self._wake_timer()
+
+    def _wake_timer(self) -> None:
+        """Call it under the lock, after anything that may have deferred or moved a release."""
+        if self.frontend.controller.next_release_s < self._timer_wakes_s:
+            self._timer_changed.notify()
 
     # As the controller's listener, under the lock
 
@@ -122,6 +130,8 @@ class Daemon(Listener):
         for response, deliver in self._waiters.pop(assignment.key, ()):
             encoding.write_assignment(response, assignment, self.frontend.epoch)
             deliver(response)
+        if (tell := self._submitted.pop(assignment.key, None)) is not None:
+            tell(assignment)
 
     def policy_failed(self, error: Exception) -> None:
         if (now_s := self._clock() - self._started_s) >= self._logged_s + _ERROR_LOG_INTERVAL_S:
@@ -145,12 +155,14 @@ class Daemon(Listener):
         if assignment.placement is not Placement.DEFERRED or self.replaying:
             return False
         self._waiters[assignment.key].append((response, deliver))
-        self._timer_changed.notify()
         return True
 
-    def decide(self, request: DecideRequest, deliver: Deliver) -> DecideResponse | None:
-        """The reply; or None, and `deliver` gets it when the task's window closes."""
+    def decide(
+        self, request: DecideRequest, deliver: Deliver, tenant: str = ""
+    ) -> DecideResponse | None:
+        """The reply; or None, and `deliver` gets it when the task is released."""
         began_s, call = time.perf_counter(), decoding.decide(request)
+        call.request.tenant = tenant
         with self.queue, self._lock:
             self.queue.check_caller()
             now_s = self._time_of(call, self._now_s())
@@ -158,13 +170,49 @@ class Daemon(Listener):
             response = self.frontend.reply(DecideResponse(), assignment, call.reports)
             self._replay_s = now_s
             self.latency_s.observe(time.perf_counter() - began_s)
+            self._wake_timer()
             return None if self._wait_for(assignment, response, deliver) else response
 
+    def submit(self, request: TaskRequest, deliver: Callable[[Assignment], None]) -> Assignment:
+        """For a caller in this process. `deliver` gets a DEFERRED one later, under the lock."""
+        began_s = time.perf_counter()
+        with self.locked() as (frontend, now_s):
+            assignment = frontend.decide(DecideCall(request, None, None), now_s)
+            if assignment.placement is Placement.DEFERRED:
+                self._submitted[request.key] = deliver
+            self.latency_s.observe(time.perf_counter() - began_s)
+        return assignment
+
+    def report(self, reports: Reports) -> None:
+        with self.locked() as (frontend, now_s):
+            frontend.controller.report(reports, now_s)
+
+    def withdraw(self, key: TaskKey) -> bool:
+        """Count a submitted task whose caller has left as refused. False: it is not held."""
+        with self.locked() as (frontend, now_s):
+            if held := frontend.controller.withdraw(key, now_s):
+                frontend.site.tasks.end(frontend.site.tasks.by_key[key], Outcome.REFUSED, now_s)
+            return held
+
+    def stop_waiting(self, deliver: Deliver, requests: Iterable[DecideRequest], left: bool) -> None:
+        """A call waits no more. If its caller has `left`, tasks that none awaits are withdrawn."""
+        with self.locked() as (frontend, now_s):
+            for request in requests:
+                key = TaskKey(request.terminal, request.terminal_incarnation, request.task_id)
+                waiters = self._waiters.get(key, [])
+                others = [waiter for waiter in waiters if waiter[1] != deliver]
+                if not left:
+                    waiters[:] = others
+                elif waiters and not others:
+                    frontend.controller.withdraw(key, now_s)
+
     def decide_batch(
-        self, requests: Sequence[DecideRequest], deliver: Deliver
+        self, requests: Sequence[DecideRequest], deliver: Deliver, tenant: str = ""
     ) -> tuple[DecideBatchResponse, int]:
         """The replies, and how many of them are yet to be filled in and given to `deliver`."""
         began_s, calls = time.perf_counter(), decoding.batch(requests)
+        for call in calls if tenant else ():
+            call.request.tenant = tenant
         with self.queue, self._lock:
             self.queue.check_caller()
             times_s, waiting = self._times_of(calls), 0
@@ -198,7 +246,9 @@ class Daemon(Listener):
             while (more := batch.decide(1, now_s)) and (read_s := time.perf_counter()) < ends_s:
                 began_s = read_s
             decision_s = time.perf_counter() - began_s
-            waiting += sum(self._wait_for(*deferred, deliver) for deferred in batch.answer())
+            for assignment, response in batch.answer():
+                waiting += not assignment.held and self._wait_for(assignment, response, deliver)
+            self._wake_timer()
             if not more:
                 return waiting
             self._lock.release()
@@ -254,9 +304,10 @@ class Daemon(Listener):
             self._fail_waiters()
             return self._tick_s
         self._timer_works = True
-        if controller.window_closes_s == math.inf:
+        if controller.next_release_s == math.inf:
             self._fail_waiters()
-        return min(self._next_tick_s, controller.window_closes_s) - now_s
+        self._timer_wakes_s = min(self._next_tick_s, controller.next_release_s)
+        return self._timer_wakes_s - now_s
 
     def _fail_waiters(self) -> None:
         """Any that are left wait for a window that an internal error broke."""
@@ -306,6 +357,9 @@ class Daemon(Listener):
         if request.HasField("weights"):
             names = request.weights.DESCRIPTOR.fields_by_name
             changes["weights"] = {name: getattr(request.weights, name) for name in names}
+        if request.tenant_weights or request.service_weights:
+            tenants, services = dict(request.tenant_weights), dict(request.service_weights)
+            changes["shares"] = {"tenants": tenants, "services": services}
         config = toml_files.validate(Config, self.config.model_dump() | changes, "reset")
         policy = self._policy
         if request.rule_parameters:
@@ -316,7 +370,7 @@ class Daemon(Listener):
             self._restart(config, policy, request.nodes)
             return self.frontend.epoch
 
-    def advance_clock(self, clock_s: float) -> list[replay_pb2.Released]:
+    def advance_clock(self, clock_s: float) -> replay_pb2.AdvanceClockResponse:
         if not self.replaying:
             raise WrongState(_NOT_REPLAY)
         with self._lock:
@@ -327,4 +381,7 @@ class Daemon(Listener):
                 frontend.controller.sample_load(clock_s)
             frontend.controller.advance(clock_s)
             released, self._released = self._released, []
-            return released
+            next_s = frontend.controller.next_release_s
+            return replay_pb2.AdvanceClockResponse(
+                released=released, next_clock_s=next_s if next_s < math.inf else None
+            )

@@ -147,6 +147,8 @@ def decide(message: terminal_pb2.DecideRequest) -> DecideCall:
         request.work_cycles = number("work_cycles", work_cycles, _LEAST)
     if (priority := message.priority) or has("priority"):
         request.priority = number("priority", priority, 0.0, 1.0)
+    if message.hold:
+        request.hold, request.round_trip_s = True, number("round_trip_s", message.round_trip_s)
     request.can_run_locally = message.can_run_locally or not has("can_run_locally")
     request.explain, request.will_not_report = message.explain, message.will_not_report
     request.best_effort = message.best_effort

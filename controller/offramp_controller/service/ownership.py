@@ -19,6 +19,11 @@ def check_requests(grant: Grant | None, *requests: DecideRequest) -> None:
             check_reports(grant, request.reports)
 
 
+def tenant(grant: Grant | None) -> str:
+    """A token's first name. Without tokens it is empty, and each terminal is a tenant."""
+    return grant.names[0] if grant and grant.names else ""
+
+
 def check_node(grant: Grant | None, name: str) -> None:
     if grant:
         grant.check_name("node", name)

@@ -35,6 +35,7 @@ Context = grpc.ServicerContext
 
 # Each takes a thread. Terminals' unary calls have threads of their own, and so have nodes' calls.
 CALLS_IN_FLIGHT = 256
+HELD_CALLS = 1024
 OPEN_STREAMS = 128
 REFLECTION_STREAMS = 16
 UNREAD_REPLIES = 1024  # a stream is not read further until its caller takes some
@@ -119,7 +120,13 @@ class _Stream:
         self._error: Exception | None = None
         self._context = context
         self._grant = caller()
-        context.add_callback(self._room.release)
+        self._held: dict[tuple[str, int, str], terminal_pb2.DecideRequest] = {}
+        context.add_callback(self._close)
+
+    def _close(self) -> None:
+        self._room.release()
+        if self._held:
+            self._daemon.stop_waiting(self._replies.put, list(self._held.values()), True)
 
     def _read(self, requests: Iterator[terminal_pb2.DecideStreamRequest]) -> None:
         count = 0
@@ -128,8 +135,12 @@ class _Stream:
                 self._room.acquire()
                 if not self._context.is_active():
                     break
-                ownership.check_requests(self._grant, message.request)
-                if response := self._daemon.decide(message.request, self._replies.put):
+                ownership.check_requests(self._grant, request := message.request)
+                if request.hold:
+                    key = request.terminal, request.terminal_incarnation, request.task_id
+                    self._held[key] = request
+                tenant = ownership.tenant(self._grant)
+                if response := self._daemon.decide(request, self._replies.put, tenant):
                     self._replies.put(response)
                 count += 1
         except grpc.RpcError:
@@ -151,7 +162,11 @@ class _Stream:
             if isinstance(reply, int):
                 due = reply
                 continue
-            yield terminal_pb2.DecideStreamResponse(response=_delivered(reply))
+            response = _delivered(reply)
+            if self._held:
+                key = response.key
+                self._held.pop((key.terminal, key.terminal_incarnation, key.task_id), None)
+            yield terminal_pb2.DecideStreamResponse(response=response)
             sent += 1
             self._room.release()
         if self._error:
@@ -164,8 +179,9 @@ class Terminals(terminal_pb2_grpc.TerminalServiceServicer):
         count = functools.partial(self._queue.count, "full")
         self._calls = _Admission(CALLS_IN_FLIGHT, "calls from terminals in flight", count)
         self._streams = _Admission(OPEN_STREAMS, "open streams", count)
+        self._held_calls = _Admission(HELD_CALLS, "calls waiting for held tasks", count)
         self.pool = RefusingPool(
-            CALLS_IN_FLIGHT + _READING_THREADS, "offramp-terminal", self._refusal
+            CALLS_IN_FLIGHT + HELD_CALLS + _READING_THREADS, "offramp-terminal", self._refusal
         )
         _run_on(self.pool, self, "Decide", "DecideBatch", "ReportOutcomes")
 
@@ -178,10 +194,22 @@ class Terminals(terminal_pb2_grpc.TerminalServiceServicer):
     @_refusing
     def Decide(self, request: terminal_pb2.DecideRequest, context: Context) -> DecideResponse:
         self._queue.serve(context)
+        later: SimpleQueue[Deferred] = SimpleQueue()
         with self._calls:
-            later: SimpleQueue[Deferred] = SimpleQueue()
-            ownership.check_requests(caller(), request)
-            return self._daemon.decide(request, later.put) or _delivered(later.get())
+            ownership.check_requests(grant := caller(), request)
+            response = self._daemon.decide(request, later.put, ownership.tenant(grant))
+            if response or not request.hold:
+                return response or _delivered(later.get())
+        # It waits in a place of its own, since the reports that free a slot need the others.
+        stop_waiting = functools.partial(self._daemon.stop_waiting, later.put, [request])
+        try:
+            with self._held_calls:
+                if not context.add_callback(lambda: stop_waiting(True)):
+                    stop_waiting(True)
+                return _delivered(later.get())
+        except LimitReached:
+            stop_waiting(False)
+            raise
 
     @_refusing
     def DecideBatch(
@@ -191,8 +219,9 @@ class Terminals(terminal_pb2_grpc.TerminalServiceServicer):
         with self._calls:
             later: SimpleQueue[Deferred] = SimpleQueue()
             requests = request.requests[:]
-            ownership.check_requests(caller(), *requests)
-            response, waiting = self._daemon.decide_batch(requests, later.put)
+            ownership.check_requests(grant := caller(), *requests)
+            tenant = ownership.tenant(grant)
+            response, waiting = self._daemon.decide_batch(requests, later.put, tenant)
             for _ in range(waiting):
                 _delivered(later.get())
             return response
@@ -307,4 +336,4 @@ class Replays(replay_pb2_grpc.ReplayServiceServicer):
     def AdvanceClock(
         self, request: replay_pb2.AdvanceClockRequest, context: Context
     ) -> replay_pb2.AdvanceClockResponse:
-        return replay_pb2.AdvanceClockResponse(released=self._daemon.advance_clock(request.clock_s))
+        return self._daemon.advance_clock(request.clock_s)

@@ -144,7 +144,7 @@ class Attempts:
     def _enqueue(
         self, task: SimTask, queue: Queue, cycles: float, share: float, ready_s: float
     ) -> None:
-        job = Job(cycles, ready_s, task.due_s, task.deadline_s, task.priority, share)
+        job = Job(cycles, ready_s, task.due_s, task.deadline_s, task.node_priority, share)
         job.work_cycles, job.tag, task.job = task.work_cycles, task.handle, job
         queue.add(job)
 

@@ -74,7 +74,7 @@ class Reporting:
         elif task.job is not None and task.job.ready_s <= now_s:
             served_s = task.job.done_cycles / self._attempts.nodes[task.ran_on].queue.speed_hz
             beat.held.append(held := self._attempts.as_reported(task, served_s))
-            held.priority, held.cpu_share = task.priority, task.share
+            held.priority, held.cpu_share = task.node_priority, task.share
             held.left_s = task.due_s - now_s
 
     def _report(self, task: SimTask) -> Report:

@@ -37,6 +37,7 @@ class _Terminals(Listener):
         for node in assignment.fallbacks:
             task.fallbacks = append(task.fallbacks, LOCAL if node is None else node.handle)
         task.window, task.overruled = assignment.window, assignment.overruled
+        task.node_priority = assignment.priority
         place = LOCAL if assignment.placement is Placement.LOCAL else REJECT
         if assignment.node is not None:
             place = assignment.node.handle
@@ -74,7 +75,7 @@ class Simulation:
     def _run_to_arrival(self) -> bool:
         """False: there are no more tasks."""
         while True:
-            event, now_s = self.world.next_event(self.controller.window_closes_s)
+            event, now_s = self.world.next_event(self.controller.next_release_s)
             if event is Event.NO_MORE_TASKS:
                 return False
             self.controller.advance(now_s)

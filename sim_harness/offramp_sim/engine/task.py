@@ -51,6 +51,7 @@ class SimTask:
         self.node = UNDECIDED  # or LOCAL, or REJECT
         self.decided_s = 0.0
         self.share = 0.0
+        self.node_priority = self.priority  # as the decision gives it
         self.window = 0
         self.fallbacks: vec[i64] = vec[i64]()  # the places that are left to try
         self.overruled = False

@@ -84,8 +84,12 @@ class World:
         self._duration_s = run.duration_s
         self._slot_s = scenario.slot_s
         self._report_lag_s = control.report_lag_s
+        self._decision_lag_s = control.decision_lag_s
         self._deadline_cut_s = control.decision_lag_s if control.lag_off_deadline else 0.0
         self._best_effort = not control.admission
+        self._holds = control.hold and bool(self.plain_servers)
+        in_trace = run.trace is not None and "priority" in run.trace.fields
+        self._priority_is_scored = scenario.tasks.priority is None and not in_trace
         self._prompt_report_s = _PROMPT_REPORT * scenario.tasks.deadline_s.expected
         self._changes = NodeChanges(run, self.attempts, self.reporting)
         self._samples = 0
@@ -196,7 +200,10 @@ class World:
         deadline_s = max(task.deadline_s - self._deadline_cut_s, 0.01 * task.deadline_s)
         request = TaskRequest(key, service, task.size_bytes, deadline_s, state, links)
         request.work_cycles, request.best_effort = attempts.declared_cycles(task), self._best_effort
-        request.priority, request.can_run_locally = task.priority, terminal.has_cpu
+        request.can_run_locally, request.hold = terminal.has_cpu, self._holds
+        request.round_trip_s = self._decision_lag_s
+        # A real terminal leaves the scoring to the controller, which matters only to a held task.
+        request.priority = None if self._holds and self._priority_is_scored else task.priority
         request.place_only = attempts.exact  # no node will refuse it
         return task, request
 

@@ -30,6 +30,8 @@ def reset(channel: grpc.Channel, run: Run, rule_parameters: Mapping[str, float])
         temperature_bytes=scenario.control.temperature_bytes or 0.0,
         heartbeat_interval_s=scenario.report_interval_s,
         rule_parameters=rule_parameters,
+        tenant_weights=scenario.shares.tenants,
+        service_weights=scenario.shares.services,
         nodes=[
             node.spec()
             for group, node in zip(scenario.each_node, site_nodes(scenario, run.seed), strict=True)
@@ -47,7 +49,7 @@ class Lockstep:
         self._reporter = Reporter(channel)
         self._terminals = TerminalServiceStub(channel)
         self._clock = ReplayServiceStub(channel)
-        self._closes_s = math.inf
+        self._next_release_s = math.inf
         self._now_s = 0.0
         # Tasks share a call only if no answer can change what the next one asks, or when.
         scenario = run.scenario
@@ -60,10 +62,10 @@ class Lockstep:
     def _advance(self, now_s: float) -> None:
         self._now_s = max(now_s, self._now_s)
         request = replay_pb2.AdvanceClockRequest(clock_s=self._now_s)
-        for released in self._clock.AdvanceClock(request, timeout=CALL_TIMEOUT_S).released:
+        reply = self._clock.AdvanceClock(request, timeout=CALL_TIMEOUT_S)
+        for released in reply.released:
             self._site.act(released.response, released.clock_s)
-        if now_s >= self._closes_s:
-            self._closes_s = math.inf
+        self._next_release_s = reply.next_clock_s if reply.HasField("next_clock_s") else math.inf
 
     def _decide(self) -> None:
         batch = terminal_pb2.DecideBatchRequest()
@@ -76,20 +78,23 @@ class Lockstep:
         began_s = time.monotonic()
         responses = self._terminals.DecideBatch(batch, timeout=CALL_TIMEOUT_S).responses
         self._metrics.add_call(time.monotonic() - began_s, len(responses))
-        for request, response in zip(batch.requests, responses, strict=True):
-            if response.placement == task_pb2.PLACEMENT_DEFERRED:
-                self._closes_s = response.closes_clock_s
-            else:
+        deferred = [response.placement == task_pb2.PLACEMENT_DEFERRED for response in responses]
+        if any(deferred) or self._next_release_s < math.inf:
+            self._advance(self._now_s)
+        for request, response, waits in zip(batch.requests, responses, deferred, strict=True):
+            if not waits:
                 self._site.act(response, request.clock_s)
 
     def _send(self, gathered: Round) -> None:
         self._reporter.send(gathered)
+        if self._next_release_s < math.inf:
+            self._advance(self._now_s)
         self._metrics.add_round(gathered, 1.0, self._site.world.load_cv)
 
     def run(self) -> Figures:
         world = self._site.world
         while True:
-            event, now_s = world.next_event(self._closes_s)
+            event, now_s = world.next_event(self._next_release_s)
             if event == Event.NO_MORE_TASKS:
                 break
             if event == Event.ARRIVAL:

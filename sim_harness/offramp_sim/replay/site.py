@@ -38,5 +38,5 @@ class Site:
     def act(self, response: DecideResponse, now_s: float) -> None:
         task = self.world.attempts.task(int(response.key.task_id))
         task.fallbacks = vec[i64]([self._place(each) for each in response.fallbacks[:]])
-        task.window = response.window
+        task.window, task.node_priority = response.window, response.priority
         self.world.attempts.dispatch(task, self._place(response), response.cpu_share or 1.0, now_s)

@@ -20,8 +20,12 @@ def write_request(
     message.terminal, message.terminal_incarnation = key.terminal, key.incarnation
     message.task_id, message.service = key.task_id, request.service
     message.size_bytes, message.deadline_s = request.size_bytes, request.deadline_s / speed
-    message.priority, message.can_run_locally = request.priority or 0.0, request.can_run_locally
+    message.can_run_locally = request.can_run_locally
     message.best_effort = request.best_effort
+    if request.hold:
+        message.hold, message.round_trip_s = True, request.round_trip_s / speed
+    if request.priority is not None:
+        message.priority = request.priority
     if request.work_cycles:
         message.work_cycles = request.work_cycles
     if terminal.speed_hz:

@@ -15,6 +15,7 @@ from offramp_controller.settings import (
     NonNegative,
     Positive,
     PriorityScore,
+    Shares,
     Weights,
 )
 from offramp_sim.scenario.distributions import Distribution
@@ -187,6 +188,7 @@ class TraceFormat(Model):
 
 class Control(Model):
     admission: bool = True  # else every task asks for best effort
+    hold: bool = True  # tasks wait in the controller for a plain server's slot
     window_s: NonNegative = 0.0
     temperature_bytes: Positive | None = None
     report_interval_s: Positive | None = None  # unset: each slot
@@ -230,6 +232,7 @@ class Scenario(Model):
     weights: Weights = Weights()
     slack_bonus: NonNegative = 0.0  # times priority × slack / deadline comes off a task's cost
     priority: PriorityScore = PriorityScore()
+    shares: Shares = Shares()
     control: Control = Control()
     events: tuple[NodeEvent, ...] = ()
     printed: Printed = Printed()

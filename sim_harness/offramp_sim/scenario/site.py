@@ -90,6 +90,7 @@ def site_settings(scenario: Scenario, seed: int, placement: PlacementName = "pol
     return Settings(
         weights=scenario.weights,
         priority=priority_score(scenario),
+        shares=scenario.shares,
         placement=placement,
         window_s=scenario.control.window_s,
         temperature_bytes=scenario.control.temperature_bytes,
@@ -109,6 +110,7 @@ def scenario_config(scenario: Scenario) -> Config:
         admission=scenario.control.admission,
         weights=scenario.weights,
         priority=priority_score(scenario),
+        shares=scenario.shares,
         temperature_bytes=scenario.control.temperature_bytes,
         nodes=tuple(site_nodes(scenario, seed=0)),
     )

@@ -21,6 +21,7 @@ _BUSY_PART: Final = 0.9
 _QUIET_LOAD: Final = 0.5  # offered work over capacity
 _BUSY_LOAD: Final = 1.5
 _NET_GAIN: Final = 0.85  # times that part is the least chance, after the loss to other tasks too
+_LEAST_ROOM: Final = 0.1
 _SAFE: Final = 0.99  # a chance so high that the task has lost nothing
 
 
@@ -62,7 +63,7 @@ def _loss_to_others(candidate: Candidate, queue: Queue, with_task: Queue) -> flo
     return loss
 
 
-def _idle_chance(context: Context, candidate: Candidate, sent_s: float) -> float:
+def idle_chance(context: Context, candidate: Candidate, sent_s: float) -> float:
     """The task's chance on this node with no wait."""
     speed, run_s = candidate.speed, candidate.run_s
     spread_s = run_s * math.sqrt(speed.spread * speed.spread + speed.error * speed.error)
@@ -77,6 +78,12 @@ def is_late_locally(context: Context) -> bool:
     return context.local_delay_s(1.0) > context.deadline_s
 
 
+def is_worth_holding(context: Context, candidate: Candidate) -> bool:
+    """It is late there only by a prediction, and may yet get a slot in time."""
+    late = candidate.holds and candidate.reason is MaskReason.LATE
+    return late and candidate.upload_s + candidate.run_s < context.deadline_s
+
+
 def _limited_cycles(context: Context, candidate: Candidate) -> float:
     """What the task adds towards a limit in cycles. A mere estimate never fills an idle node."""
     as_declared = context.work_declared and not candidate.trial
@@ -85,17 +92,28 @@ def _limited_cycles(context: Context, candidate: Candidate) -> float:
     return 0.0
 
 
+def _is_past_its_room(candidate: Candidate, queue: Queue) -> bool:
+    """Whether the queue is too near its limits for a task that must leave room for others."""
+    if float(len(queue.jobs)) <= queue.cores:
+        return False
+    room = max(candidate.room, _LEAST_ROOM)
+    by_work = queue.backlog_cycles > room * queue.limit_cycles
+    return by_work or float(len(queue.jobs)) > room * float(queue.limit_jobs)
+
+
 def verdict(context: Context, candidate: Candidate, queue: Queue, sent_s: float) -> MaskReason:
     """ELIGIBLE, FULL, LATE or CROWDING. It notes the task's chance and wait in `candidate`."""
     if not queue.has_room(_limited_cycles(context, candidate)):
         return MaskReason.FULL
     if context.best_effort or context.work_is_guessed:  # a mere guess is no ground for a refusal
         return MaskReason.ELIGIBLE
-    best = candidate.chance = _idle_chance(context, candidate, sent_s)
+    best = candidate.chance = idle_chance(context, candidate, sent_s)
     if best < _LEAST_CHANCE:
         return MaskReason.LATE
     if len(queue.jobs) == 0:
         return MaskReason.ELIGIBLE
+    if candidate.room < 1.0 and _is_past_its_room(candidate, queue):
+        return MaskReason.FULL
     with_task, needed = queue.copy(), _needed_part(candidate)
     with_task.add(job := context.job(candidate, sent_s))
     run(with_task, math.inf)
@@ -103,6 +121,12 @@ def verdict(context: Context, candidate: Candidate, queue: Queue, sent_s: float)
     candidate.wait_share = min(_wait_s(candidate, job) / context.deadline_s, 1.0)
     if candidate.chance < needed * max(best, _NET_GAIN):
         return MaskReason.LATE
+    if candidate.holds:  # the order of release settles who is served
+        return MaskReason.ELIGIBLE
+    spare_s = context.deadline_s - candidate.upload_s - candidate.run_s
+    usual_s = candidate.node.demand.task_s
+    if candidate.room < 1.0 and _wait_s(candidate, job) > max(candidate.room * spare_s, usual_s):
+        return MaskReason.CROWDING
     if _loss_to_others(candidate, queue, with_task) > candidate.chance - _NET_GAIN * needed:
         return MaskReason.CROWDING
     return MaskReason.ELIGIBLE

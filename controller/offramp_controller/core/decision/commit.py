@@ -3,7 +3,7 @@
 import math
 from typing import Final
 
-from offramp_controller.core.decision import mask
+from offramp_controller.core.decision import fairness, mask
 from offramp_controller.core.decision.context import LOCAL, OFFLOAD, REJECT, Candidate, Context
 from offramp_controller.core.decision.result import Assignment
 from offramp_controller.core.enums import MaskReason, Placement
@@ -17,7 +17,7 @@ _MOST_FALLBACKS: Final = 3
 _AT_RISK: Final = 0.9  # of the time left
 
 
-def _candidate(context: Context, place: int) -> Candidate | None:
+def candidate_at(context: Context, place: int) -> Candidate | None:
     for candidate in context.candidates:
         if candidate.node.handle == place:
             return candidate
@@ -32,7 +32,7 @@ def allowed_choice(context: Context, place: int, share: float) -> tuple[int, flo
         return OFFLOAD if context.candidates else LOCAL, 1.0
     if place == LOCAL and context.local_allowed and 0.0 < share <= 1.0:
         return LOCAL, max(share, LEAST_LOCAL_SHARE) if context.terminal.has_queue else 1.0
-    if _candidate(context, place) is None:
+    if candidate_at(context, place) is None:
         context.assignment.overruled = True
         for candidate in context.candidates:
             candidate.score = -candidate.cost
@@ -72,6 +72,7 @@ def _last_end_s(queue: Queue) -> float:
 
 
 def book_on(context: Context, candidate: Candidate, sent_s: float, share: float) -> None:
+    candidate.holds, context.assignment.priority = False, candidate.priority
     task, node, job = context.task, candidate.node, context.job(candidate, sent_s, share)
     task.book(node, job)
     task.chance, task.wait_share, task.trial = (
@@ -90,12 +91,13 @@ def refuse(context: Context) -> None:
     if assignment.refusal is MaskReason.LATE:
         delays_s = [each.delay_s for each in context.capable if each.reason is MaskReason.LATE]
         assignment.predicted_delay_s = min(delays_s)
+    context.found_no_node = True
     add_to(context.site.totals.refusals, assignment.refusal, 1)
 
 
 def book(context: Context, place: int, share: float) -> None:
     """Carry out an allowed choice other than OFFLOAD."""
-    if (candidate := _candidate(context, place)) is not None:
+    if (candidate := candidate_at(context, place)) is not None:
         node = candidate.node
         book_on(context, candidate, context.arrival_s, 1.0)
         node.last_chosen = context.site.decisions
@@ -125,6 +127,11 @@ def conclude(context: Context, now_s: float) -> None:
         assignment.fallbacks = _listed_fallbacks(assignment)
     if assignment.placement is not Placement.REJECT:
         assignment.at_risk = assignment.predicted_delay_s > _AT_RISK * (task.due_s - now_s)
+    if assignment.node is None:
+        if context.found_no_node and not context.best_effort:
+            fairness.record(context, False)
+    elif site.lost_time > -math.inf:
+        fairness.record(context, True)
     add_to(site.totals.decisions, assignment.placement, 1)
     site.totals.overruled += int(assignment.overruled)
     site.tasks.decided(task, assignment.placement, now_s)

@@ -21,6 +21,8 @@ LOCAL: Final = -1
 OFFLOAD: Final = -2  # the scheduler picks the node
 REJECT: Final = -3
 
+RUN_WEIGHT: Final = 2.0  # a held task ranks by its deadline plus so many times its run time
+
 
 @mypyc_attr(acyclic=True)
 class Candidate:
@@ -39,6 +41,10 @@ class Candidate:
         self.chance = 0.0  # of being on time; 0 if admission did not ask
         self.wait_share = 0.0  # of the deadline
         self.trial = False  # its work is then a hope; see `trials`
+        self.holds = False  # the task would wait in the controller for this node; see `holding`
+        # See `fairness`:
+        self.priority = 0.0  # the task's, on this node
+        self.room = 1.0  # the part of the node's limits, and of its own slack, that it may use
         self.run_s = work_cycles / queue.speed_hz
         self.backlog_s = queue.backlog_s
         self.load = queue.load_ratio  # before the task is booked
@@ -70,6 +76,7 @@ class Context:
         self.arrival_s = now_s
         self.deadline_s = request.deadline_s
         self.priority = assignment.priority
+        self.tenant = request.tenant or request.key.terminal
         self.best_effort = request.best_effort or not site.admission
         # What was declared, or else what run times have shown:
         run_times, name, sender = site.run_times, request.service, request.key.terminal
@@ -95,6 +102,7 @@ class Context:
         self.links = request.links
         self.capable: list[Candidate] = []  # the nodes that would take the task if they were idle
         self.candidates = self.capable  # those that admit it: the eligible nodes
+        self.found_no_node = False  # though one could have run it, had it been idle
         self.local_trial = False
         self.mean_load = 0.0  # of the candidates
         self.local_cost = 0.0
@@ -118,7 +126,12 @@ class Context:
     def job(self, candidate: Candidate, sent_s: float, share: float = 1.0) -> Job:
         """The task as it would stand in a candidate's queue."""
         ready_s, due_s = sent_s + candidate.upload_s, self.arrival_s + self.deadline_s
-        return Job(candidate.work_cycles, ready_s, due_s, self.deadline_s, self.priority, share)
+        job = Job(candidate.work_cycles, ready_s, due_s, self.deadline_s, candidate.priority, share)
+        if candidate.holds:
+            job.held_rank = due_s + RUN_WEIGHT * candidate.run_s
+            if ready_s + candidate.run_s < due_s:
+                job.cancel_s = due_s - candidate.run_s
+        return job
 
     def best_scored(self) -> int:
         """The candidate with the highest score, or LOCAL if that is allowed and no worse."""

@@ -5,7 +5,7 @@ from typing import Final
 
 from librt.vecs import vec
 
-from offramp_controller.core.decision import admission, cost, trials
+from offramp_controller.core.decision import admission, cost, fairness, trials
 from offramp_controller.core.decision.context import Candidate, Context
 from offramp_controller.core.decision.result import Explanation
 from offramp_controller.core.enums import MaskReason
@@ -39,13 +39,17 @@ def _assess(context: Context, candidate: Candidate) -> Candidate:
     """Fill in its verdict, delay and cost."""
     site, terminal, node = context.site, context.terminal, candidate.node
     work_cycles, upload_s = candidate.work_cycles, candidate.upload_s
+    candidate.priority = context.priority
+    candidate.holds = context.request.hold and node.is_held_for and not candidate.trial
+    if node.ledger is not None:
+        fairness.restrict(context, candidate, node.ledger)
     candidate.reason = admission.verdict(context, candidate, node.queue, context.arrival_s)
     # R13, R14 and R18
     energy_j = terminal.transmit_power_w * upload_s + node.spec.energy_j_per_cycle * work_cycles
     local_j = terminal.energy_j_per_cycle * context.work_cycles
     candidate.energy_ratio = energy_j / local_j if local_j > 0.0 else 0.0
     # R12
-    wait_s = node.queue.wait_s(context.priority, context.arrival_s + context.deadline_s)
+    wait_s = node.queue.wait_s(candidate.priority, context.arrival_s + context.deadline_s)
     candidate.delay_s = upload_s + wait_s + candidate.run_s
     ratio = candidate.delay_s / context.deadline_s
     drops = 1.0 if ratio > 1.0 else 0.0
@@ -104,9 +108,21 @@ def _offer_trial(context: Context) -> None:
         context.capable[context.capable.index(bad)] = _assess(context, trial)
 
 
+def _hold_as_last_resort(context: Context) -> None:
+    """With no place that is predicted to be in time, a task loses nothing by waiting."""
+    if context.local_allowed and not admission.is_late_locally(context):
+        return
+    if all(each.reason is not MaskReason.ELIGIBLE for each in context.capable):
+        for each in context.capable:
+            if admission.is_worth_holding(context, each):
+                each.reason = MaskReason.ELIGIBLE
+
+
 def apply_mask(context: Context) -> None:
     """Find the task's candidates, and count it towards the demand."""
     site, nodes = context.site, context.site.nodes.by_name
+    if context.request.hold and site.servers:
+        site.expect_reports()
     if context.request.reaches_all:
         listed = context.links.by_node()
         context.links = Uplinks(
@@ -117,12 +133,15 @@ def apply_mask(context: Context) -> None:
     if only_set_aside and (not context.local_allowed or admission.is_late_locally(context)):
         _find_capable(context, True)
     _offer_trial(context)
+    if context.request.hold:
+        _hold_as_last_resort(context)
     all_admit = True
     for candidate in context.capable:
         add_to(site.totals.masks, candidate.reason, 1)
         all_admit = all_admit and candidate.reason is MaskReason.ELIGIBLE
     if not all_admit:
         context.candidates = [c for c in context.capable if c.reason is MaskReason.ELIGIBLE]
+        context.found_no_node = not context.candidates
     if context.local_allowed and context.candidates and admission.is_late_locally(context):
         context.local_allowed = False
     if context.local_allowed:

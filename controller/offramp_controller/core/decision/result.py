@@ -12,7 +12,7 @@ Explanation = tuple[str, float | None, MaskReason]
 
 @mypyc_attr(acyclic=True)
 class Assignment:
-    """It is DEFERRED while its task waits in a scheduling window, and final once it is not."""
+    """It is DEFERRED while its task is held or in a scheduling window, and final once it is not."""
 
     def __init__(self, key: TaskKey, priority: float, policy_revision: str) -> None:
         self.key = key
@@ -27,7 +27,8 @@ class Assignment:
         self.fallbacks: tuple[NodeState | None, ...] = ()  # None is the terminal
         self.overruled = False  # the policy failed, or chose against the mask
         self.window = 0  # the number of the scheduling window that placed it, if any
-        self.closes_s = 0.0  # while it is DEFERRED
+        self.closes_s = 0.0  # that window's end, while it is DEFERRED
+        self.held = False  # its task has waited for a plain server's slot, or still does
         self.explanations: list[Explanation] | None = None
 
     def place(self, node: NodeState | None, cpu_share: float, predicted_delay_s: float) -> None:

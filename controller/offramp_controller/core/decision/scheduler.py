@@ -71,7 +71,7 @@ class Scheduler:
         best: Candidate | None = None
         ties = 0
         for candidate in context.capable:
-            node = candidate.node
+            node, candidate.holds = candidate.node, False
             candidate.reason = node.health(now_s) if node.current else MaskReason.SILENT
             if context.service.offer(node) is None:
                 candidate.reason = MaskReason.SERVICE

@@ -3,11 +3,12 @@
 import math
 from typing import Final
 
-from offramp_controller.core.enums import MaskReason
+from offramp_controller.core.enums import Discipline, MaskReason
 from offramp_controller.core.estimation.demand import NodeDemand
 from offramp_controller.core.estimation.host_speed import HostSpeed
 from offramp_controller.core.events import NodeSpec
 from offramp_controller.core.nodes.offer import Offer
+from offramp_controller.core.nodes.shares import Ledger
 from offramp_controller.core.queues.queue import Queue
 
 MISSED_HEARTBEATS: Final = 3  # before a node is silent
@@ -27,6 +28,7 @@ class NodeState:
         self.offers: dict[str, Offer] = {}  # by service
         self.correction = 1.0  # the largest of the offers asked about since it was idle
         self.demand = NodeDemand()
+        self.ledger: Ledger | None = None
         self.last_chosen = 0  # the number of that decision
         self.sequence = 0  # of its last heartbeat
         self.heartbeats = 0
@@ -35,6 +37,11 @@ class NodeState:
         self.silent_after_s = math.inf
         self.drained = False  # by an operator
         self.probe_fails = False
+
+    @property
+    def is_held_for(self) -> bool:
+        """Whether tasks may wait in the controller for it, since it cannot order its own."""
+        return not self.incarnation and self.queue.discipline is Discipline.FIFO
 
     def declared_hz(self, service: str) -> float:
         return self.spec.speeds_hz.get(service) or 0.0

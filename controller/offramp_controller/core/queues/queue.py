@@ -6,6 +6,7 @@ Every way of running a queue keeps these rules:
 - A job that has not ended at `cancel_s` is cancelled. Finishing exactly then is on time.
 - On a node that cannot cancel, a job that has started runs to its end.
 - A plain server that cannot cancel also runs the jobs that are late before they start.
+- A held job goes after the others, by its `held_rank`. Until it starts, it can be cancelled.
 - Ties go to the job that was ready first, then to the one booked first.
 """
 
@@ -39,6 +40,7 @@ class Job:
         self.deadline_s = deadline_s  # the whole time that it was given
         self.priority = priority
         self.share = share
+        self.held_rank = 0.0  # above 0 while its task waits in the controller
         self.rate_hz = 0.0
         self.end_s = 0.0
         self.started = False
@@ -51,6 +53,7 @@ class Job:
             self.work_cycles, self.ready_s, self.due_s, self.deadline_s, self.priority, self.share
         )
         job.left_cycles, job.cancel_s, job.started = self.left_cycles, self.cancel_s, self.started
+        job.held_rank = self.held_rank
         return job
 
     def serve(self, cycles: float) -> float:
@@ -127,7 +130,7 @@ class Queue:
         return within_work and len(self.jobs) < self.limit_jobs
 
     def add(self, job: Job) -> None:
-        if self.keeps_late:
+        if self.keeps_late and not job.held_rank:
             job.cancel_s = math.inf
         self.jobs = append(self.jobs, job)
         self.backlog_cycles += job.left_cycles
@@ -135,8 +138,7 @@ class Queue:
 
     def start(self, job: Job) -> None:
         job.started = True
-        if not self.cancels:
-            job.cancel_s = math.inf
+        job.cancel_s = max(job.cancel_s, job.due_s) if self.cancels else math.inf
 
     def after_edit(self) -> None:
         """Call it after changing its speed, or changing or ending a job other than by a run."""
@@ -163,7 +165,7 @@ class Queue:
     def claim(self, job: Job) -> float:
         """Its rank, unless it has started and cannot be interrupted."""
         keeps_core = job.started and self.discipline is not Discipline.PREEMPTIVE
-        return -math.inf if keeps_core else self.rank(job.priority, job.due_s)
+        return -math.inf if keeps_core else self.rank(job.priority, job.due_s) + job.held_rank
 
     def wait_s(self, priority: float, due_s: float) -> float:
         """The paper's wait: the work that would be served first, over the capacity (R8, R11)."""

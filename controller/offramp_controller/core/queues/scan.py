@@ -28,7 +28,7 @@ def _allot_cores(queue: Queue) -> None:
         best_rank = best_ready_s = math.inf
         for job in queue.jobs:
             if _is_waiting(job, queue.clock_s):
-                rank = queue.rank(job.priority, job.due_s)
+                rank = queue.rank(job.priority, job.due_s) + job.held_rank
                 if rank < best_rank or (rank == best_rank and job.ready_s < best_ready_s):
                     best, best_rank, best_ready_s = job, rank, job.ready_s
         if best is None:

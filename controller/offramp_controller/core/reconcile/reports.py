@@ -55,6 +55,8 @@ class TerminalReports:
                 evidence.judge(task, node, report.outcome, now_s)
                 if not node.incarnation:
                     self._learn_of_server(site.servers[node.name], task, report, now_s)
+        elif report.answered_late and node is not None and node.current and not node.incarnation:
+            self._learn_of_server(site.servers[node.name], task, report, now_s)
         if task.node is not node:
             if report.outcome is Outcome.MISSED and now_s >= task.due_s and not report.given_up:
                 return
@@ -77,15 +79,16 @@ class TerminalReports:
         self, server: PlainServer, task: Task, report: Report, now_s: float
     ) -> None:
         site, run_s = self._site, 0.0
+        outcome = Outcome.ON_TIME if report.answered_late else report.outcome  # of the run itself
         if task.node is server.node and report.outcome is not Outcome.REFUSED:
             end_s = min(task.arrival_s + report.delay_s, now_s)
-            if report.outcome is Outcome.MISSED:
+            if outcome is Outcome.MISSED:
                 run_s = server.abandoned(task, end_s)
             else:
                 run_s = server.answered(task, end_s)
             site.observe_report_lag(now_s - end_s)
         if run_s := report.run_s or run_s:
-            evidence.learn(site, task, server.node, report.outcome, run_s, now_s)
+            evidence.learn(site, task, server.node, outcome, run_s, now_s)
             for other in server.tasks():
                 if other.job is not None and not other.trial:
                     other.job.work_cycles = site.work_on(other, server.node)

@@ -36,7 +36,7 @@ _EXPIRED_KEYS: Final = 65_536  # remembered, so that a very late report is not c
 
 class TaskState(Enum):
     OBSERVED = 0  # a node or a terminal has mentioned it, but nobody has asked about it here
-    DECIDING = 1  # its place is being chosen, or it waits in a scheduling window
+    DECIDING = 1  # its place is being chosen, or it is held or in a scheduling window
     PLACED = 2
     REJECTED = 3
     ENDED = 4

@@ -1,0 +1,63 @@
+"""A task that waits for a slot, and what it could expect of each server."""
+
+import math
+from typing import Final
+
+from offramp_controller.core.decision.context import Candidate, Context
+from offramp_controller.core.enums import MaskReason
+from offramp_controller.core.heap import Item
+
+_LOCAL_PATIENCE: Final = 0.5  # of the time that it would have to spare on its terminal
+_USUAL_PRIORITY: Final = 0.5
+
+
+class HeldTask(Item):
+    """As an Item, it ranks by when it stops waiting."""
+
+    def __init__(self, context: Context, expected: Candidate, number: int) -> None:
+        super().__init__(0)
+        self.order = number
+        self.context = context
+        self.due_s = context.task.due_s
+        self.expected = expected  # the server in whose believed queue it stands meanwhile
+        self.servers = [each for each in context.capable if each.holds]
+        # A scored priority favours large tasks, so only a stated one counts here.
+        stated = context.request.priority
+        self.priority = _USUAL_PRIORITY if stated is None else stated
+
+    def run_s(self, server: Candidate) -> float:
+        """As it is estimated now. The server may have changed while the task waited."""
+        node = server.node
+        return self.context.site.work_on(self.context.task, node) / node.queue.speed_hz
+
+    def obstacle(self, server: Candidate, now_s: float) -> MaskReason:
+        """Why a server takes no task of this service and terminal now, or ELIGIBLE."""
+        node = server.node
+        if not node.current:
+            return MaskReason.SILENT
+        if self.context.service.offer(node) is None:
+            return MaskReason.SERVICE
+        if (reason := node.health(now_s)) is not MaskReason.ELIGIBLE:
+            return reason
+        set_aside = server.offer.health.is_set_aside_for(self.context.task.key.terminal, now_s)
+        return MaskReason.UNHEALTHY if set_aside else MaskReason.ELIGIBLE
+
+    def may_use(self, server: Candidate, now_s: float) -> bool:
+        """A server that is only set aside is still better than none."""
+        if (reason := self.obstacle(server, now_s)) is MaskReason.ELIGIBLE:
+            return True
+        if reason is not MaskReason.UNHEALTHY or server.node.probe_fails:
+            return False
+        return all(self.obstacle(each, now_s) is not MaskReason.ELIGIBLE for each in self.servers)
+
+    def stops_waiting_s(self, now_s: float) -> float:
+        """When no server could finish it any more, or sooner if its terminal then could."""
+        context, last_s = self.context, -math.inf
+        for server in self.servers:
+            if self.may_use(server, now_s):
+                run_s = 0.0 if context.best_effort else self.run_s(server)
+                last_s = max(last_s, self.due_s - server.upload_s - run_s)
+        spare_s = context.deadline_s - context.local_delay_s(1.0)
+        if context.can_run_locally and spare_s > 0.0:
+            return min(last_s, context.arrival_s + _LOCAL_PATIENCE * spare_s)
+        return last_s
