@@ -197,3 +197,11 @@ def test_once_a_trouble_has_passed_the_drop_rate_returns(seed):
 
     run = random_site(seed, 0.7)
     assert later_drop_rate(random_trouble(seed, run, 8, 13)) <= later_drop_rate(run) + 0.05
+
+
+@pytest.mark.parametrize("rate_per_s", [40, 150])
+def test_a_shared_core_that_is_flooded_from_the_start_still_learns_to_refuse(rate_per_s):
+    run = site([agent(0.1, discipline="shares")], rate_per_s, 1.0, duration_s=20)
+    tasks = play(run)[1]
+    later = tasks[tasks["arrival_s"] > 10]
+    assert (later["outcome"] == Outcome.ON_TIME).sum() > 0.85 * 100

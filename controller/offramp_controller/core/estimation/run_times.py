@@ -5,7 +5,7 @@ The rules that it keeps:
 - A service's tasks that declare their work, and those that do not, have separate estimates.
 - A node with no runs and no declared speed is taken to be fast, so that it is tried.
 - A run that was cut short counts only if it had already outlasted its estimate, and then as the
-  likely length of such a run.
+  likely length of such a run. A service's first run always counts.
 - A trial (see `decision.trials`) that goes well replaces all that was measured of its host.
 - Only services that some node offers are learned, for a bounded number of hosts.
 """
@@ -25,6 +25,7 @@ from offramp_controller.core.nodes.table import NodeTable
 
 _SERVICE_RUNS: Final = 256  # the latest, to which the work model is fitted
 _FIRST_GUESS: Final = 0.1  # of its deadline, for a task of a service that has never run
+_CUT_SHORT_GUESS: Final = 0.5  # of a first run that was cut short, so that it has outlasted it
 _UNTRIED_NODE: Final = 2.0  # times as fast as the fastest node tried
 _NODE_OVER_TERMINAL: Final = 4.0  # in speed, while only one of the two kinds has been tried
 _AS_DECLARED: Final = 1e-6  # a relative error that is only rounding
@@ -141,6 +142,9 @@ class RunTimeEstimator:
             service, run.terminal, run.size_bytes, run.declared_cycles, run.deadline_s
         )
         cycles = cycles or run.run_s * believed_hz  # with no deadline there was no first guess
+        if known is None and not (finished or work_declared):
+            # Tasks that share a core may all be cut short of the guess, and nothing be refused.
+            cycles = min(cycles, _CUT_SHORT_GUESS * run.run_s * believed_hz)
         ratio = run.run_s * believed_hz / cycles
         if not finished:
             if ratio <= 1.0 + _AS_DECLARED:
