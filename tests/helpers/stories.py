@@ -97,10 +97,12 @@ class _Releases(Listener):
 class Story:
     """A controller with some registered nodes, and a clock that moves when told to."""
 
-    def __init__(self, *nodes, policy="least-loaded", **settings):
+    def __init__(self, *nodes, policy="least-loaded", servers=(), **settings):
         settings = {"heartbeat_interval_s": 1000.0} | settings
         self.releases = _Releases()
-        self.controller = Calls.new(Settings(**settings), load_policy(policy), (), self.releases)
+        self.controller = Calls.new(
+            Settings(**settings), load_policy(policy), servers, self.releases
+        )
         self.now = 0.0
         self.specs, self.incarnations, self._sequence = {}, {}, 0
         for node in nodes:

@@ -1,11 +1,14 @@
 """Simulated sites in trouble. Unless a test says otherwise, they declare nothing."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from offramp_controller.core.enums import Outcome
 from offramp_sim.run import Run
 from offramp_sim.scenario.model import Scenario
 from offramp_sim.scenario.variations import changed
+from offramp_sim.traces.trace import Trace
 from worlds import DISCIPLINES
 
 WORK = 1e8
@@ -86,3 +89,22 @@ def random_trouble(seed, run, start_s, end_s):
         else:
             events += [event(start_s, str(kind), name), event(end_s, "recover", name)]
     return Run(changed(run.scenario, events=events), run.seed)
+
+
+def flows(nodes, *senders, duration_s=100, deadline_s=1.0, seed=0, **changes):
+    """Poisson senders, each with a `rate`; and optionally a terminal, service, work and priority.
+
+    A sender's terminal is by default its own. Its work is in multiples of WORK.
+    """
+    random, rows = np.random.default_rng(seed), []
+    for index, sender in enumerate(senders):
+        sender = {"terminal": index, "service": 0, "work": 1, "priority": 0.5} | sender
+        times = random.uniform(0, duration_s, random.poisson(sender["rate"] * duration_s))
+        fields = sender["terminal"], sender["service"], sender["work"] * WORK, sender["priority"]
+        rows += [(time, *fields) for time in times]
+    names = ("time", "terminal", "service", "work", "priority")
+    columns = dict(zip(names, np.array(sorted(rows)).T, strict=True))
+    terminals = [{"count": len(senders), "speed_hz": 1e9, "cpu": "none"}]
+    services = [{"name": "a"}, {"name": "b"}]
+    run = site(nodes, 1, deadline_s, seed=seed, terminals=terminals, services=services, **changes)
+    return replace(run, trace=Trace(columns))

@@ -119,7 +119,11 @@ def any_run(draw, troubled):
         fields["tasks"]["slow_share"] = draw(st.sampled_from([0, 0.1]))
         fields["terminals"][0]["broken_links"] = draw(st.sampled_from([[], [], ["node-0"]]))
         fields["nodes"][0] |= draw(st.sampled_from(NODE_TROUBLES))
-        fields["nodes"][0]["agent"] = draw(st.booleans())
+        for node in fields["nodes"][:2]:
+            if draw(st.booleans()):
+                node |= {"agent": False, "discipline": draw(st.sampled_from(["fifo", "priority"]))}
+        fields["control"]["hold"] = draw(st.sampled_from([True, True, False]))
+        fields["shares"] = {"tenants": {"terminal-0": draw(st.sampled_from([1, 3]))}}
         events = draw(st.lists(st.tuples(st.floats(0, 6), st.sampled_from(ACTIONS)), max_size=3))
         fields["events"] = [{"at_s": at_s, "node": "node-0"} | action for at_s, action in events]
     placement = draw(st.sampled_from(["policy", "policy", "softmax"]))

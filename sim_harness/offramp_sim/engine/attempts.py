@@ -1,7 +1,8 @@
 """Carries out decisions on the real nodes and terminals, and checks them without the mask.
 
 As the Python terminal does, a task that a node refuses or loses goes on to each of its
-fallbacks in turn, for as long as its deadline lasts.
+fallbacks in turn, for as long as its deadline lasts. With admission on, an agent refuses a waiting
+task once it could no longer finish.
 """
 
 import heapq
@@ -40,7 +41,8 @@ class Attempts:
         self.next_retry_s = math.inf
         self._admission = scenario.control.admission
         self._lag_s = scenario.control.decision_lag_s
-        self._retries: list[tuple[float, int]] = []  # a heap of times and handles
+        # A heap of times and handles. A handle of -1 - index is a node that may then refuse a task.
+        self._retries: list[tuple[float, int]] = []
 
     def task(self, handle: int) -> SimTask:
         return self.tasks[handle - self.first_handle]
@@ -117,13 +119,27 @@ class Attempts:
             task.used_share = task.share if node.queue.discipline is Discipline.SHARES else 1.0
             cycles = task.real_cycles + node.extra_cycles(task.deadline_s)
             self._enqueue(task, node.queue, cycles, task.share, start_s + upload_s)
+            if self._admission and node.has_agent:
+                self._limit_wait(task, node)
         else:
             task.refusals += 1
-            if node.has_agent:
-                node.refused.append(attempt := self.as_reported(task, 0.0))
-                attempt.outcome = Outcome.REFUSED
-            self._give_up(task, node, Outcome.REFUSED, start_s + upload_s)
+            self._refuse(task, node, start_s + upload_s)
         return upload_s
+
+    def _limit_wait(self, task: SimTask, node: SimNode) -> None:
+        queue, job = node.queue, node.queue.jobs[-1]
+        last_start_s = task.due_s - task.work_cycles / queue.speed_hz
+        waits = float(len(queue.jobs)) > queue.cores and queue.discipline is not Discipline.SHARES
+        if waits and job.ready_s < last_start_s:
+            job.cancel_s = last_start_s
+            queue.after_edit()
+            self._schedule(last_start_s, -1 - node.index)
+
+    def _refuse(self, task: SimTask, node: SimNode, at_s: float) -> None:
+        if node.has_agent:
+            node.refused.append(attempt := self.as_reported(task, 0.0))
+            attempt.outcome = Outcome.REFUSED
+        self._give_up(task, node, Outcome.REFUSED, at_s)
 
     def _run_locally(self, task: SimTask, share: float, now_s: float, start_s: float) -> None:
         terminal = self.terminals[task.terminal]
@@ -162,13 +178,19 @@ class Attempts:
         if task.local_allowed and LOCAL not in task.fallbacks:
             task.fallbacks = append(task.fallbacks, LOCAL)
         task.ran_on, task.given_up = REJECT, (*task.given_up, (node.name, outcome))
-        heapq.heappush(self._retries, (at_s, task.handle))
+        self._schedule(at_s, task.handle)
+
+    def _schedule(self, at_s: float, handle: int) -> None:
+        heapq.heappush(self._retries, (at_s, handle))
         self.next_retry_s = self._retries[0][0]
 
     def retry(self) -> None:
         """Take the task that gives up a node at `next_retry_s` to its next place."""
         now_s, handle = heapq.heappop(self._retries)
         self.next_retry_s = self._retries[0][0] if self._retries else math.inf
+        if handle < 0:
+            self.advance(self.nodes[-1 - handle].queue, now_s)
+            return
         task = self.task(handle)
         if len(task.fallbacks) == 0:
             failed = any(outcome is Outcome.FAILED for _, outcome in task.given_up)
@@ -204,6 +226,9 @@ class Attempts:
                 task.job, task.served_s = None, job.done_cycles / queue.speed_hz
                 if task.ran_on == LOCAL:
                     task.used_share = job.share
+                elif not job.started and job.end_s < task.due_s:
+                    self._refuse(task, self.nodes[task.ran_on], job.end_s)
+                    continue
                 self._end(task, job.end_s, job.left_cycles == 0.0 and job.end_s <= task.due_s)
         queue.remove_ended()
 

@@ -204,7 +204,7 @@ class World:
         request.round_trip_s = self._decision_lag_s
         # A real terminal leaves the scoring to the controller, which matters only to a held task.
         request.priority = None if self._holds and self._priority_is_scored else task.priority
-        request.place_only = attempts.exact  # no node will refuse it
+        request.place_only = attempts.exact and self._best_effort  # no node will refuse it
         return task, request
 
     # Results
@@ -236,9 +236,12 @@ class World:
     def run_out(self) -> float:
         """End every task that has been decided. Returns a time by which all have ended."""
         end_s = 0.0
-        while self.attempts.next_retry_s < math.inf:
-            self.attempts.retry()
-        self.attempts.advance_all(math.inf)
+        while True:
+            while self.attempts.next_retry_s < math.inf:
+                self.attempts.retry()
+            self.attempts.advance_all(math.inf)
+            if self.attempts.next_retry_s == math.inf:  # else a stalled agent refused a task
+                break
         for task in self.reporting.pending:
             end_s = max(end_s, task.end_s)
         return max(end_s, max([node.queue.clock_s for node in self.nodes]))

@@ -64,8 +64,9 @@ def simulate_recorded(run: Run) -> tuple[Figures, dict[str, int]]:
     trace, by_name = check_recorded(run)
     counts = Counter(dict.fromkeys(["repeated", *_CAUSES], 0))
     to_make, made = _choices(trace, by_name), _choices(trace, by_name)
+    as_chosen = changed(run.scenario, control={"admission": False, "hold": False})
     simulation = Simulation(
-        replace(run, scenario=changed(run.scenario, control={"admission": False})),
+        replace(run, scenario=as_chosen),
         on_retire=lambda tasks: counts.update(
             "repeated" if node == wanted else _CAUSE_OF.get(wanted, "masked")
             for node, wanted in zip(tasks["node"].tolist(), made, strict=False)

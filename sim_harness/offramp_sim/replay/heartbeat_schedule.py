@@ -2,7 +2,7 @@
 
 Nodes take turns through each interval, as real ones drift apart. All at once, their heartbeats
 would be stale by the time that the last was read, and would hold up decisions meanwhile. The
-terminals report in the first node's turn.
+terminals report in the first node's turn, and at once when a task ends on a plain server.
 """
 
 import math
@@ -36,7 +36,11 @@ class HeartbeatSchedule:
     @property
     def next_s(self) -> float:
         sends_s = self._on_its_way[0][0] if self._on_its_way else math.inf
-        return min(self._gathers_s, sends_s)
+        return min(self._gathers_s, sends_s, self._plain_end_s())
+
+    def _plain_end_s(self) -> float:
+        world = self._site.world
+        return world.reporting.next_plain_end_s() if world.plain_servers else math.inf
 
     def _gather(self, now_s: float) -> None:
         """Take every turn that is due, in one report."""
@@ -64,6 +68,10 @@ class HeartbeatSchedule:
         elif now_s >= self._gathers_s:
             self._gather(now_s)
         self._send(now_s)
+        if now_s > self._plain_end_s():
+            gathered = self._site.world.reporting.gather([], True, now_s)
+            self._metrics.add_round(gathered, self._site.speed, self._site.world.load_cv)
+            self._calls.append(self.thread.submit(self._reporter.send, gathered))
 
     def finish(self) -> None:
         self._send(math.inf)

@@ -15,6 +15,7 @@ from offramp.v1 import task_pb2, terminal_pb2
 from offramp.v1.terminal_pb2 import DecideRequest, DecideResponse
 from offramp.v1.terminal_pb2_grpc import TerminalServiceStub
 from offramp_controller.service.gc_tuning import short_pauses
+from offramp_controller.service.servicers import HELD_CALLS
 from offramp_sim.engine.figures import Figures
 from offramp_sim.engine.world import Event
 from offramp_sim.replay.heartbeat_schedule import HeartbeatSchedule
@@ -51,6 +52,7 @@ class _Answered:
     responses: Sequence[DecideResponse]
     call_s: float
     shed: bool = False
+    held: bool = False  # the controller made it wait, so its time is no lag
 
 
 def _without_controller(request: DecideRequest) -> DecideResponse:
@@ -84,6 +86,7 @@ class WallClock:
         )
         self._terminals = TerminalServiceStub(channel)
         self._answered: SimpleQueue[Future[_Answered]] = SimpleQueue()
+        self._waiters = ThreadPoolExecutor(HELD_CALLS)
         self._round_trip_s = self._jitter_s = 0.0  # on the wire, smoothed
         self._lag_s = self._max_lag_s = self._max_behind_s = 0.0
         self._tasks = self._late = self._shed = self._in_flight = 0
@@ -99,7 +102,15 @@ class WallClock:
             if error.code() != grpc.StatusCode.RESOURCE_EXHAUSTED:
                 raise
             return _Answered(arrivals_s, [_without_controller(r) for r in requests], 0.0, shed=True)
-        return _Answered(arrivals_s, responses, time.monotonic() - began_s)
+        call_s = time.monotonic() - began_s
+        for request, response in zip(requests, responses, strict=True):
+            if response.placement == task_pb2.PLACEMENT_DEFERRED:
+                self._waiters.submit(self._wait, request).add_done_callback(self._answered.put)
+        return _Answered(arrivals_s, responses, call_s)
+
+    def _wait(self, request: DecideRequest) -> _Answered:
+        response = self._terminals.Decide(request, timeout=request.deadline_s + CALL_TIMEOUT_S)
+        return _Answered([], [response], 0.0, held=True)
 
     def _arrive(self, arrival_s: float, now_s: float) -> None:
         request, behind_s = self._site.request(), now_s - arrival_s
@@ -117,6 +128,8 @@ class WallClock:
             behind_s, deadline_s = (now_s - arrival_s) / self._speed, request.deadline_s
             lost_s = behind_s + self._round_trip_s + 2.0 * self._jitter_s
             request.deadline_s = max(deadline_s - lost_s, 0.01 * deadline_s)
+            if request.hold:
+                request.round_trip_s = self._round_trip_s
         for start in range(0, len(requests), _BATCH_TASKS):
             part = slice(start, start + _BATCH_TASKS)
             call = callers.submit(self._call, requests[part], arrivals_s[part])
@@ -133,10 +146,14 @@ class WallClock:
         return self._arrivals_s[0] + calls * patience_s * self._speed
 
     def _act(self, answered: _Answered, now_s: float) -> None:
+        if answered.held:
+            self._site.act(answered.responses[0], now_s)
+            return
         self._metrics.add_call(answered.call_s, len(answered.responses))
         self._shed += answered.shed * len(answered.responses)
         for arrival_s, response in zip(answered.arrivals_s, answered.responses, strict=True):
-            self._site.act(response, now_s)
+            if response.placement != task_pb2.PLACEMENT_DEFERRED:
+                self._site.act(response, now_s)
             self._lag_s += now_s - arrival_s
             self._max_lag_s = max(self._max_lag_s, now_s - arrival_s)
         # The controller allows for its own window, so a call that waited in one says nothing.
@@ -161,7 +178,7 @@ class WallClock:
             now_s = (time.monotonic() - started_s) * self._speed
             while (event := world.next_event(now_s))[0] is not Event.TIME_UP:
                 self._arrive(event[1], now_s)
-            self._in_flight -= len(answered)
+            self._in_flight -= sum(not call.result().held for call in answered)
             if now_s >= self._sends_s():
                 self._send(callers, now_s)
             while answered:
@@ -185,6 +202,7 @@ class WallClock:
                 self._play(callers, reports)
         finally:
             callers.shutdown(cancel_futures=True)
+            self._waiters.shutdown(wait=False, cancel_futures=True)
             reports.thread.shutdown(cancel_futures=True)
             with suppress(grpc.RpcError):
                 self._reporter.leave()

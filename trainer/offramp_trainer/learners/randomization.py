@@ -15,6 +15,7 @@ _NODE_COUNTS = (2, 3, 4, 6, 8, 12, 16, 32, 64)
 _NODE_CHANCES = (0.08, 0.09, 0.15, 0.17, 0.24, 0.12, 0.09, 0.04, 0.02)
 _REFERENCE_SHARE = 0.25  # of the sites are variations of `reference`
 _TROUBLED_SHARE = 0.35  # of the others
+_HOLDING_SHARE = 0.6  # of the sites with plain servers
 
 
 def _log_uniform(random: Random, low: float, high: float) -> float:
@@ -135,7 +136,7 @@ def _with_troubles(random: Random, scenario: Scenario) -> Scenario:
         terminals={"speed_declared": not undeclared},
         nodes=nodes,
         events=events,
-        control={"admission": True},
+        control={"admission": True, "hold": random.random() < _HOLDING_SHARE},
     )
     # Slow tasks add work, so the hosts get faster to keep the load.
     factor = scenario.tasks.mean_work_cycles / troubled.tasks.mean_work_cycles

@@ -26,7 +26,8 @@ def restrict(context: Context, candidate: Candidate, ledger: Ledger) -> None:
     tenant, service = ledger.flows(context.tenant, context.request.service)
     candidate.room = min(_part(tenant), _part(service))
     if tenant is not None and tenant.is_heavy:
-        candidate.priority = _HEAVY_PRIORITY * (1.0 + context.priority - tenant.mean_priority) / 2.0
+        own = (1.0 + context.priority - tenant.mean_priority) / 2.0
+        candidate.priority = _HEAVY_PRIORITY * (own + _part(tenant)) / 2.0
 
 
 def record(context: Context, taken: bool) -> None:
@@ -44,7 +45,7 @@ def record(context: Context, taken: bool) -> None:
             ledger.lost_time = site.lost_time = time
         work_s, weight = candidate.run_s / count, site.tenant_weights.get(context.tenant, 1.0)
         tenant = ledger.tenants.add(context.tenant, weight, work_s, taken, time)
-        tenant.priority_s += context.priority * work_s
+        tenant.mean_priority += (context.priority - tenant.mean_priority) * tenant.part_of(work_s)
         services = tenant.services = tenant.services or Flows(time)
         weight = site.service_weights.get(request.service, 1.0)
         services.add(request.service, weight, work_s, taken, time)

@@ -21,15 +21,15 @@ class Flow:
         self.weight = weight
         self.asked_s = 0.0
         self.taken_s = 0.0
-        self.priority_s = 0.0  # each task's priority times its work
+        self.mean_priority = 0.5
         self.services: Flows | None = None  # of a tenant
         # As of the last division:
         self.standing = 1.0  # what was taken, over what it is entitled to
         self.is_heavy = False  # it asks for more than its share, and is not alone
 
-    @property
-    def mean_priority(self) -> float:
-        return self.priority_s / self.asked_s if self.asked_s else 0.5
+    def part_of(self, work_s: float) -> float:
+        """The weight of its latest task in a mean."""
+        return work_s / max(self.asked_s, work_s)
 
 
 def _asked_for_weight(item: tuple[str, Flow]) -> float:
@@ -72,7 +72,6 @@ class Flows:
             flow.standing = min((flow.taken_s + noise_s) / (entitled_s + noise_s), _MOST_STANDING)
             flow.is_heavy = len(ranked) > 1 and flow.asked_s > entitled_s + noise_s
             flow.asked_s, flow.taken_s = decay * flow.asked_s, decay * flow.taken_s
-            flow.priority_s *= decay
             if flow.asked_s > 1e-3 * noise_s:
                 self.by_name[name] = flow
         self._work_s, self._squares = decay * self._work_s, decay * self._squares

@@ -1,0 +1,80 @@
+"""Who gets an overloaded node's work, and what holding tasks for plain servers gains."""
+
+import pytest
+
+from offramp_controller.core.enums import Outcome
+from troubles import WORK, agent, drop_rate, flows, server
+from worlds import plain, play, scripted
+
+# A node that does ten tasks a second.
+KINDS = {
+    "held": ([server(0.1)], {}),
+    "not held": ([server(0.1)], {"control": {"hold": False}}),
+    **{name: ([agent(0.1, discipline=name)], {}) for name in ("deadline", "priority", "shares")},
+}
+any_node = pytest.mark.parametrize("kind", KINDS)
+
+
+def on_time(kind, *senders, **changes):
+    nodes, own = KINDS[kind]
+    tasks = play(flows(nodes, *senders, duration_s=60, **own, **changes), "d3qn")[1]
+    return tasks, tasks["outcome"] == Outcome.ON_TIME
+
+
+def share(tasks, done, field):
+    """Of the work done on time, that of the first terminal or service."""
+    return tasks["work_cycles"][done & (tasks[field] == 0)].sum() / tasks["work_cycles"][done].sum()
+
+
+@any_node
+def test_a_light_tenant_is_served_beside_a_heavy_one_whatever_their_priorities(kind):
+    tasks, done = on_time(kind, {"rate": 3, "priority": 0.1}, {"rate": 20, "priority": 1.0})
+    assert done[tasks["terminal"] == 0].mean() > 0.9
+    assert done.sum() > 0.95 * 600
+
+
+@any_node
+def test_heavy_tenants_share_by_weight(kind):
+    weights = {"tenants": {"terminal-0": 2}}
+    tasks, done = on_time(kind, {"rate": 10}, {"rate": 30}, shares=weights)
+    assert share(tasks, done, "terminal") == pytest.approx(2 / 3, abs=0.06)
+
+
+@pytest.mark.parametrize("kind", ["held", "priority"])
+def test_a_heavy_tenants_priorities_order_its_own_tasks(kind):
+    senders = (
+        {"rate": 3},
+        {"rate": 20, "priority": 0.2},
+        {"rate": 3, "priority": 0.9, "terminal": 1},
+    )
+    tasks, done = on_time(kind, *senders)
+    assert done[tasks["priority"] == 0.9].mean() > 0.9
+    assert done[tasks["terminal"] == 0].mean() > 0.9
+
+
+@pytest.mark.parametrize("kind", ["held", "not held", "deadline"])
+@pytest.mark.parametrize("weight, least, most", [(1, 0.4, 0.62), (20, 0.85, 1.0)])
+def test_a_large_service_is_starved_only_by_the_weights(kind, weight, least, most):
+    small, large = {"rate": 50, "work": 0.3}, {"rate": 3, "work": 4, "service": 1, "terminal": 0}
+    tasks, done = on_time(kind, small, large, shares={"services": {"a": weight}})
+    assert least < share(tasks, done, "service") < most
+
+
+def test_holding_loses_fewer_of_mixed_tasks_than_booking_them_at_once():
+    nodes = [server(0.06), server(0.12), server(0.24)]
+    senders = {"rate": 25.7, "work": 0.33}, {"rate": 6.4, "work": 3.67, "service": 1, "terminal": 0}
+    held, booked = (
+        play(flows(nodes, *senders, duration_s=40, control={"hold": hold}), "d3qn")[1]
+        for hold in (True, False)
+    )
+    assert drop_rate(held) < 0.8 * drop_rate(booked)
+    assert held["work_cycles"][held["outcome"] == Outcome.ON_TIME].sum() > 0.9 * 29.2 * 40 * WORK
+
+
+def test_an_agent_gives_up_a_task_in_time_for_it_to_run_elsewhere():
+    events = [{"at_s": 1, "node": "node-0", "action": "slow", "factor": 0.5}]
+    scenario = plain(terminal={"cpu": "parallel"}, control={"admission": True}, events=events)
+    tasks = play(scripted(scenario, time=(0, 0), work=(5, 2), deadline=10))[1]
+    # The first ends at 9 s. The second, expected to take 2 s, stops waiting at 8 s.
+    assert list(tasks["end_s"]) == [9, 10]
+    assert list(tasks["outcome"]) == [Outcome.ON_TIME] * 2
