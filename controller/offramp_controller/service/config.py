@@ -1,5 +1,6 @@
 """The daemon's configuration file."""
 
+import re
 from pathlib import Path
 from typing import Annotated, Literal, Self
 from urllib.parse import urlsplit
@@ -15,6 +16,7 @@ from offramp_controller.policies.bundle import Provider
 from offramp_controller.policies.rules import RECORDED, RECORDED_NEEDS_A_TRACE
 from offramp_controller.settings import (
     DisciplineName,
+    Fraction,
     Model,
     Name,
     NonNegative,
@@ -23,6 +25,8 @@ from offramp_controller.settings import (
 )
 
 FORMAT_VERSION = 1
+
+Deadline = Annotated[float, Field(gt=0, le=limits.DEADLINE_S)]
 
 
 def _address(value: str) -> str:
@@ -53,12 +57,46 @@ def _probe_url(value: str) -> str:
     return value
 
 
+def _route_path(value: str) -> str:
+    if not re.fullmatch(r"/[!-~]*", value) or "?" in value or "#" in value:
+        raise ValueError("expected the start of a path as callers send it, such as /detect")
+    return value
+
+
+def _method(value: str) -> str:
+    if not re.fullmatch(r"[A-Za-z-]+", value):
+        raise ValueError("expected an HTTP method, such as POST")
+    return value.upper()
+
+
+def http_origin(address: str) -> str | None:
+    """The scheme, host and port of an http(s) address, and None for any other."""
+    try:
+        url = urlsplit(address)
+        if url.scheme in ("http", "https") and url.hostname and url.port != 0:
+            return f"{url.scheme}://{url.netloc.rpartition('@')[2]}"
+    except ValueError:
+        pass
+    return None
+
+
+class Route(Model):
+    """What the gateway assumes of the requests under a path. The longest path wins."""
+
+    path: Annotated[str, AfterValidator(_route_path)]
+    methods: tuple[Annotated[str, AfterValidator(_method)], ...] = ()  # none: all
+    service: Name | None = None  # unset: the model that the request names
+    deadline_s: Deadline | None = None
+    priority: Fraction | None = None
+    resend: bool = False  # a request that a server may have begun can go to another
+
+
 class ConfiguredNode(Model):
     """A server with no agent. Its fields are those of the protocol's NodeSpec."""
 
     name: Name
     address: Annotated[str, AfterValidator(_node_address)] = ""
-    services: tuple[Name, ...]
+    services: tuple[Name, ...] | None = None  # unset: they are discovered
     speed_hz: Positive | None = None
     service_speeds_hz: dict[str, Positive] = {}
     cores: Annotated[int, Field(ge=1, le=limits.CORES)] = 1
@@ -70,20 +108,28 @@ class ConfiguredNode(Model):
     energy_j_per_cycle: NonNegative = 0.0
     probe: Annotated[str, AfterValidator(_probe_url)] | None = None
     probe_interval_s: Annotated[float, Field(ge=0.01, le=3600)] = 1.0
+    credentials_file: Path | None = None  # what the gateway shows to the server
+
+    @model_validator(mode="after")
+    def _can_be_discovered(self) -> Self:
+        if self.services is None and http_origin(self.address) is None:
+            raise ValueError("give services, or an http(s):// address at which to discover them")
+        return self
 
     @model_validator(mode="after")
     def _speeds_are_for_its_services(self) -> Self:
-        if extra := sorted(set(self.service_speeds_hz) - set(self.services)):
+        offered = self.service_speeds_hz if self.services is None else self.services
+        if extra := sorted(set(self.service_speeds_hz) - set(offered)):
             raise ValueError(f"service_speeds_hz names {extra[0]!r}, which is not in services")
         return self
 
     def spec(self) -> NodeSpec:
-        not_on_the_wire = {"service_speeds_hz", "probe", "probe_interval_s"}
+        not_on_the_wire = {"service_speeds_hz", "probe", "probe_interval_s", "credentials_file"}
         return NodeSpec(
             **self.model_dump(exclude=not_on_the_wire | {"services", "discipline"}),
             services=[
                 Offer(service=name, speed_hz=self.service_speeds_hz.get(name))
-                for name in self.services
+                for name in self.services or ()
             ],
             discipline=words.discipline(self.discipline),
         )
@@ -95,14 +141,17 @@ class Config(Settings):
     provider: Provider = "cpu"
     listen: Annotated[str, AfterValidator(_address)] = DEFAULT_TARGET
     metrics: Annotated[str, AfterValidator(_address_or_off)] = "127.0.0.1:9464"
+    gateway: Annotated[str, AfterValidator(_address_or_off)] = "off"
+    default_deadline_s: Deadline = 60.0  # for a gateway request with none from a header or route
     clock: Literal["wall", "replay"] = "wall"
     decision_log: Path | None = None
     tls_cert: Path | None = None
     tls_key: Path | None = None
     access_file: Path | None = None
-    tls_ca: Path | None = None  # trusted by https probes, beside the public authorities
+    tls_ca: Path | None = None  # trusted for https servers, beside the public authorities
     insecure: bool = False  # listen beyond loopback without TLS and tokens
     nodes: tuple[ConfiguredNode, ...] = ()
+    routes: tuple[Route, ...] = ()
 
     @model_validator(mode="after")
     def _distinct_nodes(self) -> Self:
@@ -118,4 +167,12 @@ def load_config(path: Path) -> Config:
     config = toml_files.load(Config, path, FORMAT_VERSION)
     paths = {"tls_cert", "tls_key", "tls_ca", "access_file", "decision_log"}
     files = config.model_dump(include=paths, exclude_none=True)
-    return config.model_copy(update={key: path.parent / file for key, file in files.items()})
+    changes: dict[str, object] = {key: path.parent / file for key, file in files.items()}
+    if config.nodes:
+        changes["nodes"] = tuple(
+            node.model_copy(update={"credentials_file": path.parent / node.credentials_file})
+            if node.credentials_file
+            else node
+            for node in config.nodes
+        )
+    return config.model_copy(update=changes)
