@@ -15,6 +15,7 @@ from offramp.output import note, print_json, printable
 from offramp_controller import toml_files
 from offramp_controller.policies import load_policy, named_bundle
 from offramp_controller.policies.bundle import SHIPPED, Bundle, bundle_path
+from offramp_controller.service.config import http_origin
 from offramp_controller.service.layers import layered, set_variables
 
 
@@ -42,9 +43,13 @@ def _check_config(name: str) -> CheckResult:
     warnings = [f"{variable} overrides the file" for variable in set_variables()]
     try:
         guard = Guard(config.tls_cert, config.tls_key, config.access_file, config.insecure)
-        for address in {config.listen, config.metrics} - {"off"}:
+        for address in {config.listen, config.metrics, config.gateway} - {"off"}:
             guard.check_address(address)
         Credentials(config.tls_ca)
+        if config.needs_gateway:
+            from offramp_controller.gateway.credentials import headers_by_node  # loads aiohttp
+
+            headers_by_node(config)
         load_policy(config.policy, provider=config.provider)
     except OfframpError as error:
         raise OfframpError("; ".join([f"{name}: {error}", *warnings])) from None
@@ -52,6 +57,8 @@ def _check_config(name: str) -> CheckResult:
         warnings.append(f"decision_log: there is no folder {config.decision_log.parent}")
     if no_address := [repr(node.name) for node in config.nodes if not node.address]:
         warnings.append(f"terminals are told no address for {', '.join(no_address[:8])}")
+    if config.gateway != "off" and not any(http_origin(node.address) for node in config.nodes):
+        warnings.append("the gateway can call no node, since none has an http(s) address")
     summary = f"policy {config.policy} on {config.listen}, with {len(config.nodes)} listed nodes"
     return CheckResult("config", summary, warnings)
 

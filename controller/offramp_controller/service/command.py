@@ -32,6 +32,15 @@ def serve(
     metrics: Annotated[
         str | None, typer.Option(metavar="HOST:PORT", help="Or `off`. [127.0.0.1:9464]")
     ] = None,
+    gateway: Annotated[
+        str | None, typer.Option(metavar="HOST:PORT", help="Proxy HTTP requests from here. [off]")
+    ] = None,
+    servers: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--server", metavar="[NAME=]URL", help="Add a model server as a node. Repeat for each."
+        ),
+    ] = None,
     config: Annotated[
         Path | None,
         typer.Option(envvar="OFFRAMP_CONFIG", help="A TOML file of settings and nodes."),
@@ -61,7 +70,7 @@ def serve(
     tls_cert: TlsCert = None,
     tls_key: TlsKey = None,
     tls_ca: Annotated[
-        Path | None, typer.Option(help="Trust this authority (PEM) too, in https probes.")
+        Path | None, typer.Option(help="Trust this authority (PEM) too, for https servers.")
     ] = None,
     access_file: AccessPath = None,
     insecure: Insecure = False,
@@ -76,6 +85,7 @@ def serve(
         "policy": policy,
         "listen": listen,
         "metrics": metrics,
+        "gateway": gateway,
         "placement": placement,
         "window_s": window,
         "clock": clock,
@@ -89,15 +99,17 @@ def serve(
     }
     if scenario and installed() != "full":
         raise needs_install("--scenario (or OFFRAMP_SCENARIO)", "full")
-    settings = layered(scenario, config, flags)
+    settings = layered(scenario, config, flags, servers or ())
     log.log(logging.INFO if BUILD_STATUS == "compiled" else logging.WARNING, description())
     signals: SimpleQueue[int] = SimpleQueue()
     with Server(settings) as server, short_pauses():
         for name in ("SIGINT", "SIGTERM", "SIGHUP"):
             if hasattr(signal, name):
                 signal.signal(getattr(signal, name), lambda number, _: signals.put(number))
+        scheme = "https" if settings.tls_cert else "http"
+        if server.gateway_address:
+            log.info("gateway on %s://%s", scheme, server.gateway_address)
         if server.metrics_address:
-            scheme = "https" if settings.tls_cert else "http"
             log.info("metrics on %s://%s/metrics", scheme, server.metrics_address)
         log.info("serving policy %r on %s", settings.policy, server.address)
         while signals.get() not in (signal.SIGINT, signal.SIGTERM):

@@ -161,6 +161,17 @@ class Config(Settings):
             raise ValueError(f"nodes: the name {twice!r} is used twice")
         return self
 
+    @model_validator(mode="after")
+    def _gateway_has_a_wall_clock(self) -> Self:
+        if self.gateway != "off" and self.clock == "replay":
+            raise ValueError("gateway: it needs the wall clock, and clock is replay")
+        return self
+
+    @property
+    def needs_gateway(self) -> bool:
+        """To serve callers, or only to discover services."""
+        return self.gateway != "off" or any(node.services is None for node in self.nodes)
+
 
 def load_config(path: Path) -> Config:
     """The paths of the credentials and the decision log are relative to the file."""

@@ -3,7 +3,7 @@
 import difflib
 import os
 import tomllib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from importlib.metadata import entry_points
 from pathlib import Path
 from typing import Any
@@ -12,7 +12,7 @@ from offramp.cli.flags import variable
 from offramp.errors import OfframpError, UsageError
 from offramp.output import note
 from offramp_controller import toml_files
-from offramp_controller.service.config import Config, load_config
+from offramp_controller.service.config import Config, http_origin, load_config
 
 # OFFRAMP_NODES is the simulator's --nodes, and OFFRAMP_VERSION often names an image.
 _KEYS = {variable(key): key for key in Config.model_fields if key not in ("nodes", "version")}
@@ -49,14 +49,28 @@ def _warn_of_typos() -> None:
                 note(f"{name} is not a setting; did you mean OFFRAMP_{nearest}?")
 
 
-def layered(scenario: str | None, path: Path | None, flags: Mapping[str, Any]) -> Config:
-    """`flags` are by key, with None for one that was not given."""
+def _server(text: str) -> dict[str, str]:
+    """The node that `--server [NAME=]URL` stands for."""
+    name, _, address = text.partition("=") if "=" in text.partition("://")[0] else ("", "", text)
+    if "@" in address:
+        raise UsageError("--server: a password belongs in a node's credentials_file, not its URL")
+    if (origin := http_origin(address)) is None:
+        raise UsageError(f"--server: expected [NAME=]http(s)://HOST:PORT, found {text!r}")
+    return {"name": name or origin.partition("://")[2], "address": address}
+
+
+def layered(
+    scenario: str | None, path: Path | None, flags: Mapping[str, Any], servers: Sequence[str] = ()
+) -> Config:
+    """`flags` are by key, with None for one that was not given. `servers` add to the nodes."""
     values: dict[str, Any] = {}
     if scenario:
         read_site = entry_points(group="offramp.sites")["scenario"].load()
         values |= read_site(scenario).model_dump(exclude_unset=True)
     if path:
         values |= load_config(path).model_dump(exclude_unset=True)
+    if servers:
+        values["nodes"] = [*values.get("nodes", ()), *map(_server, servers)]
     given = {key: value for key, value in flags.items() if value is not None}
     _warn_of_typos()
     for name, text in set_variables().items():

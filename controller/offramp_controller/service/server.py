@@ -1,4 +1,4 @@
-"""A running daemon: its gRPC server, its metrics port and its probes."""
+"""A running daemon: its gRPC server, its metrics port, its gateway and its probes."""
 
 import functools
 import threading
@@ -37,7 +37,7 @@ class Server:
 
     def __init__(self, config: Config, registry: CollectorRegistry | None = None) -> None:
         guard = Guard(config.tls_cert, config.tls_key, config.access_file, config.insecure)
-        for address in (config.listen, config.metrics):
+        for address in (config.listen, config.metrics, config.gateway):
             if address != "off":
                 guard.check_address(address)
         with ExitStack() as stack:
@@ -45,7 +45,7 @@ class Server:
             stack.callback(self.daemon.stop)
             self.registry = registry or CollectorRegistry()
             self.registry.register(DaemonMetrics(self.daemon))
-            self.metrics_address = None
+            self.metrics_address = self.gateway_address = None
             self._start_grpc(stack, guard)
             if config.metrics != "off":
                 ProcessCollector(namespace="offramp", registry=self.registry)
@@ -56,7 +56,19 @@ class Server:
             stop_probes = threading.Event()
             stack.callback(stop_probes.set)
             start_probes(self.daemon, stop_probes)
+            if config.needs_gateway and not self.daemon.replaying:
+                self._start_gateway(stack, guard)
             self._stack = stack.pop_all()
+
+    def _start_gateway(self, stack: ExitStack, guard: Guard) -> None:
+        # aiohttp is slow to load, and many daemons never need it.
+        from offramp_controller.gateway.running import Gateway
+
+        self.gateway = Gateway(self.daemon, guard)
+        stack.callback(self.gateway.close)
+        if self.gateway.port:
+            self.registry.register(self.gateway)
+            self.gateway_address = _with_port(self.daemon.config.gateway, self.gateway.port)
 
     def _start_grpc(self, stack: ExitStack, guard: Guard) -> None:
         terminals = servicers.Terminals(self.daemon)

@@ -1,0 +1,46 @@
+"""The replies that the gateway gives in place of a server's."""
+
+import json
+
+from aiohttp import web
+
+from offramp import words
+
+# A refusal by the controller is a 503, and its reason is the mask's.
+_STATUSES = {
+    "bad_request": 400,
+    "no_token": 401,
+    "wrong_role": 403,
+    "no_route": 404,
+    "slow_caller": 408,
+    "large_body": 413,
+    "large_head": 431,
+    "internal": 500,
+    "unsupported": 501,
+    "server_failed": 502,
+    "gateway_full": 503,
+    "deadline": 504,
+} | dict.fromkeys(words.MASK_REASONS.values(), 503)
+
+REASONS = tuple(_STATUSES)
+
+
+class GatewayError(Exception):
+    """`node` is the node that had the request, as a header's value."""
+
+    def __init__(self, reason: str, message: str, node: str = "") -> None:
+        super().__init__(message)
+        self.reason = reason
+        self.status = _STATUSES[reason]
+        self.node = node
+
+    def body(self) -> bytes:
+        return json.dumps({"error": str(self), "reason": self.reason}).encode() + b"\n"
+
+    def response(self) -> web.Response:
+        headers = {"Content-Type": "application/json", "Server": "offramp"}
+        if self.node:
+            headers["Offramp-Node"] = self.node
+        if self.status == 401:
+            headers["WWW-Authenticate"] = "Bearer"
+        return web.Response(status=self.status, body=self.body(), headers=headers)

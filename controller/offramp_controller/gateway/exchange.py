@@ -1,0 +1,225 @@
+"""One request's way to a server, and the reply's way back. The rules that it keeps:
+
+- A request that a server may have begun goes to another only if its route allows.
+- The deadline ends the wait for a reply, but never cuts one that has begun.
+- A server that cannot cancel is read to the end, even for nobody, so that its slot stays booked.
+- The task is reported as soon as the server has finished, before the caller has read it all.
+- What a caller can bring about (a 4xx, leaving, reading slowly) is not held against a node.
+"""
+
+import asyncio
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import aiohttp
+from aiohttp import web
+from aiohttp.http import HttpProcessingError
+from multidict import CIMultiDict
+
+from offramp_controller.core.enums import Outcome
+from offramp_controller.core.nodes.node import NodeState
+from offramp_controller.gateway import headers, limits
+from offramp_controller.gateway.bodies import Body
+from offramp_controller.gateway.connections import Connection
+from offramp_controller.gateway.discovery import Discovery
+from offramp_controller.gateway.errors import GatewayError
+from offramp_controller.gateway.servers import Server, ServerFailed
+from offramp_controller.gateway.tasks import GatewayTask, Tasks
+
+_DECLINED = 503
+_NO_ANSWER = (502, 504)  # from a proxy in front of the server
+_CALLERS_OWN = (501, 505)  # a method or a version that the server lacks
+_SLOW_READER = 0.1  # of a reply's time spent waiting for the caller
+
+
+class Site(NamedTuple):
+    """What all exchanges share."""
+
+    servers: Mapping[str, Server]
+    tasks: Tasks
+    discovery: Discovery
+    abandoned: set["asyncio.Task[None]"]
+
+
+class Call(NamedTuple):
+    """A request that has been read and checked. Its times are by the event loop's clock."""
+
+    request: web.BaseRequest
+    connection: Connection
+    target: str  # the path and the query
+    headers: CIMultiDict[str]  # for the server
+    body: Body
+    service: str
+    resend: bool
+    arrived_s: float
+    due_s: float
+
+
+class Exchange:
+    """It releases the call's body. With no task, the request needs no slot."""
+
+    def __init__(self, site: Site, call: Call, task: GatewayTask | None) -> None:
+        self._site = site
+        self._call = call
+        self._task = task
+        self._loop = site.tasks.loop
+        self._node: NodeState | None = None  # while it has the request
+        self._node_header = ""
+        self._sample: Any = None  # discovery's token for that request
+        self._sent_s = 0.0
+        self._reply: aiohttp.ClientResponse | None = None
+        self._is_relayed = False  # the reply's headers have gone to the caller
+        self._is_abandoned = False
+
+    async def serve(self) -> web.StreamResponse:
+        """It is cancelled when the caller leaves."""
+        fetching = self._loop.create_task(self._fetch())
+        try:
+            async with asyncio.timeout_at(self._call.due_s):
+                reply = await asyncio.shield(fetching)
+            return await self._relay(reply)
+        except TimeoutError:
+            deadline_s = self._call.due_s - self._call.arrived_s
+            problem = f"{self._call.service!r} missed its deadline of {deadline_s:.3g} s"
+            raise GatewayError("deadline", problem, self._node_header) from None
+        finally:
+            if self._node is None:
+                fetching.cancel()
+                self._call.body.release()
+            else:
+                self._is_abandoned = True
+                waiting = self._loop.create_task(self._wait_out(fetching))
+                self._site.abandoned.add(waiting)
+                waiting.add_done_callback(self._site.abandoned.discard)
+
+    # To the server
+
+    async def _fetch(self) -> aiohttp.ClientResponse:
+        """The reply to pass on, once its headers have come."""
+        call, task, problems = self._call, self._task, []
+        nodes = await task.place() if task else self._site.tasks.ready_nodes(call.service)
+        for node in nodes:
+            server = self._site.servers[node.name]
+            try:
+                reply = await self._send(node, server)
+            except ServerFailed as failure:
+                server.log_failure(str(failure))
+                problems.append(f"{node.name!r} {failure}")
+                self._give_up(Outcome.FAILED)
+                if self._is_abandoned or (failure.begun and not call.resend):
+                    break
+                continue
+            again = reply.status == _DECLINED or (call.resend and reply.status in _NO_ANSWER)
+            if not again or node is nodes[-1] or self._is_abandoned:
+                call.body.release()
+                self._reply = reply
+                if reply.content.is_eof():
+                    self._answered(reply.status)
+                return reply
+            reply.release()
+            problems.append(f"{node.name!r} answered {reply.status}")
+            self._give_up(Outcome.REFUSED if reply.status == _DECLINED else Outcome.FAILED)
+        if task:
+            task.end(Outcome.FAILED)
+        problem = f"no node could run {call.service!r}: {'; '.join(problems)}"
+        raise GatewayError("server_failed", problem, self._node_header)
+
+    async def _send(self, node: NodeState, server: Server) -> aiohttp.ClientResponse:
+        call = self._call
+        self._node, self._node_header, self._sent_s = node, server.header_value, self._loop.time()
+        if self._task:
+            self._sample = self._site.discovery.sent(node.name, call.service, len(call.body.data))
+        if node.incarnation:
+            raise ServerFailed("has been taken over by an agent", False)
+        return await server.send(call.request.method, call.target, call.headers, call.body.data)
+
+    # To the caller
+
+    async def _relay(self, reply: aiohttp.ClientResponse) -> web.StreamResponse:
+        call, content = self._call, reply.content
+        queue_s, server_s = self._sent_s - call.arrived_s, self._loop.time() - self._sent_s
+        fields = headers.for_caller(reply, self._node_header, queue_s, server_s)
+        self._is_relayed = True
+        if content.is_eof() and content.exception() is None:
+            self._answered(reply.status)
+            return web.Response(status=reply.status, headers=fields, body=content.read_nowait())
+        response = web.StreamResponse(status=reply.status, headers=fields)
+        if response.content_length is None and call.request.version < aiohttp.HttpVersion11:
+            response.force_close()
+        try:
+            await response.prepare(call.request)
+            while chunk := await self._read(reply):
+                await response.write(chunk)
+        except (ServerFailed, ConnectionError):
+            call.connection.force_close()  # with no last chunk, so the caller sees that it was cut
+        return response
+
+    async def _read(self, reply: aiohttp.ClientResponse) -> bytes:
+        """The next part of the reply's body, which is empty at its end."""
+        try:
+            chunk = await reply.content.readany()
+        except (aiohttp.ClientError, HttpProcessingError, OSError):
+            reply.close()
+            failure = ServerFailed("broke off a reply", True)
+            if self._node is not None:
+                self._site.servers[self._node.name].log_failure(str(failure))
+            self._end(Outcome.FAILED, judged=True)
+            raise failure from None
+        if reply.content.is_eof():
+            self._answered(reply.status)
+        return chunk
+
+    async def _wait_out(self, fetching: "asyncio.Task[aiohttp.ClientResponse]") -> None:
+        """Nobody waits for the request that the server has."""
+        stops = self._task is None or self._node is None or self._node.spec.cancels_running
+        try:
+            async with asyncio.timeout(0.0 if stops else limits.ABANDONED_S):
+                reply = await fetching
+                while await self._read(reply):
+                    pass
+        except (TimeoutError, GatewayError, ServerFailed):
+            pass
+        finally:
+            if self._reply is not None:
+                self._reply.close()
+            self._call.body.release()
+            self._end(Outcome.MISSED, judged=self._is_late() and not self._caller_was_slow())
+
+    # To the controller
+
+    def _is_late(self) -> bool:
+        return self._loop.time() >= self._call.due_s
+
+    def _caller_was_slow(self) -> bool:
+        blocked_s = self._call.connection.blocked_s() if self._is_relayed else 0.0
+        return blocked_s > _SLOW_READER * (self._loop.time() - self._sent_s)
+
+    def _answered(self, status: int) -> None:
+        """The server's reply is whole."""
+        if self._node is None:
+            return
+        if status == _DECLINED:
+            self._end(Outcome.REFUSED, judged=True)
+        elif status >= 500 and status not in _CALLERS_OWN:
+            self._end(Outcome.FAILED, judged=True)
+        else:
+            late, unheard = self._is_late(), self._is_abandoned and not self._is_relayed
+            worked = status < 300 and not self._caller_was_slow()
+            outcome = Outcome.MISSED if late or unheard else Outcome.ON_TIME
+            self._end(outcome, judged=worked and (late or not unheard), worked=worked)
+
+    def _end(self, outcome: Outcome, judged: bool, worked: bool = False) -> None:
+        """`judged`: it is evidence about the node. `worked`: its time is that of a whole run."""
+        node, self._node = self._node, None
+        if node is not None and self._task is not None:
+            self._site.discovery.ended(self._sample, worked)
+            if judged:
+                self._task.end(outcome, node, answered=worked)
+            else:
+                self._task.end_unjudged(outcome, node)
+
+    def _give_up(self, outcome: Outcome) -> None:
+        node, self._node = self._node, None
+        if node is not None and self._task is not None:
+            self._site.discovery.ended(self._sample, False)
+            self._task.give_up(node, outcome)

@@ -1,0 +1,179 @@
+"""The gateway as a terminal: it asks for each request's place, and reports how the request ended.
+
+Every task that is submitted is either withdrawn or given one outcome.
+"""
+
+import asyncio
+import itertools
+import secrets
+import threading
+from collections.abc import Iterable
+from contextlib import suppress
+
+from librt.vecs import vec
+
+from offramp import words
+from offramp_controller.core.decision.result import Assignment
+from offramp_controller.core.enums import MaskReason, Outcome, Placement
+from offramp_controller.core.events import (
+    Report,
+    Reports,
+    TaskKey,
+    TaskRequest,
+    TerminalState,
+    Uplinks,
+)
+from offramp_controller.core.nodes.node import NodeState
+from offramp_controller.errors import LimitReached
+from offramp_controller.gateway.errors import GatewayError
+from offramp_controller.service.daemon import Daemon
+
+_LINK_BITS_PER_S = 1e15  # so that the transfer is learned as part of the run time
+_REFRESH_S = 1.0
+_SENDER = "gateway"
+
+
+class Tasks:
+    """`servers` names the nodes that the gateway can call."""
+
+    def __init__(self, daemon: Daemon, servers: Iterable[str]) -> None:
+        self.daemon = daemon
+        self.loop = asyncio.get_running_loop()
+        self.thread = threading.get_ident()
+        self._servers = list(servers)
+        self._incarnation = secrets.randbits(62)
+        self._ids, self._sequence = itertools.count(1), itertools.count(1)
+        self._terminal = TerminalState()
+        self._links = Uplinks([], vec[float]())
+        self._refresh_s = 0.0
+
+    def _refresh_links(self, now_s: float) -> None:
+        """Leave out any server whose name an agent has taken."""
+        self._refresh_s = now_s + _REFRESH_S
+        with self.daemon.locked() as (frontend, _):
+            nodes = frontend.site.nodes.by_name
+            names = [name for name in self._servers if not nodes[name].incarnation]
+        if names != self._links.nodes:
+            self._links = Uplinks(names, vec[float]([_LINK_BITS_PER_S] * len(names)))
+
+    def new(
+        self, tenant: str, service: str, size_bytes: int, due_s: float, priority: float | None
+    ) -> "GatewayTask":
+        if (now_s := self.loop.time()) >= self._refresh_s:
+            self._refresh_links(now_s)
+        key = TaskKey(tenant, self._incarnation, str(next(self._ids)))
+        left_s = max(due_s - now_s, 1e-6)
+        request = TaskRequest(key, service, float(size_bytes), left_s, self._terminal, self._links)
+        request.hold, request.can_run_locally, request.priority = True, False, priority
+        return GatewayTask(self, request)
+
+    def new_report(self, request: TaskRequest, outcome: Outcome) -> Report:
+        return Report(next(self._sequence), request.key, request.service, outcome)
+
+    def send(self, report: Report) -> None:
+        with suppress(LimitReached):  # the task has been forgotten, and there is no room for it
+            self.daemon.report(Reports(_SENDER, self._incarnation, [report]))
+
+    def ready_nodes(self, service: str) -> list[NodeState]:
+        """For a request that needs no slot. Raises GatewayError if there is none."""
+        with self.daemon.locked() as (frontend, now_s):
+            nodes = [frontend.site.nodes.by_name[name] for name in self._servers]
+            offering = [node for node in nodes if service in node.offers and not node.incarnation]
+            reasons = [node.health(now_s) for node in offering]
+        if MaskReason.ELIGIBLE not in reasons:
+            raise _refusal(service, reasons[0] if reasons else MaskReason.SERVICE, 0.0)
+        return [n for n, why in zip(offering, reasons, strict=True) if why is MaskReason.ELIGIBLE]
+
+
+def _refusal(service: str, why: MaskReason, predicted_delay_s: float) -> GatewayError:
+    reason = words.MASK_REASONS[why]
+    sentence = words.explain_refusal(reason, predicted_delay_s)
+    if why is MaskReason.UNREACHABLE:
+        sentence = "the nodes that offer it have agents, or no http(s) address"
+    return GatewayError(reason, f"no node took {service!r}: {sentence}")
+
+
+class GatewayTask:
+    def __init__(self, tasks: Tasks, request: TaskRequest) -> None:
+        self.request = request
+        self._tasks = tasks
+        self._submitted_s = 0.0
+        self._released: asyncio.Future[Assignment] | None = None
+        self._given_up: tuple[tuple[str, Outcome], ...] = ()
+        self._open = False
+
+    async def place(self) -> list[NodeState]:
+        """Wait for a slot. Returns its node and then the fallbacks, or raises GatewayError."""
+        self._submitted_s = self._tasks.loop.time()
+        try:
+            assignment = self._tasks.daemon.submit(self.request, self._deliver)
+        except LimitReached as error:
+            raise GatewayError("gateway_full", str(error)) from None
+        self._open = True
+        if self._is_deferred(assignment):
+            assignment = await self._wait()
+        if assignment.node is None:
+            self.end(Outcome.REFUSED)
+            raise _refusal(self.request.service, assignment.refusal, assignment.predicted_delay_s)
+        return [assignment.node, *filter(None, assignment.fallbacks)]
+
+    @staticmethod
+    def _is_deferred(assignment: Assignment) -> bool:
+        return assignment.placement is Placement.DEFERRED
+
+    async def _wait(self) -> Assignment:
+        self._released = released = self._tasks.loop.create_future()
+        try:
+            return await released
+        except asyncio.CancelledError:
+            if not released.cancelled():
+                self._leave_unused(released.result())
+            elif self._tasks.daemon.withdraw(self.request.key):
+                self._open = False
+            raise
+
+    def _deliver(self, assignment: Assignment) -> None:
+        """It is called from any thread, under the daemon's lock."""
+        loop = self._tasks.loop
+        if threading.get_ident() == self._tasks.thread:
+            loop.call_soon(self._receive, assignment)
+        else:
+            with suppress(RuntimeError):  # the gateway has stopped
+                loop.call_soon_threadsafe(self._receive, assignment)
+
+    def _receive(self, assignment: Assignment) -> None:
+        if self._released is None:
+            return
+        if self._released.cancelled():
+            self._leave_unused(assignment)
+        else:
+            self._released.set_result(assignment)
+
+    def _leave_unused(self, assignment: Assignment) -> None:
+        self.end_unjudged(Outcome.REFUSED, assignment.node)
+
+    def give_up(self, node: NodeState, outcome: Outcome) -> None:
+        """A node has refused or failed. Its slot is free, and the task may go on elsewhere."""
+        self._given_up += ((node.name, outcome),)
+        report = self._tasks.new_report(self.request, Outcome.UNSPECIFIED)
+        report.given_up = self._given_up
+        self._tasks.send(report)
+
+    def end(self, outcome: Outcome, node: NodeState | None = None, answered: bool = False) -> None:
+        """With a node, the outcome and the time taken are evidence about that node."""
+        if not self._open:
+            return
+        self._open = False
+        report = self._tasks.new_report(self.request, outcome)
+        report.delay_s = self._tasks.loop.time() - self._submitted_s
+        report.given_up = self._given_up
+        if node is not None:
+            report.placement, report.node = Placement.EDGE, node.name
+            report.answered_late = answered and outcome is Outcome.MISSED
+        self._tasks.send(report)
+
+    def end_unjudged(self, outcome: Outcome, node: NodeState | None) -> None:
+        """Free the node's slot. How the task ended says nothing of its speed or its health."""
+        if node is not None:
+            self._given_up += ((node.name, Outcome.UNSPECIFIED),)
+        self.end(outcome)
