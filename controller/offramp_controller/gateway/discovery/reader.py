@@ -1,0 +1,72 @@
+"""Reads a server's small replies about itself."""
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+import aiohttp
+
+from offramp_controller.service.config import http_origin
+
+TIMEOUT_S = 10.0
+_MOST_BYTES = 4 << 20
+
+
+class Unavailable(Exception):
+    """The server answered, but will not say now. The message follows the node's name in the log."""
+
+
+class Reader:
+    def __init__(
+        self, session: aiohttp.ClientSession, origin: str, credentials: Mapping[str, str]
+    ) -> None:
+        self._session = session
+        self.origin = origin
+        self._credentials = credentials
+
+    async def read(self, url: str, payload: bytes | None = None) -> tuple[int, bytes]:
+        """POST the payload, or GET without one. A reply that is too long counts as empty."""
+        try:
+            return await self._read(url, payload)
+        except (aiohttp.ServerDisconnectedError, aiohttp.ClientOSError):
+            return await self._read(url, payload)  # a pooled connection may just have closed
+
+    async def _read(self, url: str, payload: bytes | None) -> tuple[int, bytes]:
+        # A server with one thread would serve no one else while this connection stayed open.
+        headers = {"Connection": "close", "Accept-Encoding": "identity"}
+        if payload is not None:
+            headers["Content-Type"] = "application/json"
+        if http_origin(url) == self.origin:
+            headers.update(self._credentials)
+        async with self._session.request(
+            "GET" if payload is None else "POST",
+            url,
+            data=payload,
+            headers=headers,
+            allow_redirects=False,
+            timeout=aiohttp.ClientTimeout(total=TIMEOUT_S),
+        ) as reply:
+            body = bytearray()
+            async for chunk in reply.content.iter_any():
+                body += chunk
+                if len(body) > _MOST_BYTES:
+                    return reply.status, b""
+            return reply.status, bytes(body)
+
+    async def json(self, path: str, payload: bytes | None = None) -> Any:
+        """None if the server has no such JSON."""
+        status, body = await self.read(self.origin + path, payload)
+        if status in (401, 403):
+            raise Unavailable(f"answers {path} with HTTP {status}; check its credentials_file")
+        if status in (429, 502, 503, 504):
+            raise Unavailable(f"is not ready: it answers {path} with HTTP {status}")
+        try:
+            return json.loads(body) if status == 200 else None
+        except (ValueError, RecursionError):
+            return None
+
+    async def optional_json(self, path: str, payload: bytes | None = None) -> Any:
+        try:
+            return await self.json(path, payload)
+        except Unavailable:
+            return None

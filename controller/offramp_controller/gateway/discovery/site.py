@@ -1,0 +1,135 @@
+"""What the gateway asks of discovery, and the answers that speak for the whole site."""
+
+import asyncio
+import json
+from collections.abc import Mapping
+from contextlib import suppress
+
+import aiohttp
+
+from offramp import installs
+from offramp_controller.core.enums import MaskReason
+from offramp_controller.gateway.discovery import model_names
+from offramp_controller.gateway.discovery.protocols import Model, Protocol
+from offramp_controller.gateway.discovery.reader import Reader
+from offramp_controller.gateway.discovery.server import WatchedServer
+from offramp_controller.gateway.discovery.slots import Request
+from offramp_controller.service.config import http_origin
+from offramp_controller.service.daemon import Daemon
+
+_FIRST_LOOK_S = 2.0
+
+Token = tuple[WatchedServer, Request | None] | None
+
+
+class Discovery:
+    """Use it from one event loop."""
+
+    service_of = staticmethod(model_names.model_of)
+    is_light = staticmethod(model_names.is_light)
+
+    def __init__(
+        self,
+        daemon: Daemon,
+        session: aiohttp.ClientSession,
+        headers_by_node: Mapping[str, Mapping[str, str]],
+    ) -> None:
+        self._daemon = daemon
+        self._servers = {
+            node.name: WatchedServer(
+                daemon, node, Reader(session, origin, headers_by_node.get(node.name, {}))
+            )
+            for node in daemon.config.nodes
+            if (origin := http_origin(node.address))
+        }
+        self._watchers: list[asyncio.Task[None]] = []
+
+    async def start(self) -> None:
+        """Returns once each server has been looked at, or a slow one has been waited for."""
+        self._watchers = [asyncio.create_task(s.watch()) for s in self._servers.values()]
+        with suppress(TimeoutError):
+            async with asyncio.timeout(_FIRST_LOOK_S):
+                for server in self._servers.values():
+                    await server.looked.wait()
+
+    async def close(self) -> None:
+        for watcher in self._watchers:
+            watcher.cancel()
+        await asyncio.gather(*self._watchers, return_exceptions=True)
+
+    def sent(self, node_name: str, service: str, size_bytes: int) -> Token:
+        """Give its result to `ended`, exactly once."""
+        server = self._servers.get(node_name)
+        return None if server is None else (server, server.sent(service, size_bytes))
+
+    def ended(self, token: Token, ok: bool) -> None:
+        if token is not None:
+            token[0].ended(token[1], ok)
+
+    def answer(self, method: str, path: str) -> tuple[int, bytes] | None:
+        """A status and JSON; None if the request is for a server, or no server has its protocol."""
+        path, answer = path.partition("?")[0].rstrip("/"), None
+        if method in ("GET", "HEAD") and path.startswith("/v1/models"):
+            answer = self._answer_openai(path)
+        elif method in ("GET", "HEAD") and path.startswith("/v2"):
+            answer = self._answer_kserve(path)
+        elif (method, path) == ("POST", "/v2/repository/index"):
+            answer = self._answer_index()
+        return None if answer is None else (answer[0], json.dumps(answer[1]).encode())
+
+    def _ready(self, protocol: Protocol) -> list[Model] | None:
+        """The models that a request could be sent to now. None if no server has the protocol."""
+        servers = [
+            s for s in self._servers.values() if s.identity and s.identity.protocol is protocol
+        ]
+        if not servers:
+            return None
+        models: dict[tuple[str, str], Model] = {}
+        with self._daemon.locked() as (frontend, now_s):
+            for server in servers:
+                node = frontend.site.nodes.by_name[server.node.name]
+                if node.health(now_s) is MaskReason.ELIGIBLE:
+                    for model in server.models:
+                        if model.ready and model.name in node.offers:
+                            models.setdefault((model.name, model.version), model)
+        return sorted(models.values())
+
+    def _answer_openai(self, path: str) -> tuple[int, object] | None:
+        if (models := self._ready(Protocol.OPENAI)) is None:
+            return None
+        cards = {
+            m.name: {"id": m.name, "object": "model", "created": m.created, "owned_by": m.owner}
+            for m in models
+        }
+        if path == "/v1/models":
+            return 200, {"object": "list", "data": list(cards.values())}
+        name = model_names.model_of("GET", path, b"")  # vLLM and llama.cpp do not answer this
+        return (200, cards[name]) if name in cards else None
+
+    def _answer_index(self) -> tuple[int, object] | None:
+        if (models := self._ready(Protocol.KSERVE)) is None:
+            return None
+        return 200, [
+            {"name": m.name, "state": "READY", "reason": ""}
+            | ({"version": m.version} if m.version else {})
+            for m in models
+        ]
+
+    def _answer_kserve(self, path: str) -> tuple[int, object] | None:
+        """The protocol says no with a 4xx status."""
+        if (models := self._ready(Protocol.KSERVE)) is None:
+            return None
+        names = sorted({model.name for model in models})
+        match path:
+            case "/v2":
+                return 200, {"name": "offramp", "version": installs.VERSION, "extensions": []}
+            case "/v2/health/live":
+                return 200, {"live": True}
+            case "/v2/health/ready":
+                return 200 if names else 400, {"ready": bool(names)}
+            case "/v2/models":
+                return 200, {"models": names}
+        name = model_names.model_of("GET", path, b"")
+        if name and path.endswith("/ready") and name not in names:
+            return 400, {"name": name, "ready": False}
+        return None
