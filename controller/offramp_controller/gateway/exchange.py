@@ -9,7 +9,7 @@
 
 import asyncio
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import aiohttp
 from aiohttp import web
@@ -22,6 +22,7 @@ from offramp_controller.gateway import headers, limits
 from offramp_controller.gateway.bodies import Body
 from offramp_controller.gateway.connections import Connection
 from offramp_controller.gateway.discovery import Discovery
+from offramp_controller.gateway.discovery.site import Token
 from offramp_controller.gateway.errors import GatewayError
 from offramp_controller.gateway.servers import Server, ServerFailed
 from offramp_controller.gateway.tasks import GatewayTask, Tasks
@@ -65,11 +66,12 @@ class Exchange:
         self._loop = site.tasks.loop
         self._node: NodeState | None = None  # while it has the request
         self._node_header = ""
-        self._sample: Any = None  # discovery's token for that request
+        self._sample: Token = None  # by which discovery knows that request
         self._sent_s = 0.0
         self._reply: aiohttp.ClientResponse | None = None
         self._is_relayed = False  # the reply's headers have gone to the caller
         self._is_abandoned = False
+        self._overdue: asyncio.TimerHandle | None = None
 
     async def serve(self) -> web.StreamResponse:
         """It is cancelled when the caller leaves."""
@@ -143,6 +145,7 @@ class Exchange:
         if content.is_eof() and content.exception() is None:
             self._answered(reply.status)
             return web.Response(status=reply.status, headers=fields, body=content.read_nowait())
+        self._watch_deadline()
         response = web.StreamResponse(status=reply.status, headers=fields)
         if response.content_length is None and call.request.version < aiohttp.HttpVersion11:
             response.force_close()
@@ -172,6 +175,7 @@ class Exchange:
     async def _wait_out(self, fetching: "asyncio.Task[aiohttp.ClientResponse]") -> None:
         """Nobody waits for the request that the server has."""
         stops = self._task is None or self._node is None or self._node.spec.cancels_running
+        self._watch_deadline()
         try:
             async with asyncio.timeout(0.0 if stops else limits.ABANDONED_S):
                 reply = await fetching
@@ -194,6 +198,14 @@ class Exchange:
         blocked_s = self._call.connection.blocked_s() if self._is_relayed else 0.0
         return blocked_s > _SLOW_READER * (self._loop.time() - self._sent_s)
 
+    def _watch_deadline(self) -> None:
+        if self._task is not None and self._node is not None and self._overdue is None:
+            self._overdue = self._loop.call_at(self._task.overdue_s(), self._report_overdue)
+
+    def _report_overdue(self) -> None:
+        if self._task is not None:
+            self._task.end(Outcome.MISSED, None if self._caller_was_slow() else self._node)
+
     def _answered(self, status: int) -> None:
         """The server's reply is whole."""
         if self._node is None:
@@ -210,16 +222,20 @@ class Exchange:
 
     def _end(self, outcome: Outcome, judged: bool, worked: bool = False) -> None:
         """`judged`: it is evidence about the node. `worked`: its time is that of a whole run."""
-        node, self._node = self._node, None
-        if node is not None and self._task is not None:
-            self._site.discovery.ended(self._sample, worked)
+        if (node := self._leave_node(worked)) and self._task is not None:
             if judged:
                 self._task.end(outcome, node, answered=worked)
             else:
                 self._task.end_unjudged(outcome, node)
 
     def _give_up(self, outcome: Outcome) -> None:
-        node, self._node = self._node, None
-        if node is not None and self._task is not None:
-            self._site.discovery.ended(self._sample, False)
+        if (node := self._leave_node(False)) and self._task is not None:
             self._task.give_up(node, outcome)
+
+    def _leave_node(self, worked: bool) -> NodeState | None:
+        node, self._node = self._node, None
+        sample, self._sample = self._sample, None
+        self._site.discovery.ended(sample, worked)
+        if self._overdue is not None:
+            self._overdue.cancel()
+        return node

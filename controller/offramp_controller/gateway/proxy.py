@@ -2,7 +2,6 @@
 
 from aiohttp import web
 
-from offramp import wire
 from offramp.access.grants import AccessFile
 from offramp_controller.gateway import headers
 from offramp_controller.gateway.bodies import Body, HeldBytes
@@ -10,6 +9,7 @@ from offramp_controller.gateway.connections import Connection
 from offramp_controller.gateway.errors import GatewayError
 from offramp_controller.gateway.exchange import Call, Exchange, Site
 from offramp_controller.gateway.routes import Routes, checked_service
+from offramp_controller.service import ownership
 
 # A tunnel has no end to wait for, and TRACE would show the caller a server's credentials.
 _UNSUPPORTED_METHODS = ("CONNECT", "TRACE")
@@ -45,7 +45,7 @@ class Proxy:
             raise GatewayError("no_token", problem)
         if "terminal" not in grant.roles:
             raise GatewayError("wrong_role", "this needs a token with the role terminal")
-        return grant.names[0][: wire.MAX_NAME_CHARACTERS]
+        return ownership.tenant(grant)
 
     def _model(self, method: str, path: str, body: bytes) -> str:
         if (model := self._site.discovery.service_of(method, path, body)) is None:

@@ -5,6 +5,7 @@ Every task that is submitted is either withdrawn or given one outcome.
 
 import asyncio
 import itertools
+import math
 import secrets
 import threading
 from collections.abc import Iterable
@@ -40,6 +41,7 @@ class Tasks:
         self.daemon = daemon
         self.loop = asyncio.get_running_loop()
         self.thread = threading.get_ident()
+        self.patience_s = daemon.config.grace_s / 2  # well within the controller's own
         self._servers = list(servers)
         self._incarnation = secrets.randbits(62)
         self._ids, self._sequence = itertools.count(1), itertools.count(1)
@@ -100,7 +102,7 @@ class GatewayTask:
         self._submitted_s = 0.0
         self._released: asyncio.Future[Assignment] | None = None
         self._given_up: tuple[tuple[str, Outcome], ...] = ()
-        self._open = False
+        self._reports_until_s = -math.inf  # while the controller will know the task
 
     async def place(self) -> list[NodeState]:
         """Wait for a slot. Returns its node and then the fallbacks, or raises GatewayError."""
@@ -109,17 +111,15 @@ class GatewayTask:
             assignment = self._tasks.daemon.submit(self.request, self._deliver)
         except LimitReached as error:
             raise GatewayError("gateway_full", str(error)) from None
-        self._open = True
-        if self._is_deferred(assignment):
+        self._reports_until_s = math.inf
+        with self._tasks.daemon.locked():  # another thread may be filling it in
+            deferred = assignment.placement is Placement.DEFERRED
+        if deferred:
             assignment = await self._wait()
         if assignment.node is None:
             self.end(Outcome.REFUSED)
             raise _refusal(self.request.service, assignment.refusal, assignment.predicted_delay_s)
         return [assignment.node, *filter(None, assignment.fallbacks)]
-
-    @staticmethod
-    def _is_deferred(assignment: Assignment) -> bool:
-        return assignment.placement is Placement.DEFERRED
 
     async def _wait(self) -> Assignment:
         self._released = released = self._tasks.loop.create_future()
@@ -129,7 +129,7 @@ class GatewayTask:
             if not released.cancelled():
                 self._leave_unused(released.result())
             elif self._tasks.daemon.withdraw(self.request.key):
-                self._open = False
+                self._reports_until_s = -math.inf
             raise
 
     def _deliver(self, assignment: Assignment) -> None:
@@ -150,7 +150,8 @@ class GatewayTask:
             self._released.set_result(assignment)
 
     def _leave_unused(self, assignment: Assignment) -> None:
-        self.end_unjudged(Outcome.REFUSED, assignment.node)
+        if self._reports_until_s == math.inf:
+            self.end_unjudged(Outcome.REFUSED, assignment.node)
 
     def give_up(self, node: NodeState, outcome: Outcome) -> None:
         """A node has refused or failed. Its slot is free, and the task may go on elsewhere."""
@@ -160,12 +161,16 @@ class GatewayTask:
         self._tasks.send(report)
 
     def end(self, outcome: Outcome, node: NodeState | None = None, answered: bool = False) -> None:
-        """With a node, the outcome and the time taken are evidence about that node."""
-        if not self._open:
-            return
-        self._open = False
+        """With a node, the outcome and the time taken are evidence about that node.
+
+        Only the first outcome is counted. A later one frees the slot of a task that was overdue.
+        """
+        if (now_s := self._tasks.loop.time()) > self._reports_until_s:
+            outcome = Outcome.UNSPECIFIED  # it would be counted again, as a new task's
+            self._given_up += ((node.name, outcome),) if node else ()
+        self._reports_until_s = min(self._reports_until_s, now_s + self._tasks.patience_s)
         report = self._tasks.new_report(self.request, outcome)
-        report.delay_s = self._tasks.loop.time() - self._submitted_s
+        report.delay_s = now_s - self._submitted_s
         report.given_up = self._given_up
         if node is not None:
             report.placement, report.node = Placement.EDGE, node.name
@@ -177,3 +182,8 @@ class GatewayTask:
         if node is not None:
             self._given_up += ((node.name, Outcome.UNSPECIFIED),)
         self.end(outcome)
+
+    def overdue_s(self) -> float:
+        """When to report a miss without waiting any longer for the server to finish."""
+        deadline_s = self.request.deadline_s
+        return self._submitted_s + deadline_s + min(deadline_s, self._tasks.patience_s)
