@@ -1,4 +1,4 @@
-"""Every gRPC channel, HTTP request and gRPC port is opened here."""
+"""Every gRPC channel and port is opened here, as is the request of an HTTP probe."""
 
 import functools
 import http.client
@@ -79,9 +79,9 @@ def open_channel(
 
 @contextmanager
 def http_request(
-    url: str, credentials: Credentials, timeout_s: float, payload: bytes | None = None
+    url: str, credentials: Credentials, timeout_s: float
 ) -> Iterator[http.client.HTTPResponse]:
-    """POST the payload, or GET without one. No redirect is followed, and no token is sent."""
+    """GET the URL. No redirect is followed, and no token is sent."""
     parts = urlsplit(url)
     connection = (
         http.client.HTTPSConnection(parts.netloc, timeout=timeout_s, context=credentials.https)
@@ -90,10 +90,7 @@ def http_request(
     )
     path = parts._replace(scheme="", netloc="").geturl() or "/"
     with closing(connection):
-        if payload is None:
-            connection.request("GET", path)
-        else:
-            connection.request("POST", path, payload, {"Content-Type": "application/octet-stream"})
+        connection.request("GET", path)
         yield connection.getresponse()
 
 

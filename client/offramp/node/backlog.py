@@ -5,16 +5,19 @@ The rules that it keeps:
 - A task is refused if its service is not offered, the node is draining, or a queue limit
   would be exceeded.
 - Tasks start in the order of the discipline. Ties go in arrival order.
+- A waiting task that asks for it is refused once its run no longer fits before its deadline.
 - Every attempt ends once, and is listed in heartbeats until each controller acknowledges it.
 - Arrivals and ends are numbered, so that a heartbeat can leave out those that were acknowledged.
 - A running task is served at its share of the cores, and never by more than one core.
 """
 
+import math
 import threading
 from collections import deque
 from dataclasses import dataclass, field
 from itertools import takewhile
 
+from offramp.node.run_times import RunTimes
 from offramp.node.settings import NodeSettings
 from offramp.v1 import node_pb2, task_pb2
 from offramp.v1.agent_pb2 import RunRequest, RunResponse
@@ -31,6 +34,8 @@ class Attempt:
     due_s: float
     served_s: float = 0.0
     number: int = 0  # of its arrival
+    waits: bool = False  # it found no worker free
+    on_trial: bool = False  # it is kept, though it seems unable to finish
     response: RunResponse = field(default_factory=RunResponse)
     ended: threading.Event = field(default_factory=threading.Event)
 
@@ -54,6 +59,7 @@ class Backlog:
         self.running: dict[AttemptKey, Attempt] = {}
         self.draining = False
         self._node = node
+        self._run_times = {service: RunTimes(node.speed_hz) for service in node.handlers}
         self._clock_s = 0.0
         self._ended: deque[tuple[int, node_pb2.EndedAttempt]] = deque()
         self._changes = 0  # the number of the latest arrival or end
@@ -110,6 +116,25 @@ class Backlog:
             attempts.sort(key=lambda attempt: attempt.due_s)
         return attempts
 
+    def give_up_if_late(self, attempt: Attempt, now_s: float) -> float:
+        """Refuse a task that has had to wait, if it asks and can no longer finish in time.
+
+        Returns when to look at it again.
+        """
+        request = attempt.request
+        waiting = self.waiting.get(attempt.key) is attempt and now_s < attempt.due_s
+        if not (waiting and request.give_up_early) or attempt.on_trial:
+            return math.inf
+        run_times = self._run_times[request.service]
+        run_s = run_times.expected_s(request, attempt.size_bytes, now_s)
+        if now_s < attempt.due_s - run_s:
+            return attempt.due_s - run_s
+        attempt.on_trial = not run_times.may_give_up(now_s)
+        if not attempt.on_trial:
+            error = f"it could not start in time for a run of {run_s:.3g} s"
+            self.end(attempt, RunResponse(outcome=task_pb2.OUTCOME_REFUSED, error=error), now_s)
+        return math.inf
+
     def start(self, attempt: Attempt, now_s: float) -> None:
         self._credit_run_time(now_s)
         self.running[attempt.key] = self.waiting.pop(attempt.key)
@@ -119,7 +144,11 @@ class Backlog:
             return
         self._credit_run_time(now_s)
         self.waiting.pop(attempt.key, None)
-        self.running.pop(attempt.key, None)
+        on_time = response.outcome == task_pb2.OUTCOME_ON_TIME
+        ran = self.running.pop(attempt.key, None) is not None
+        if ran and (on_time or response.outcome == task_pb2.OUTCOME_MISSED):
+            run_times = self._run_times[attempt.request.service]
+            run_times.ran(attempt.request, attempt.size_bytes, attempt.served_s, on_time, now_s)
         ended = node_pb2.EndedAttempt(
             key=attempt.request.key,
             service=attempt.request.service,

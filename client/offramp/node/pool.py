@@ -81,6 +81,19 @@ class WorkerPool:
         with self.changed:
             self.backlog.admit(attempt, time.monotonic())
             self._dispatch()
+            attempt.waits = attempt.key in self.backlog.waiting
+
+    def wait(self, attempt: Attempt) -> None:
+        """Returns when the task has ended, or at its deadline."""
+        while not attempt.ended.is_set() and time.monotonic() < attempt.due_s:
+            look_again_s = attempt.due_s
+            if attempt.waits:
+                with self.changed:
+                    now_s = time.monotonic()
+                    look_again_s = min(self.backlog.give_up_if_late(attempt, now_s), look_again_s)
+                    if attempt.ended.is_set():
+                        self._dispatch()
+            attempt.ended.wait(look_again_s - time.monotonic())
 
     def withdraw(self, attempt: Attempt) -> None:
         """Drop a task whose deadline has passed or whose caller has gone, unless it has started."""
@@ -113,6 +126,10 @@ class WorkerPool:
         for attempt in self.backlog.in_order() if len(self.backlog.running) < limit else ():
             if len(self.backlog.running) >= limit:
                 break
+            if attempt.waits:
+                self.backlog.give_up_if_late(attempt, now_s)  # by the run that has just ended
+                if attempt.ended.is_set():
+                    continue
             niceness = self._niceness(attempt)
             if attempt.due_s <= now_s:
                 self.backlog.end(attempt, missed("it was still waiting"), now_s)

@@ -45,7 +45,7 @@ class Servicer(agent_pb2_grpc.AgentServiceServicer):
         attempt = Attempt(request, len(request.payload), arrived_s + left_s)
         self._pool.submit(attempt)
         if context.add_callback(lambda: self._pool.withdraw(attempt)):
-            attempt.ended.wait(attempt.due_s - time.monotonic())
+            self._pool.wait(attempt)
         self._pool.withdraw(attempt)
         response = attempt.response if attempt.ended.is_set() else missed("it was still running")
         response.held_s = time.monotonic() - arrived_s

@@ -5,17 +5,19 @@ import itertools
 import secrets
 import socket
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, contextmanager
 from numbers import Real
 from typing import get_args
 
 from offramp import wire
 from offramp.access.credentials import Credentials, File
-from offramp.errors import ControllerUnavailable, NoTimeLeft, UsageError, suggest
+from offramp.errors import ControllerUnavailable, DeadlineMissed, NoTimeLeft, UsageError, suggest
 from offramp.terminal.attempts import TaskAttempts, write_place
 from offramp.terminal.controller_link import ControllerLink
 from offramp.terminal.decisions import DecisionSource
+from offramp.terminal.held_tasks import HeldTasks
+from offramp.terminal.http_options import http_options
 from offramp.terminal.local_queue import LocalFunction, LocalQueue
 from offramp.terminal.node_links import NodeLinks
 from offramp.terminal.results import Decision, Outcome, Place, Result
@@ -24,7 +26,7 @@ from offramp.v1.agent_pb2 import RunRequest
 from offramp.v1.terminal_pb2 import DecideRequest, Report, TerminalState
 
 _MAX_LOCAL_WORKERS = 1024
-_MISSED = task_pb2.OUTCOME_MISSED
+_MISSED, _REFUSED = task_pb2.OUTCOME_MISSED, task_pb2.OUTCOME_REFUSED
 
 
 class AsyncTerminal(AbstractAsyncContextManager["AsyncTerminal"]):
@@ -71,7 +73,8 @@ class AsyncTerminal(AbstractAsyncContextManager["AsyncTerminal"]):
         self._link = ControllerLink(
             targets, credentials, self.name, self._incarnation, self._add_state
         )
-        self._decisions = DecisionSource(self._link, patience)
+        self._held = HeldTasks(self._link)
+        self._decisions = DecisionSource(self._link, self._held, patience)
         self._loop: asyncio.AbstractEventLoop | None = None
         self._closed = False
         self._calls = 0
@@ -111,10 +114,12 @@ class AsyncTerminal(AbstractAsyncContextManager["AsyncTerminal"]):
         priority: float | None = None,
         work_cycles: float | None = None,
         best_effort: bool = False,
+        hold: bool = False,
     ) -> Decision:
         """Ask where a task should run, and reserve room there. Call `report` when it ends.
 
         With `best_effort` it is placed even if it is predicted to be late, or to make others late.
+        With `hold` it may wait in the controller, until a server with no agent has a slot free.
         """
         arrived_s = time.monotonic()
         wire.check_name("service", service)
@@ -139,12 +144,18 @@ class AsyncTerminal(AbstractAsyncContextManager["AsyncTerminal"]):
             can_run_locally=bool(can_run_locally),
             links_are_partial=True,
             best_effort=bool(best_effort),
+            hold=bool(hold),
         )
         with self._in_flight():
             try:
                 return await self._decisions.decide(request, key, arrived_s)
-            except ControllerUnavailable:
+            except (ControllerUnavailable, DeadlineMissed):
                 self._send(Report(key=key, service=service, outcome=_MISSED), arrived_s)
+                raise
+            except asyncio.CancelledError:
+                if hold:  # it may be held with no call waiting, or have just been given a slot
+                    self._send(Report(key=key, service=service, outcome=_REFUSED), arrived_s)
+                    self._link.send_reports_now()
                 raise
 
     async def run(
@@ -157,15 +168,19 @@ class AsyncTerminal(AbstractAsyncContextManager["AsyncTerminal"]):
         priority: float | None = None,
         work_cycles: float | None = None,
         best_effort: bool = False,
+        path: str | None = None,
+        headers: Mapping[str, str] | None = None,
     ) -> Result:
         """Run a task wherever is best, or raise a TaskError by its deadline.
 
         `local` does the service's work on this terminal. A task can run twice: a node that
         seemed to die may have run it too. `best_effort` is as for `decide`.
+        An HTTP server gets the `headers`, and `path` in place of its address's path and query.
         """
         payload = wire.as_payload("the payload", payload)
         if local is not None and not callable(local):
             raise UsageError(f"local: expected a function, found {type(local).__name__}")
+        http = http_options(path, headers)
         with self._in_flight():
             decision = await self.decide(
                 service,
@@ -175,13 +190,14 @@ class AsyncTerminal(AbstractAsyncContextManager["AsyncTerminal"]):
                 priority=priority,
                 work_cycles=work_cycles,
                 best_effort=best_effort,
+                hold=True,
             )
             request = RunRequest(
                 key=decision.key, service=service, payload=payload, work_cycles=work_cycles
             )
             report = _blank_report(decision)
             due_s = decision.arrived_s + deadline_s
-            attempts = TaskAttempts(decision, request, due_s, best_effort, report)
+            attempts = TaskAttempts(decision, request, http, due_s, best_effort, report)
             try:
                 return await attempts.run(self._nodes, self._local, local)
             except asyncio.CancelledError:
@@ -221,7 +237,7 @@ class AsyncTerminal(AbstractAsyncContextManager["AsyncTerminal"]):
         report.delay_s = time.monotonic() - arrived_s
         # A plain server sends no heartbeats, so only this report says that it is free again.
         plain = any(place.address.startswith(("http://", "https://")) for place in tried)
-        self._link.report(report, at_once=plain)
+        self._link.report(report, at_once=plain or self._held.any_recently)
 
     async def close(self) -> None:
         """Wait for the calls in flight, which end by their deadlines. Send the last reports."""
@@ -232,6 +248,7 @@ class AsyncTerminal(AbstractAsyncContextManager["AsyncTerminal"]):
             await self._idle.wait()
         self._local.close()
         self._nodes.close()
+        self._held.close()
         await self._link.close()
 
     async def __aexit__(self, *_: object) -> None:

@@ -26,8 +26,9 @@ import grpc
 
 from offramp import wire
 from offramp.access.credentials import Credentials
-from offramp.channel import DENIED
+from offramp.channel import DENIED, UNANSWERED
 from offramp.errors import AccessDenied, UsageError
+from offramp.terminal.calls import call
 from offramp.terminal.failover import FailoverClient
 from offramp.v1 import terminal_pb2
 from offramp.v1.terminal_pb2 import DecideRequest, DecideResponse, Report, Reports
@@ -64,7 +65,7 @@ class ControllerLink:
     ) -> None:
         self.target = " or ".join(targets)
         self._down_from_s = math.inf  # unless an answer comes first
-        self._overloaded = False
+        self.overloaded = False
         self._sender, self._incarnation = sender, incarnation
         self._add_state = add_state
         self._controllers = FailoverClient(targets, credentials)
@@ -74,12 +75,19 @@ class ControllerLink:
         self._sequence = 0
         self._round_trips_s: deque[float] = deque(maxlen=9)
         self._epoch, self._recovered_s = "", 0.0
+        self._heard_s = -math.inf
+        self._checking: asyncio.Task[None] | None = None
         self._asking: asyncio.Task[None] | None = None
         self._reporting: asyncio.Task[None] | None = None
 
     @property
     def down(self) -> bool:
         return time.monotonic() >= self._down_from_s
+
+    @property
+    def controller(self) -> int:
+        """Which of the targets is in use."""
+        return self._controllers.current
 
     @property
     def _round_trip_s(self) -> float:
@@ -106,6 +114,37 @@ class ControllerLink:
             self._mark_down(f"no answer in {wait_s:.3g} s", after_s)
             return None
 
+    async def ask_alone(self, request: DecideRequest, due_s: float) -> DecideResponse:
+        """Repeat a request in a call that may take until `due_s`. Raises grpc.RpcError."""
+        self._update(request, due_s)
+        response = await call(self._controllers.stub.Decide, request, due_s - time.monotonic())
+        self._mark_up(response.epoch)
+        return response
+
+    def check_if_silent(self, silent_s: float) -> None:
+        """Find out whether the controller is down, unless it has answered within `silent_s`."""
+        idle = self._checking is None or self._checking.done()
+        if idle and self._down_from_s == math.inf and time.monotonic() > self._heard_s + silent_s:
+            self._checking = asyncio.create_task(self._check())
+
+    async def _check(self) -> None:
+        began_s, wait_s = time.monotonic(), _SILENT_S + self._round_trip_s
+        probe = terminal_pb2.ReportOutcomesRequest()
+        try:
+            reply = await call(self._controllers.stub.ReportOutcomes, probe, wait_s)
+        except grpc.RpcError as error:
+            if error.code() not in UNANSWERED:
+                self._heard_s = time.monotonic()
+            elif self._heard_s < began_s:
+                self.overloaded = False
+                self._mark_down(error.details() or error.code().name)
+        else:
+            self._mark_up(reply.epoch)
+
+    def send_reports_now(self) -> None:
+        if self._unsent:
+            self._urgent.set()
+
     def report(self, report: Report, at_once: bool = False) -> None:
         """`at_once` is for a task whose place the controller believes busy until it is told."""
         self._sequence += 1
@@ -126,9 +165,10 @@ class ControllerLink:
         self._ensure_reporting()
 
     def _mark_up(self, epoch: str) -> None:
-        if (self.down and not self._overloaded) or (self._epoch and epoch != self._epoch):
+        self._heard_s = time.monotonic()
+        if (self.down and not self.overloaded) or (self._epoch and epoch != self._epoch):
             self._recovered_s = time.monotonic() + _RECOVERY_S
-        self._down_from_s, self._overloaded, self._epoch = math.inf, False, epoch
+        self._down_from_s, self.overloaded, self._epoch = math.inf, False, epoch
 
     @contextlib.contextmanager
     def _taking_reports(self) -> Iterator[Reports]:
@@ -151,12 +191,14 @@ class ControllerLink:
                 await self._send_batch(batch)
                 await asyncio.sleep(0)  # let tasks placed locally join the local queue first
 
+    def _update(self, request: DecideRequest, due_s: float) -> None:
+        left_s = due_s - time.monotonic()
+        request.deadline_s = max(left_s - self._round_trip_s, 0.1 * left_s, wire.MIN_AMOUNT)
+        self._add_state(request)
+
     def _message(self, batch: list[_Pending], reports: Reports) -> terminal_pb2.DecideBatchRequest:
-        now_s, round_trip_s = time.monotonic(), self._round_trip_s
         for pending in batch:
-            left_s = pending.due_s - now_s
-            pending.request.deadline_s = max(left_s - round_trip_s, 0.1 * left_s, wire.MIN_AMOUNT)
-            self._add_state(pending.request)
+            self._update(pending.request, pending.due_s)
         message = terminal_pb2.DecideBatchRequest(requests=[each.request for each in batch])
         if reports.reports:
             message.requests[0].reports.CopyFrom(reports)
@@ -187,7 +229,7 @@ class ControllerLink:
             for reply in waiting:
                 reply.set_exception(kind(f"the controller refused: {error.details()}"))
             return
-        self._overloaded = error.code() == grpc.StatusCode.RESOURCE_EXHAUSTED
+        self.overloaded = error.code() == grpc.StatusCode.RESOURCE_EXHAUSTED
         self._mark_down(error.details() or error.code().name)
         for reply in waiting:
             reply.set_result(None)
@@ -201,7 +243,7 @@ class ControllerLink:
                     lambda stub: stub.ReportOutcomes, lambda: request, timeout_s
                 )
         except grpc.RpcError as error:
-            self._overloaded = error.code() == grpc.StatusCode.RESOURCE_EXHAUSTED
+            self.overloaded = error.code() == grpc.StatusCode.RESOURCE_EXHAUSTED
             if error.code() in DENIED:
                 self._down_from_s = math.inf  # so that the next task calls, and raises AccessDenied
             return False
@@ -224,7 +266,7 @@ class ControllerLink:
 
     async def close(self) -> None:
         """Try once more to send the reports, and close the channels."""
-        for task in filter(None, (self._asking, self._reporting)):
+        for task in filter(None, (self._asking, self._checking, self._reporting)):
             task.cancel()
             with contextlib.suppress(asyncio.CancelledError):
                 await task

@@ -5,8 +5,9 @@ import time
 from collections import deque
 
 from offramp import words
-from offramp.errors import ControllerUnavailable
+from offramp.errors import ControllerUnavailable, DeadlineMissed
 from offramp.terminal.controller_link import ControllerLink
+from offramp.terminal.held_tasks import HeldTasks
 from offramp.terminal.results import LOCAL, Decision, Place
 from offramp.v1 import task_pb2
 from offramp.v1.terminal_pb2 import DecideRequest, DecideResponse, Fallback
@@ -33,8 +34,9 @@ def _place(message: DecideResponse | Fallback) -> Place | None:
 class DecisionSource:
     """`patience` is the fraction of a deadline spent waiting for the controller."""
 
-    def __init__(self, link: ControllerLink, patience: float) -> None:
+    def __init__(self, link: ControllerLink, held: HeldTasks, patience: float) -> None:
         self._link = link
+        self._held = held
         self._patience = patience
         self._nodes: dict[str, deque[Place]] = {}  # by service, the most recent first
 
@@ -53,10 +55,15 @@ class DecisionSource:
         known.rotate(-1)
         return places
 
-    async def _ask(self, request: DecideRequest, due_s: float) -> DecideResponse | None:
+    def _can_go_on_alone(self, request: DecideRequest) -> bool:
+        return request.can_run_locally or request.service in self._nodes
+
+    async def _ask(
+        self, request: DecideRequest, due_s: float, patience_s: float
+    ) -> DecideResponse | None:
         link = self._link
-        if request.can_run_locally or request.service in self._nodes:
-            wait_s = min(self._patience * request.deadline_s, _LONGEST_WAIT_S)
+        if self._can_go_on_alone(request):
+            wait_s = min(patience_s, due_s - time.monotonic())
             return None if link.down else await link.ask(request, due_s, wait_s)
         # With nowhere else to go, the task loses nothing by waiting.
         while (left_s := due_s - time.monotonic()) > 0.0:
@@ -68,10 +75,25 @@ class DecisionSource:
             f"{request.service!r}, and the task cannot run locally"
         )
 
+    async def _ask_until_released(
+        self, request: DecideRequest, arrived_s: float
+    ) -> DecideResponse | None:
+        deadline_s, due_s = request.deadline_s, arrived_s + request.deadline_s
+        patience_s = min(self._patience * deadline_s, _LONGEST_WAIT_S)
+        response = await self._ask(request, due_s, patience_s)
+        while request.hold and response and response.placement == task_pb2.PLACEMENT_DEFERRED:
+            leave_after_s = patience_s if self._can_go_on_alone(request) else None
+            response = await self._held.wait(request, due_s, leave_after_s)
+            if response is None and time.monotonic() >= due_s:
+                where = "waiting for a server"
+                raise DeadlineMissed(f"{request.service!r} missed its {deadline_s:.3g} s {where}")
+            response = response or await self._ask(request, due_s, patience_s)
+        return response
+
     async def decide(
         self, request: DecideRequest, key: task_pb2.TaskKey, arrived_s: float
     ) -> Decision:
-        response = await self._ask(request, arrived_s + request.deadline_s)
+        response = await self._ask_until_released(request, arrived_s)
         places = []
         if response is not None and (first := _place(response)) is not None:
             places = [first, *filter(None, map(_place, response.fallbacks))]

@@ -42,8 +42,12 @@ class FailoverClient:
         self._targets = targets
         self._channels = [open_channel(target, credentials) for target in targets]
         self._stubs = [TerminalServiceStub(channel) for channel in self._channels]
-        self._current = 0
+        self.current = 0  # the index of the controller in use
         self._failback: asyncio.Task[None] | None = None
+
+    @property
+    def stub(self) -> TerminalServiceStub:
+        return self._stubs[self.current]
 
     async def call(
         self,
@@ -53,7 +57,7 @@ class FailoverClient:
     ) -> Reply:
         """Raises grpc.RpcError. Each try gets a new request, with the time then left."""
         if len(self._stubs) > 1:
-            index = self._current
+            index = self.current
             rpc = asyncio.create_task(call(method(self._stubs[index]), make_request(), timeout_s))
             try:
                 await asyncio.wait([rpc], timeout=_SLOW_CALL_S)
@@ -61,11 +65,11 @@ class FailoverClient:
                     first = await self._first_to_answer(len(self._stubs))
                     if first is not None and not _answered(rpc):
                         self._use(first)
-                if self._current == index or _answered(rpc):
+                if self.current == index or _answered(rpc):
                     return await rpc
             finally:
                 rpc.cancel()
-        return await call(method(self._stubs[self._current]), make_request(), timeout_s)
+        return await call(method(self.stub), make_request(), timeout_s)
 
     async def _probe(self, stub: TerminalServiceStub) -> bool:
         try:
@@ -86,17 +90,17 @@ class FailoverClient:
                 probe.cancel()
 
     def _use(self, index: int) -> None:
-        if index != self._current:
+        if index != self.current:
             log.warning("now using the controller at %s", self._targets[index])
-        self._current = index
+        self.current = index
         if index and (self._failback is None or self._failback.done()):
             self._failback = asyncio.create_task(self._fail_back())
 
     async def _fail_back(self) -> None:
         before = None
-        while self._current:
+        while self.current:
             await asyncio.sleep(_FAILBACK_PROBE_S)
-            first = await self._first_to_answer(self._current)
+            first = await self._first_to_answer(self.current)
             if first is not None and first == before:
                 self._use(first)
             before = first

@@ -1,7 +1,10 @@
 """What a terminal's calls return."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
+
+from urllib3 import HTTPHeaderDict
 
 from offramp.v1 import task_pb2
 
@@ -48,3 +51,15 @@ class Result:
     delay_s: float
     decision: Decision = field(repr=False)
     given_up: tuple[Place, ...] = ()  # the nodes that refused it or failed before that
+    # Of an HTTP server's reply, by name in any case. Empty if the task ran anywhere else.
+    headers: Mapping[str, str] = field(default_factory=HTTPHeaderDict, repr=False, compare=False)
+
+
+class NodeReply(NamedTuple):
+    """How one attempt ended. The fields are as in an agent's RunResponse."""
+
+    outcome: "task_pb2.Outcome.ValueType"
+    output: bytes = b""
+    error: str = ""
+    handler_raised: bool = False
+    headers: Mapping[str, str] | None = None

@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from offramp.v1 import task_pb2 as offramp_dot_v1_dot_task__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x16offramp/v1/agent.proto\x12\nofframp.v1\x1a\x15offramp/v1/task.proto\"\xc6\x01\n\nRunRequest\x12 \n\x03key\x18\x01 \x01(\x0b\x32\x13.offramp.v1.TaskKey\x12\x0f\n\x07service\x18\x02 \x01(\t\x12\x0f\n\x07payload\x18\x03 \x01(\x0c\x12\x12\n\ndeadline_s\x18\x04 \x01(\x01\x12\x10\n\x08priority\x18\x05 \x01(\x01\x12\x16\n\tcpu_share\x18\x06 \x01(\x01H\x00\x88\x01\x01\x12\x18\n\x0bwork_cycles\x18\x07 \x01(\x01H\x01\x88\x01\x01\x42\x0c\n\n_cpu_shareB\x0e\n\x0c_work_cycles\"z\n\x0bRunResponse\x12$\n\x07outcome\x18\x01 \x01(\x0e\x32\x13.offramp.v1.Outcome\x12\x0e\n\x06output\x18\x02 \x01(\x0c\x12\r\n\x05\x65rror\x18\x03 \x01(\t\x12\x16\n\x0ehandler_raised\x18\x04 \x01(\x08\x12\x0e\n\x06held_s\x18\x05 \x01(\x01\x32\x46\n\x0c\x41gentService\x12\x36\n\x03Run\x12\x16.offramp.v1.RunRequest\x1a\x17.offramp.v1.RunResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x16offramp/v1/agent.proto\x12\nofframp.v1\x1a\x15offramp/v1/task.proto\"\xdd\x01\n\nRunRequest\x12 \n\x03key\x18\x01 \x01(\x0b\x32\x13.offramp.v1.TaskKey\x12\x0f\n\x07service\x18\x02 \x01(\t\x12\x0f\n\x07payload\x18\x03 \x01(\x0c\x12\x12\n\ndeadline_s\x18\x04 \x01(\x01\x12\x10\n\x08priority\x18\x05 \x01(\x01\x12\x16\n\tcpu_share\x18\x06 \x01(\x01H\x00\x88\x01\x01\x12\x18\n\x0bwork_cycles\x18\x07 \x01(\x01H\x01\x88\x01\x01\x12\x15\n\rgive_up_early\x18\x08 \x01(\x08\x42\x0c\n\n_cpu_shareB\x0e\n\x0c_work_cycles\"z\n\x0bRunResponse\x12$\n\x07outcome\x18\x01 \x01(\x0e\x32\x13.offramp.v1.Outcome\x12\x0e\n\x06output\x18\x02 \x01(\x0c\x12\r\n\x05\x65rror\x18\x03 \x01(\t\x12\x16\n\x0ehandler_raised\x18\x04 \x01(\x08\x12\x0e\n\x06held_s\x18\x05 \x01(\x01\x32\x46\n\x0c\x41gentService\x12\x36\n\x03Run\x12\x16.offramp.v1.RunRequest\x1a\x17.offramp.v1.RunResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -33,9 +33,9 @@ _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'offramp.v1.agent_pb2', _glo
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
   _globals['_RUNREQUEST']._serialized_start=62
-  _globals['_RUNREQUEST']._serialized_end=260
-  _globals['_RUNRESPONSE']._serialized_start=262
-  _globals['_RUNRESPONSE']._serialized_end=384
-  _globals['_AGENTSERVICE']._serialized_start=386
-  _globals['_AGENTSERVICE']._serialized_end=456
+  _globals['_RUNREQUEST']._serialized_end=283
+  _globals['_RUNRESPONSE']._serialized_start=285
+  _globals['_RUNRESPONSE']._serialized_end=407
+  _globals['_AGENTSERVICE']._serialized_start=409
+  _globals['_AGENTSERVICE']._serialized_end=479
 # @@protoc_insertion_point(module_scope)

@@ -28,6 +28,7 @@ class RunRequest(_message.Message):
     PRIORITY_FIELD_NUMBER: _builtins.int
     CPU_SHARE_FIELD_NUMBER: _builtins.int
     WORK_CYCLES_FIELD_NUMBER: _builtins.int
+    GIVE_UP_EARLY_FIELD_NUMBER: _builtins.int
     service: _builtins.str
     payload: _builtins.bytes
     deadline_s: _builtins.float
@@ -38,6 +39,10 @@ class RunRequest(_message.Message):
     """From the decision. Unset: 1."""
     work_cycles: _builtins.float
     """As declared to the controller, if it was."""
+    give_up_early: _builtins.bool
+    """If the task has to wait, answer OUTCOME_REFUSED once it can no longer finish
+    by its deadline, so that it may still run elsewhere.
+    """
     @_builtins.property
     def key(self) -> _task_pb2.TaskKey:
         """As in the decision, so that the controller can match the task to its booking."""
@@ -52,10 +57,11 @@ class RunRequest(_message.Message):
         priority: _builtins.float = ...,
         cpu_share: _builtins.float | None = ...,
         work_cycles: _builtins.float | None = ...,
+        give_up_early: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_cpu_share", b"_cpu_share", "_work_cycles", b"_work_cycles", "cpu_share", b"cpu_share", "key", b"key", "work_cycles", b"work_cycles"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_cpu_share", b"_cpu_share", "_work_cycles", b"_work_cycles", "cpu_share", b"cpu_share", "deadline_s", b"deadline_s", "key", b"key", "payload", b"payload", "priority", b"priority", "service", b"service", "work_cycles", b"work_cycles"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_cpu_share", b"_cpu_share", "_work_cycles", b"_work_cycles", "cpu_share", b"cpu_share", "deadline_s", b"deadline_s", "give_up_early", b"give_up_early", "key", b"key", "payload", b"payload", "priority", b"priority", "service", b"service", "work_cycles", b"work_cycles"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__cpu_share: _TypeAlias = _typing.Literal["cpu_share"]  # noqa: Y015
     _WhichOneofArgType__cpu_share: _TypeAlias = _typing.Literal["_cpu_share", b"_cpu_share"]  # noqa: Y015
