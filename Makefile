@@ -34,7 +34,7 @@ test: .venv/full build ## Run the tests
 bench: .venv/full build ## Measure speed beside baselines, into results/speed.json; ONLY picks groups
 	$(BIN)/python benchmarks/bench.py $(ONLY)
 
-versus: .venv/full build ## Compare lost requests with HAProxy, into results/versus.json; ONLY picks cases
+versus: .venv/full build ## Compare lost requests with HAProxy, into results/; ONLY picks cases
 	$(BIN)/python benchmarks/versus_haproxy.py $(ONLY)
 
 soak: .venv/full build ## Play 10,000 seeds of faults, reach every limit, send a million decisions, and time a failover

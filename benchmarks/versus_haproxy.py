@@ -1,7 +1,8 @@
 """Sends the same requests to the same kind of servers through Offramp and through HAProxy.
 
-    python benchmarks/versus_haproxy.py [CASE ...] [--seed N] [--out FILE]
+    python benchmarks/versus_haproxy.py [CASE ...] [--seed N] [--out FILE] [--side SIDE]
 
+`terminal` and `gateway` stand for all the cases of either way into Offramp.
 It exits with 1 if a case misses its target.
 """
 
@@ -11,15 +12,15 @@ import json
 import multiprocessing
 import os
 import sys
-from collections import Counter
 from concurrent.futures import Executor, ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 from versus import through_haproxy, through_offramp
+from versus.gateway import results as gateway
+from versus.gateway.cases import CASES as GATEWAY_CASES
 from versus.targets import CASES, Arms, Case, Verdict
-from versus.workload import Arm, requests_of
+from versus.workload import MOST_LAG, requests_of, send_lag_s, summary
 
 from offramp.errors import OfframpError
 from offramp.files import write_atomically
@@ -29,21 +30,7 @@ from offramp_controller.service.config import Config
 from offramp_sim.engine.simulation import simulate
 
 CLOSE_PREDICTION, PREDICTED_CASES = 0.05, 6
-MOST_LAG = 0.05  # of the deadline; a starved HAProxy would be easy to beat
-
-
-def send_lag_s(arm: Arm) -> float:
-    return float(np.quantile([reply.send_lag_s for reply in arm.replies], 0.99))
-
-
-def summary(arm: Arm) -> dict[str, Any]:
-    return {
-        "name": arm.name,
-        "loss": arm.loss,
-        "outcomes": Counter(reply.outcome for reply in arm.replies),
-        "received": arm.received,
-        "p99_send_lag_s": send_lag_s(arm),
-    }
+GROUPS = {"terminal": list(CASES), "gateway": list(GATEWAY_CASES)}
 
 
 def measure(case: Case, seed: int, other_process: Executor) -> dict[str, Any]:
@@ -91,7 +78,7 @@ def prediction_errors(results: list[dict[str, Any]]) -> list[float]:
     return [abs(arm["loss"] - arm["simulated_loss"]) for arm in arms]
 
 
-def main(names: list[str], seed: int, out: Path) -> int:
+def terminal_cases(names: list[str], seed: int, out: Path) -> int:
     results: list[dict[str, Any]] = []
     # HAProxy's many callers and servers get a process of their own, so as not to delay Offramp's.
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as other_process:
@@ -113,15 +100,42 @@ def main(names: list[str], seed: int, out: Path) -> int:
     return int(not (predicts and all(result["holds"] for result in results)))
 
 
-if __name__ == "__main__":
+def gateway_cases(names: list[str], options: argparse.Namespace) -> int:
+    sides = [options.side] if options.side else list(gateway.SIDES)
+    out = options.out.with_stem(f"{options.out.stem}-gateway")
+    results = gateway.measure(names, sides, options.seed, options.duration, out)
+    gateway.print_tables(results)
+    return int(any(result["holds"] is False for result in results.values()))
+
+
+def main() -> int:
+    known = [*GROUPS, *CASES, *GATEWAY_CASES]
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
-    parser.add_argument("cases", nargs="*", metavar="CASE", help=f"of {', '.join(CASES)}")
+    parser.add_argument("cases", nargs="*", metavar="CASE", help=f"of {', '.join(known)}")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--out", type=Path, default=Path("results/versus.json"))
+    parser.add_argument("--side", choices=gateway.SIDES, help="gateway cases: measure only this")
+    parser.add_argument("--duration", type=int, help="gateway cases: their seconds, for a trial")
     options = parser.parse_args()
-    if unknown := [name for name in options.cases if name not in CASES]:
-        parser.error(f"unknown case {unknown[0]!r}; choose from {', '.join(CASES)}")
+    if unknown := [name for name in options.cases if name not in known]:
+        parser.error(f"unknown case {unknown[0]!r}; choose from {', '.join(known)}")
+    if options.duration is not None and options.duration < 1:
+        parser.error("--duration: expected at least 1")
+    only_gateway = options.side or options.duration
+    asked = options.cases or (["gateway"] if only_gateway else list(GROUPS))
+    names = list(dict.fromkeys(name for each in asked for name in GROUPS.get(each, [each])))
+    missed = 0
+    if through_terminal := [name for name in names if name in CASES]:
+        if only_gateway:
+            parser.error(f"--side and --duration do not apply to {through_terminal[0]!r}")
+        missed |= terminal_cases(through_terminal, options.seed, options.out)
+    if through_gateway := [name for name in names if name in GATEWAY_CASES]:
+        missed |= gateway_cases(through_gateway, options)
+    return missed
+
+
+if __name__ == "__main__":
     try:
-        sys.exit(main(options.cases or list(CASES), options.seed, options.out))
+        sys.exit(main())
     except OfframpError as error:
         sys.exit(str(error))

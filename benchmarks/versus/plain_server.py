@@ -38,6 +38,8 @@ class PlainServer:
         for event in self._events:
             if event.action == "stall" and end_s > event.at_s:
                 end_s += max(event.at_s + (event.for_s or 0.0) - max(start_s, event.at_s), 0.0)
+            elif event.action == "slow" and end_s > event.at_s:
+                end_s += (end_s - max(start_s, event.at_s)) * (1.0 / event.factor - 1.0)
         self._free_s = end_s
         return end_s
 

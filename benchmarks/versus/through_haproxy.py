@@ -13,8 +13,9 @@ import subprocess
 import tempfile
 import time
 from collections import Counter
-from collections.abc import Sequence
-from contextlib import AsyncExitStack, closing
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import AsyncExitStack, contextmanager
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -22,7 +23,7 @@ from offramp.errors import OfframpError
 from offramp_sim.run import Run
 from offramp_sim.scenario.model import NodeGroup
 from versus.plain_server import PlainServer
-from versus.workload import Arm, Request, play
+from versus.workload import Arm, Request, play, post
 
 _BALANCES = "leastconn", "first", "roundrobin"
 _QUEUE_SHARES = 0.25, 0.5, 0.75, 0.95  # of the time that a request can afford to wait
@@ -80,6 +81,40 @@ def version() -> str:
     raise OfframpError(_MISSING)
 
 
+@contextmanager
+def proxy_process(
+    command: Sequence[str], listeners: Sequence[socket.socket], env: Mapping[str, str] | None = None
+) -> Iterator[None]:
+    """Runs a proxy that inherits its listeners. Raises OfframpError if it has ended by itself."""
+    with (
+        tempfile.TemporaryFile("w+") as log,
+        subprocess.Popen(
+            command,
+            env=env,
+            pass_fds=[listener.fileno() for listener in listeners],
+            stdout=log,
+            stderr=subprocess.STDOUT,
+            start_new_session=True,  # as the daemon has, for an equal share of the CPU
+        ) as process,
+    ):
+        try:
+            yield
+            if process.poll() is not None:
+                log.seek(0)
+                raise OfframpError(f"{command[0]} ended:\n{log.read()}")
+        finally:
+            process.terminate()
+
+
+@contextmanager
+def running(sections: str, listeners: Sequence[socket.socket]) -> Iterator[None]:
+    with tempfile.TemporaryDirectory() as folder:
+        configuration = Path(folder, "haproxy.cfg")
+        configuration.write_text(_DEFAULTS + sections)
+        with proxy_process(["haproxy", "-db", "-f", str(configuration)], listeners):
+            yield
+
+
 def grid(run: Run, requests: Sequence[Request]) -> list[Setting]:
     nodes, deadline_s = run.scenario.each_node, run.scenario.tasks.deadline_s.expected
     works = {float(request.payload) for request in requests}
@@ -120,24 +155,10 @@ class _Proxy:
             lines.append(f"server {server.node.name} {server.address} {options}")
         return "\n    ".join(lines) + "\n"
 
-    async def _send(self, request: Request) -> str:
-        head = b"POST / HTTP/1.1\r\nHost: site\r\nContent-Length: %d\r\n\r\n" % len(request.payload)
-        try:
-            async with asyncio.timeout(request.deadline_s):
-                reader, writer = await asyncio.open_connection(*self.listener.getsockname())
-                with closing(writer):
-                    writer.write(head + request.payload)
-                    status = (await reader.readuntil(b"\r\n\r\n")).split()[1]
-        except TimeoutError:
-            return "missed"
-        except (OSError, asyncio.IncompleteReadError):
-            return "failed"
-        return {b"200": "on_time", b"503": "refused"}.get(status, "failed")
-
     async def measure(self, requests: Sequence[Request], began_s: float) -> Arm:
         for server in self.servers:
             server.began_s = began_s
-        replies = await play(requests, self._send, began_s)
+        replies = await play(requests, partial(post, self.listener.getsockname()), began_s)
         return Arm(
             str(self._setting), replies, {str(s.node.name): s.received for s in self.servers}
         )
@@ -152,26 +173,13 @@ async def _measure(run: Run, requests: Sequence[Request], settings: list[Setting
         for proxy in proxies:
             for server in proxy.servers:
                 await stack.enter_async_context(server.listening())
-        folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-        configuration, log = folder / "haproxy.cfg", folder / "log"
-        configuration.write_text(_DEFAULTS + "".join(proxy.configuration() for proxy in proxies))
-        process = subprocess.Popen(
-            ["haproxy", "-db", "-f", configuration],
-            pass_fds=[proxy.listener.fileno() for proxy in proxies],
-            stdout=stack.enter_context(log.open("w")),
-            stderr=subprocess.STDOUT,
-            start_new_session=True,  # as the daemon has, for an equal share of the CPU
-        )
-        stack.enter_context(process)
-        stack.callback(process.terminate)
+        sections = "".join(proxy.configuration() for proxy in proxies)
+        stack.enter_context(running(sections, [proxy.listener for proxy in proxies]))
         began_s = time.monotonic() + _SETTLE_S
         # Staggered, so that a request's copies do not wait for each other on this host.
-        arms = await asyncio.gather(
+        return await asyncio.gather(
             *(p.measure(requests, began_s + i / len(proxies)) for i, p in enumerate(proxies))
         )
-        if process.poll() is not None:
-            raise OfframpError(f"haproxy ended:\n{log.read_text()}")
-        return arms
 
 
 def measure(run: Run, requests: Sequence[Request]) -> list[Arm]:

@@ -1,5 +1,6 @@
 """The parts of `make versus` on which its figures depend."""
 
+import functools
 import importlib
 import math
 from dataclasses import replace
@@ -17,7 +18,9 @@ BENCHMARKS = Path(__file__).parents[2] / "benchmarks"
 def versus(monkeypatch):
     monkeypatch.syspath_prepend(BENCHMARKS)
     names = "plain_server", "targets", "through_haproxy", "workload"
-    return SimpleNamespace(**{name: importlib.import_module(f"versus.{name}") for name in names})
+    names += "gateway.arms", "gateway.cases", "gateway.haproxy_model", "gateway.results"
+    modules = {name.split(".")[-1]: importlib.import_module(f"versus.{name}") for name in names}
+    return SimpleNamespace(**modules)
 
 
 def first_server(versus, case):
@@ -71,3 +74,71 @@ def test_haproxy_takes_every_setting_and_retries_only_where_it_is_told_to(versus
         for mode in ("wait", "eject", "retry")
     }
     assert max(best["eject"], best["retry"]) < best["wait"] / 2
+
+
+def test_each_gateway_case_has_the_load_that_it_names(versus):
+    for case in versus.cases.CASES.values():
+        run = case.run(seed=0)
+        cycles = sum(float(request.payload) for request in versus.workload.requests_of(run))
+        load = cycles / run.scenario.duration_s / run.scenario.capacity_hz
+        assert load == pytest.approx(case.load_percent / 100, abs=0.005)
+
+
+def test_a_server_slows_in_the_middle_of_a_request(versus):
+    run = versus.cases.CASES["slowing"].run(seed=0)
+    server = versus.plain_server.PlainServer(run, run.scenario.each_node[0])
+    ends_s = [server.answer(arrival_s, 2e8)[1] for arrival_s in (1, 29.95, 40)]
+    assert ends_s == pytest.approx([1.1, 30.1, 40.2])
+
+
+@pytest.mark.parametrize(
+    ("case", "offramp", "lag_s", "holds"),
+    [
+        ("mixed-150", 0.119, 0, True),
+        ("mixed-150", 0.121, 0, False),
+        ("mixed-110", 0.074, 0, True),
+        ("mixed-110", 0.076, 0, False),
+        ("slowing", 0.074, 0, True),
+        ("slowing", 0.076, 0, False),
+        ("slowing", 0.0, 0.1, False),
+        ("slowing", None, 0, None),
+    ],
+)
+def test_the_gateway_is_judged_against_haproxys_best(versus, case, offramp, lag_s, holds):
+    losses = {"haproxy": 0.15, "haproxy_with_classes": 0.1, "offramp": offramp}
+    result = {
+        kind: [{"loss": loss, "p99_send_lag_s": lag_s}]
+        for kind, loss in losses.items()
+        if loss is not None
+    }
+    assert versus.results.judge(case, result | {"least_deadline_s": 0.6})["holds"] is holds
+
+
+def test_haproxy_and_its_model_agree_on_classes_and_every_proxy_serves(versus, program):
+    """Work is 2.5 times the servers' capacity, so only the classes can spare the small requests."""
+    program("haproxy")
+    program("nginx")
+    arms, model = versus.arms, versus.haproxy_model
+    case = versus.cases.Case("mixed", 250)
+    run = case.run(seed=0, duration_s=1.5)
+    requests = versus.workload.requests_of(run)
+    plain = model.Setting("first", (100, 50, 25), (1, 1, 1), False, queue_ms=400)
+    settings = {
+        "plain": plain,
+        "large refused": plain._replace(step_ms=model.STRICT, margins_ms=(20, 700)),
+    }
+    proxies = {n: functools.partial(arms.proxies.haproxy, setting=s) for n, s in settings.items()}
+    proxies["nginx"] = functools.partial(arms.proxies.nginx, limited=True)
+    proxies["offramp"] = arms.proxies.gateway
+    figures = arms.measure(
+        run, [arms.Plan(name, name, proxy, {}) for name, proxy in proxies.items()]
+    )
+    for name, (arm,) in figures.items():
+        assert "failed" not in arm["outcomes"] or name == "nginx"  # it refuses with 502
+        assert arm["outcomes"]["on_time"] and all(arm["received"].values())
+    (by_class,) = figures["large refused"]
+    assert by_class["by_service"]["large"] == 1.0
+    assert by_class["by_service"]["small"] < figures["plain"][0]["by_service"]["small"]
+    losses = [model.modelled_loss(run, requests, setting) for setting in settings.values()]
+    assert losses[1] == pytest.approx(0.2, abs=0.01)
+    assert losses[1] < losses[0]
