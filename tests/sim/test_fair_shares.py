@@ -72,8 +72,8 @@ def test_holding_loses_fewer_of_mixed_tasks_than_booking_them_at_once():
 
 
 def test_an_agent_gives_up_a_task_in_time_for_it_to_run_elsewhere():
-    events = [{"at_s": 1, "node": "node-0", "action": "slow", "factor": 0.5}]
-    scenario = plain(terminal={"cpu": "parallel"}, control={"admission": True}, events=events)
+    node = {"warm_up_s": 4}
+    scenario = plain(node, {"cpu": "parallel"}, control={"admission": True})
     tasks = play(scripted(scenario, time=(0, 0), work=(5, 2), deadline=10))[1]
     # The first ends at 9 s. The second, expected to take 2 s, stops waiting at 8 s.
     assert list(tasks["end_s"]) == [9, 10]

@@ -194,6 +194,8 @@ class ControllerLink:
     def _update(self, request: DecideRequest, due_s: float) -> None:
         left_s = due_s - time.monotonic()
         request.deadline_s = max(left_s - self._round_trip_s, 0.1 * left_s, wire.MIN_AMOUNT)
+        if request.hold:
+            request.round_trip_s = self._round_trip_s
         self._add_state(request)
 
     def _message(self, batch: list[_Pending], reports: Reports) -> terminal_pb2.DecideBatchRequest:

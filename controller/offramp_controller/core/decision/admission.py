@@ -10,7 +10,7 @@ from typing import Final
 
 from offramp_controller.core.decision.context import Candidate, Context
 from offramp_controller.core.decision.cost import miss_chance, slack_s
-from offramp_controller.core.enums import MaskReason
+from offramp_controller.core.enums import Discipline, MaskReason
 from offramp_controller.core.queues.queue import Job, Queue
 from offramp_controller.core.queues.run import run
 
@@ -101,6 +101,15 @@ def _is_past_its_room(candidate: Candidate, queue: Queue) -> bool:
     return by_work or float(len(queue.jobs)) > room * float(queue.limit_jobs)
 
 
+def _waits_past_its_room(context: Context, candidate: Candidate, job: Job) -> bool:
+    """A demoted task gets no credit for passing others, or such tasks could fill the queue."""
+    wait_s, node = _wait_s(candidate, job), candidate.node
+    if candidate.demoted and node.queue.discipline is not Discipline.DEADLINE:
+        wait_s = max(wait_s, candidate.backlog_s)
+    spare_s = context.deadline_s - candidate.upload_s - candidate.run_s
+    return wait_s > max(candidate.room * spare_s, node.demand.task_s)
+
+
 def verdict(context: Context, candidate: Candidate, queue: Queue, sent_s: float) -> MaskReason:
     """ELIGIBLE, FULL, LATE or CROWDING. It notes the task's chance and wait in `candidate`."""
     if not queue.has_room(_limited_cycles(context, candidate)):
@@ -123,9 +132,7 @@ def verdict(context: Context, candidate: Candidate, queue: Queue, sent_s: float)
         return MaskReason.LATE
     if candidate.holds:  # the order of release settles who is served
         return MaskReason.ELIGIBLE
-    spare_s = context.deadline_s - candidate.upload_s - candidate.run_s
-    usual_s = candidate.node.demand.task_s
-    if candidate.room < 1.0 and _wait_s(candidate, job) > max(candidate.room * spare_s, usual_s):
+    if candidate.room < 1.0 and _waits_past_its_room(context, candidate, job):
         return MaskReason.CROWDING
     if _loss_to_others(candidate, queue, with_task) > candidate.chance - _NET_GAIN * needed:
         return MaskReason.CROWDING

@@ -45,6 +45,7 @@ class Candidate:
         # See `fairness`:
         self.priority = 0.0  # the task's, on this node
         self.room = 1.0  # the part of the node's limits, and of its own slack, that it may use
+        self.demoted = False  # its tenant asks for more than its share here
         self.run_s = work_cycles / queue.speed_hz
         self.backlog_s = queue.backlog_s
         self.load = queue.load_ratio  # before the task is booked

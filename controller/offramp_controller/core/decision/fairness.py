@@ -26,8 +26,9 @@ def restrict(context: Context, candidate: Candidate, ledger: Ledger) -> None:
     tenant, service = ledger.flows(context.tenant, context.request.service)
     candidate.room = min(_part(tenant), _part(service))
     if tenant is not None and tenant.is_heavy:
-        own = (1.0 + context.priority - tenant.mean_priority) / 2.0
-        candidate.priority = _HEAVY_PRIORITY * (own + _part(tenant)) / 2.0
+        own = 1.0 + context.priority - tenant.mean_priority  # 1 for its usual task
+        candidate.room, candidate.demoted = min(candidate.room * own, 1.0), True
+        candidate.priority = _HEAVY_PRIORITY * (own / 2.0 + _part(tenant)) / 2.0
 
 
 def record(context: Context, taken: bool) -> None:

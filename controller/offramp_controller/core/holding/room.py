@@ -55,7 +55,8 @@ class WaitingRoom:
     def add(self, context: Context, chosen: Candidate) -> None:
         site, now_s = self._site, context.arrival_s
         task = self.tasks[context.task.key] = HeldTask(context, chosen, site.decisions)
-        site.servers[chosen.node.name].held[context.task] = context.job(chosen, now_s)
+        job = site.servers[chosen.node.name].held[context.task] = context.job(chosen, now_s)
+        chosen.node.queue.add(job.copy())
         for server in task.servers:
             if (line := self._lines.get(server.node.name)) is None:
                 line = self._lines[server.node.name] = _Line(server.node.name, server.node.handle)
