@@ -101,7 +101,7 @@ def proxy_process(
             yield
             if process.poll() is not None:
                 log.seek(0)
-                raise OfframpError(f"{command[0]} ended:\n{log.read()}")
+                raise OfframpError(f"{command[0]} ended with {process.returncode}:\n{log.read()}")
         finally:
             process.terminate()
 
