@@ -11,6 +11,7 @@ from hypothesis import HealthCheck, settings
 
 from offramp_controller.service.config import Config
 from offramp_controller.service.server import Server
+from site_keys import Keys
 
 settings.register_profile(
     "seeded",
@@ -50,6 +51,11 @@ def program():
         return path
 
     return find
+
+
+@pytest.fixture(scope="session")
+def keys(tmp_path_factory, program):
+    return Keys(tmp_path_factory.mktemp("keys"), program("openssl"))
 
 
 @pytest.fixture(scope="session")

@@ -4,7 +4,6 @@ import http.client
 import logging
 import socket
 import ssl
-import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
@@ -14,11 +13,9 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 import offramp
 from offramp.access.command import token
-from offramp.access.credentials import Credentials
 from offramp.access.grants import AccessFile, digest, parse_grants
 from offramp.access.guard import Guard
 from offramp.channel import open_channel
-from offramp.cli import main
 from offramp.errors import UsageError
 from offramp.v1 import agent_pb2, node_pb2, operator_pb2, replay_pb2, terminal_pb2
 from offramp.v1.agent_pb2_grpc import AgentServiceStub
@@ -28,56 +25,10 @@ from offramp.v1.replay_pb2_grpc import ReplayServiceStub
 from offramp.v1.terminal_pb2_grpc import TerminalServiceStub
 from offramp_controller.service.config import load_config
 from real_site import PATIENCE_S, start_agent, until
+from site_keys import TOKENS, command
 from stories import Story, ended, key, reports, request, spec
 
 UNKNOWN, DENIED = grpc.StatusCode.UNAUTHENTICATED, grpc.StatusCode.PERMISSION_DENIED
-TOKENS = {
-    "camera": "--role terminal --name camera",
-    "gateway": "--role terminal --name door-*",
-    "rack": "--role node --name rack",
-    "admin": "--role operator",
-    "replay": "--role operator --role node --role terminal --name *",
-}
-
-
-def command(*arguments):
-    """The exit code of `offramp`, run in this process."""
-    with pytest.raises(SystemExit) as ended:
-        main([str(argument) for argument in arguments])
-    return ended.value.code
-
-
-class Keys:
-    def __init__(self, folder, openssl):
-        self.folder, self.ca = folder, folder / "site.crt"
-        for name in ("site", "other"):
-            arguments = (
-                f"req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN={name} "
-                f"-addext subjectAltName=IP:127.0.0.1 -keyout {name}.key -out {name}.crt"
-            )
-            subprocess.run([openssl, *arguments.split()], cwd=folder, check=True)
-        access = folder / "access.toml"
-        for name, flags in TOKENS.items():
-            assert command("token", folder / name, "--access-file", access, *flags.split()) == 0
-        (folder / "stranger").write_text("not-in-the-access-file")
-        self.server = {"tls_cert": self.ca, "tls_key": folder / "site.key", "access_file": access}
-
-    def of(self, name):
-        return {"tls_ca": self.ca, "token_file": name and self.folder / name}
-
-    def flags(self, name):
-        return "--tls-ca", self.ca, "--token-file", self.folder / name
-
-    def channel(self, address, name):
-        return open_channel(address, Credentials(**self.of(name)))
-
-    def secret(self, name):
-        return (self.folder / name).read_text().strip()
-
-
-@pytest.fixture(scope="module")
-def keys(tmp_path_factory, program):
-    return Keys(tmp_path_factory.mktemp("keys"), program("openssl"))
 
 
 def code_of(method, message):

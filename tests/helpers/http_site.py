@@ -68,7 +68,15 @@ class Handler(BaseHTTPRequestHandler):
         pass
 
 
+def waits(call):
+    """An answer that comes once the server's `go` is set."""
+    call.wait()
+    call.reply(200, call.body)
+
+
 class WebServer(ThreadingHTTPServer):
+    request_queue_size = 128
+
     def __init__(self, answer=lambda call: call.reply(200, call.body), pages=None, tls=None):
         super().__init__(("127.0.0.1", 0), Handler)
         self.answer, self.pages, self.seen = answer, pages or {}, []
@@ -118,11 +126,21 @@ class Site:
             reply = connection.getresponse()
             return Reply(reply.status, reply.headers, reply.read())
 
-    def send(self, data=b"POST / HTTP/1.1\r\nHost: x\r\nContent-Length: 0\r\n\r\n"):
+    def send(self, data, source="127.0.0.1"):
         """An open socket, on which exactly these bytes have been sent."""
         host, port = self.address.split(":")
-        connection = socket.create_connection((host, int(port)), PATIENCE_S)
+        connection = socket.create_connection((host, int(port)), PATIENCE_S, (source, 0))
+        if self.tls:
+            connection = self.tls.wrap_socket(connection, server_hostname=host)
         connection.sendall(data)
+        return connection
+
+    def begin(self, target="/", headers=None):
+        """An open socket, on which a request has been sent, once the controller has it."""
+        before = self.metric("open_tasks")
+        lines = "".join(f"{name}: {value}\r\n" for name, value in (headers or {}).items())
+        connection = self.send(f"POST {target} HTTP/1.1\r\nHost: x\r\n{lines}\r\n".encode())
+        until(lambda: self.metric("open_tasks") > before)
         return connection
 
     def raw(self, data):

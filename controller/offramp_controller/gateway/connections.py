@@ -8,7 +8,7 @@ from collections.abc import Awaitable, Callable
 from http import HTTPStatus
 from typing import cast
 
-from aiohttp import web
+from aiohttp import StreamReader, web
 from aiohttp.http_exceptions import LineTooLong
 
 from offramp_controller.gateway import limits
@@ -18,6 +18,7 @@ log = logging.getLogger("offramp")
 
 _LINGER_S = 5.0  # that the rest of a refused body is read, so that its sender gets to the reply
 _SURPLUS_S = 1.0  # for a connection past the limit to send the request that will be refused
+_SETTLE_S = 0.01  # for a connection that was just accepted to count as idle
 
 Handler = Callable[[web.BaseRequest, "Connection"], Awaitable[web.StreamResponse]]
 
@@ -51,6 +52,7 @@ class Connections:
 
     async def close(self, grace_s: float) -> None:
         """Close the idle connections, and give the others so long to finish their requests."""
+        await asyncio.sleep(_SETTLE_S)
         self.server.pre_shutdown()
         await self.server.shutdown(grace_s / 2)  # which it waits for twice
 
@@ -74,6 +76,7 @@ class Connection(web.RequestHandler):
         self._event_loop = loop
         self._is_surplus = False
         self._serving = False
+        self._body: StreamReader | None = None  # of a request that has not been answered
         self._head_bytes = 0
         self._head_timer: asyncio.TimerHandle | None = None
         self._unread_timer: asyncio.TimerHandle | None = None
@@ -104,6 +107,9 @@ class Connection(web.RequestHandler):
 
     def data_received(self, data: bytes) -> None:
         super().data_received(data)
+        # What aiohttp queues before a body's end is an error, which it would keep until that end.
+        if self._messages and self._body is not None and not self._body.is_eof():
+            self._refuse(GatewayError("bad_request", "the body's chunks are malformed"))
         if data and not self._serving:
             self._head_bytes += len(data)
             if self._head_bytes > limits.HEAD_BYTES:
@@ -159,6 +165,7 @@ class Connection(web.RequestHandler):
     async def serve(self, request: web.BaseRequest) -> web.StreamResponse:
         may_be_large = self._head_bytes > limits.HEAD_BYTES
         self._begin()
+        self._body = request.content
         try:
             if self._is_surplus:
                 raise self._connections.full()
@@ -167,6 +174,8 @@ class Connection(web.RequestHandler):
             response = await self._connections.handler(request, self)
         except GatewayError as error:
             response = self._response_to(error)
+        finally:
+            self._body = None
         if self._is_surplus or not request.content.is_eof():
             response.force_close()
         try:

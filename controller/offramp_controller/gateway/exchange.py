@@ -21,16 +21,19 @@ from offramp_controller.core.nodes.node import NodeState
 from offramp_controller.gateway import headers, limits
 from offramp_controller.gateway.bodies import Body
 from offramp_controller.gateway.connections import Connection
+from offramp_controller.gateway.credentials import Redactor
 from offramp_controller.gateway.discovery import Discovery
 from offramp_controller.gateway.discovery.site import Token
 from offramp_controller.gateway.errors import GatewayError
 from offramp_controller.gateway.servers import Server, ServerFailed
 from offramp_controller.gateway.tasks import GatewayTask, Tasks
 
-_DECLINED = 503
+# By these a server says that it has not begun. A 429 may be for the caller's own key.
+_DECLINED = {503: Outcome.REFUSED, 429: Outcome.UNSPECIFIED}
 _NO_ANSWER = (502, 504)  # from a proxy in front of the server
 _CALLERS_OWN = (501, 505)  # a method or a version that the server lacks
 _SLOW_READER = 0.1  # of a reply's time spent waiting for the caller
+_LAST_PART_S = 0.05  # A caller may leave at `data: [DONE]`, just ahead of the reply's end.
 
 
 class Site(NamedTuple):
@@ -66,6 +69,7 @@ class Exchange:
         self._loop = site.tasks.loop
         self._node: NodeState | None = None  # while it has the request
         self._node_header = ""
+        self._secrets: tuple[str, ...] = ()  # that were sent to it
         self._sample: Token = None  # by which discovery knows that request
         self._sent_s = 0.0
         self._reply: aiohttp.ClientResponse | None = None
@@ -77,16 +81,15 @@ class Exchange:
         """It is cancelled when the caller leaves."""
         fetching = self._loop.create_task(self._fetch())
         try:
-            async with asyncio.timeout_at(self._call.due_s):
-                reply = await asyncio.shield(fetching)
-            return await self._relay(reply)
-        except TimeoutError:
+            await asyncio.wait([fetching], timeout=self._call.due_s - self._loop.time())
+            if fetching.done():
+                return await self._relay(fetching.result())
             deadline_s = self._call.due_s - self._call.arrived_s
             problem = f"{self._call.service!r} missed its deadline of {deadline_s:.3g} s"
-            raise GatewayError("deadline", problem, self._node_header) from None
+            raise GatewayError("deadline", problem, self._node_header)
         finally:
             if self._node is None:
-                fetching.cancel()
+                fetching.cancel()  # which also keeps asyncio from logging an error that it raised
                 self._call.body.release()
             else:
                 self._is_abandoned = True
@@ -111,7 +114,7 @@ class Exchange:
                 if self._is_abandoned or (failure.begun and not call.resend):
                     break
                 continue
-            again = reply.status == _DECLINED or (call.resend and reply.status in _NO_ANSWER)
+            again = reply.status in _DECLINED or (call.resend and reply.status in _NO_ANSWER)
             if not again or node is nodes[-1] or self._is_abandoned:
                 call.body.release()
                 self._reply = reply
@@ -120,7 +123,7 @@ class Exchange:
                 return reply
             reply.release()
             problems.append(f"{node.name!r} answered {reply.status}")
-            self._give_up(Outcome.REFUSED if reply.status == _DECLINED else Outcome.FAILED)
+            self._give_up(_DECLINED.get(reply.status, Outcome.FAILED))
         if task:
             task.end(Outcome.FAILED)
         problem = f"no node could run {call.service!r}: {'; '.join(problems)}"
@@ -129,6 +132,7 @@ class Exchange:
     async def _send(self, node: NodeState, server: Server) -> aiohttp.ClientResponse:
         call = self._call
         self._node, self._node_header, self._sent_s = node, server.header_value, self._loop.time()
+        self._secrets = server.secrets
         if self._task:
             self._sample = self._site.discovery.sent(node.name, call.service, len(call.body.data))
         if node.incarnation:
@@ -140,11 +144,14 @@ class Exchange:
     async def _relay(self, reply: aiohttp.ClientResponse) -> web.StreamResponse:
         call, content = self._call, reply.content
         queue_s, server_s = self._sent_s - call.arrived_s, self._loop.time() - self._sent_s
-        fields = headers.for_caller(reply, self._node_header, queue_s, server_s)
+        fields = headers.for_caller(reply, self._node_header, self._secrets, queue_s, server_s)
+        redactor = Redactor(self._secrets) if self._secrets and reply.status >= 300 else None
         self._is_relayed = True
         if content.is_eof() and content.exception() is None:
             self._answered(reply.status)
-            return web.Response(status=reply.status, headers=fields, body=content.read_nowait())
+            body = content.read_nowait()
+            body = redactor.redact(body, True) if redactor else body
+            return web.Response(status=reply.status, headers=fields, body=body)
         self._watch_deadline()
         response = web.StreamResponse(status=reply.status, headers=fields)
         if response.content_length is None and call.request.version < aiohttp.HttpVersion11:
@@ -152,7 +159,9 @@ class Exchange:
         try:
             await response.prepare(call.request)
             while chunk := await self._read(reply):
-                await response.write(chunk)
+                await response.write(redactor.redact(chunk, False) if redactor else chunk)
+            if redactor:
+                await response.write(redactor.redact(b"", True))
         except (ServerFailed, ConnectionError):
             call.connection.force_close()  # with no last chunk, so the caller sees that it was cut
         return response
@@ -175,9 +184,10 @@ class Exchange:
     async def _wait_out(self, fetching: "asyncio.Task[aiohttp.ClientResponse]") -> None:
         """Nobody waits for the request that the server has."""
         stops = self._task is None or self._node is None or self._node.spec.cancels_running
+        last_part_s = _LAST_PART_S if self._is_relayed else 0.0
         self._watch_deadline()
         try:
-            async with asyncio.timeout(0.0 if stops else limits.ABANDONED_S):
+            async with asyncio.timeout(last_part_s if stops else limits.ABANDONED_S):
                 reply = await fetching
                 while await self._read(reply):
                     pass
@@ -210,8 +220,8 @@ class Exchange:
         """The server's reply is whole."""
         if self._node is None:
             return
-        if status == _DECLINED:
-            self._end(Outcome.REFUSED, judged=True)
+        if status in _DECLINED:
+            self._end(Outcome.REFUSED, judged=_DECLINED[status] is Outcome.REFUSED)
         elif status >= 500 and status not in _CALLERS_OWN:
             self._end(Outcome.FAILED, judged=True)
         else:

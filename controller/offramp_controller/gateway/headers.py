@@ -2,6 +2,7 @@
 
 from aiohttp import ClientResponse, web
 from multidict import CIMultiDict, MultiMapping
+from yarl import URL
 
 _HOP_BY_HOP = frozenset(
     {"connection", "keep-alive", "proxy-connection", "te", "transfer-encoding", "upgrade"}
@@ -55,10 +56,26 @@ def for_server(request: web.BaseRequest, has_our_token: bool) -> CIMultiDict[str
     return headers
 
 
+def _through_the_gateway(location: str, server: URL) -> str:
+    """A server builds redirects from the Host that it was sent, which is its own."""
+    try:
+        url = URL(location, encoded=True)
+        if (url.scheme, url.host, url.port) != (server.scheme, server.host, server.port):
+            return location
+    except ValueError:
+        return location
+    path = url.raw_path_qs + (f"#{url.raw_fragment}" if url.raw_fragment else "")
+    return f"/.{path}" if path.startswith(("//", "/\\")) else path  # else it would name a host
+
+
 def for_caller(
-    reply: ClientResponse, node: str, queue_s: float, server_s: float
+    reply: ClientResponse, node: str, secrets: tuple[str, ...], queue_s: float, server_s: float
 ) -> CIMultiDict[str]:
     headers = _end_to_end(reply.headers, _HOP_BY_HOP)
+    for secret in secrets:
+        headers = CIMultiDict([item for item in headers.items() if secret not in item[1]])
+    if (location := headers.get("Location")) is not None:
+        headers["Location"] = _through_the_gateway(location, reply.url)
     _append(headers, "Via", f"1.{reply.version.minor if reply.version else 1} offramp")
     timing = f"queue;dur={1e3 * queue_s:.1f}, server;dur={1e3 * server_s:.1f}"
     _append(headers, "Server-Timing", timing)

@@ -32,7 +32,7 @@ def _target(request: web.BaseRequest) -> str:
 class Proxy:
     def __init__(self, site: Site, routes: Routes, access: AccessFile | None) -> None:
         self.held = HeldBytes()
-        self._site = site
+        self.site = site
         self._routes = routes
         self._access = access
 
@@ -48,7 +48,7 @@ class Proxy:
         return ownership.tenant(grant)
 
     def _model(self, method: str, path: str, body: bytes) -> str:
-        if (model := self._site.discovery.service_of(method, path, body)) is None:
+        if (model := self.site.discovery.service_of(method, path, body)) is None:
             raise GatewayError(
                 "no_route",
                 f"{method} {path:.200} names no model, and no route gives it a service; "
@@ -57,7 +57,7 @@ class Proxy:
         return checked_service("model", model)
 
     async def handle(self, request: web.BaseRequest, connection: Connection) -> web.StreamResponse:
-        site, arrived_s = self._site, self._site.tasks.loop.time()
+        site, arrived_s = self.site, self.site.tasks.loop.time()
         tenant, target, method = self._tenant(request), _target(request), request.method
         path = target.partition("?")[0]
         terms = self._routes.terms(method, path, request.headers)

@@ -15,6 +15,7 @@ from yarl import URL
 
 from offramp.output import printable
 from offramp_controller.gateway import limits
+from offramp_controller.gateway.credentials import secrets_in
 from offramp_controller.service.config import Config, http_origin
 
 log = logging.getLogger("offramp")
@@ -83,6 +84,7 @@ class Server:
         self.name = name
         self.header_value = quote(name, safe=":/@[]")
         self._origin = URL(origin)
+        self.secrets = secrets_in(credentials)
         self._credentials = credentials
         self._session = session
         self._logged_s = -math.inf
@@ -105,7 +107,7 @@ class Server:
             )
         except (aiohttp.ClientError, OSError) as error:
             raise _failure(error) from None
-        if reply.status == 401 and self._credentials:  # its body may quote them
+        if reply.status == 401 and self._credentials:  # which is not the caller's fault
             reply.close()
             raise ServerFailed("rejected the gateway's credentials", False)
         if not 200 <= reply.status < 600:

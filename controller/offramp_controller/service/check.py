@@ -1,8 +1,10 @@
 """`offramp check`."""
 
+from collections.abc import Iterator
 from importlib.metadata import entry_points
 from pathlib import Path
 from typing import Annotated, NamedTuple
+from urllib.parse import urlsplit
 
 import typer
 
@@ -15,7 +17,7 @@ from offramp.output import note, print_json, printable
 from offramp_controller import toml_files
 from offramp_controller.policies import load_policy, named_bundle
 from offramp_controller.policies.bundle import SHIPPED, Bundle, bundle_path
-from offramp_controller.service.config import http_origin
+from offramp_controller.service.config import Config, http_origin
 from offramp_controller.service.layers import layered, set_variables
 
 
@@ -35,6 +37,24 @@ def _check_scenario(name: str) -> CheckResult | None:
     if not (path.suffix or path.exists()) or "terminals" in toml_files.read(path):
         raise needs_install(f"checking {name} as a scenario", "full")
     return None
+
+
+def _gateway_warnings(config: Config) -> Iterator[str]:
+    servers = [node for node in config.nodes if http_origin(node.address)]
+    if config.gateway == "off":
+        if config.routes:
+            yield "routes have no effect without `gateway` or --gateway"
+        return
+    if not servers:
+        yield "the gateway can call no node, since none has an http(s) address"
+    elif all(node.services is not None for node in servers):
+        offered = {service for node in servers for service in node.services or ()}
+        for route in config.routes:
+            if route.service and route.service not in offered:
+                yield f"the route {route.path}: no listed node offers {route.service!r}"
+    for node in servers:
+        if "@" in urlsplit(node.address).netloc:
+            yield f"node {node.name!r}: a password belongs in its credentials_file, not its address"
 
 
 def _check_config(name: str) -> CheckResult:
@@ -57,8 +77,7 @@ def _check_config(name: str) -> CheckResult:
         warnings.append(f"decision_log: there is no folder {config.decision_log.parent}")
     if no_address := [repr(node.name) for node in config.nodes if not node.address]:
         warnings.append(f"terminals are told no address for {', '.join(no_address[:8])}")
-    if config.gateway != "off" and not any(http_origin(node.address) for node in config.nodes):
-        warnings.append("the gateway can call no node, since none has an http(s) address")
+    warnings += _gateway_warnings(config)
     summary = f"policy {config.policy} on {config.listen}, with {len(config.nodes)} listed nodes"
     return CheckResult("config", summary, warnings)
 

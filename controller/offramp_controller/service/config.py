@@ -60,6 +60,8 @@ def _probe_url(value: str) -> str:
 def _route_path(value: str) -> str:
     if not re.fullmatch(r"/[!-~]*", value) or "?" in value or "#" in value:
         raise ValueError("expected the start of a path as callers send it, such as /detect")
+    if value.endswith("*") or "{" in value:
+        raise ValueError("a path covers all that is under it, and takes no * or {name}")
     return value
 
 
@@ -159,6 +161,16 @@ class Config(Settings):
         if len(set(names)) < len(names):
             twice = next(name for name in names if names.count(name) > 1)
             raise ValueError(f"nodes: the name {twice!r} is used twice")
+        return self
+
+    @model_validator(mode="after")
+    def _distinct_routes(self) -> Self:
+        seen = set()
+        for route in self.routes:
+            for method in set(route.methods) or {"all methods"}:
+                if (key := (route.path.rstrip("/"), method)) in seen:
+                    raise ValueError(f"routes: {route.path!r} is given twice for {method}")
+                seen.add(key)
         return self
 
     @model_validator(mode="after")

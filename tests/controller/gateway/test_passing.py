@@ -149,10 +149,10 @@ def test_the_longest_route_gives_the_terms_and_headers_overrule_it(gateway, web_
     assert site.call("/ab").error == (404, "no_route")
     site.served.close()
     lines = [json.loads(line) for line in (tmp_path / "log").read_text().splitlines()]
-    terms = [(line["service"], round(line["deadline_s"])) for line in lines]
+    terms = [(line["service"], round(line["deadline"])) for line in lines]
     assert terms == [("a", 20), ("a", 20), ("b", 40), ("b", 40), ("put", 40), ("b", 30)]
     last = lines[-1]
-    assert (last["terminal"], last["size_bytes"], last["priority"]) == ("127.0.0.1", 5, 0.25)
+    assert (last["terminal"], last["size"], last["priority"]) == ("127.0.0.1", 5, 0.25)
 
 
 def test_a_discovered_model_needs_no_route(gateway, web_server):
@@ -165,3 +165,33 @@ def test_a_discovered_model_needs_no_route(gateway, web_server):
     assert site.call("/v2/models/tiny", method="GET").status == 200  # with no task
     assert site.call("/v2/models/huge", method="GET").error == (503, "service")
     assert site.outcomes() == {"on_time": 1, "refused": 1}
+
+
+@pytest.mark.parametrize("protocol", ["h2c", "websocket"])
+def test_an_offer_to_upgrade_is_passed_over(gateway, web_server, protocol):
+    """Java's client makes one with each request."""
+    headers = {"Connection": "Upgrade, HTTP2-Settings", "Upgrade": protocol, "HTTP2-Settings": "A"}
+    server = web_server()
+    with closing(gateway(server).connect()) as connection:
+        for body in (b"first", b"", b"third"):
+            connection.request("POST", "/", body, headers)
+            assert connection.getresponse().read() == body
+    assert not set(headers) & set(server.seen[0].headers)
+
+
+def test_replies_with_no_body_or_no_length_and_pipelined_requests(gateway, web_server):
+    def answer(call):
+        call.begin(int(call.path[1:]), [])
+        if call.path == "/200":
+            call.wfile.write(b"until it closes")
+            call.hang_up()
+
+    site = gateway(web_server(answer))
+    with closing(site.connect()) as connection:
+        for status, body in ((204, b""), (304, b""), (200, b"until it closes"), (204, b"")):
+            connection.request("GET", f"/{status}")
+            reply = connection.getresponse()
+            assert (reply.status, reply.read()) == (status, body)
+    request = b"GET /%d HTTP/1.1\r\nHost: x\r\n%b\r\n"
+    with site.send(request % (204, b"") + request % (304, b"Connection: close\r\n")) as caller:
+        assert re.findall(rb"HTTP/1.1 (\d+)", caller.makefile("rb").read()) == [b"204", b"304"]
