@@ -19,7 +19,7 @@ ENV PATH=/opt/offramp/bin:$PATH
 WORKDIR /srv/offramp
 # A number, so that Kubernetes can tell that it is not root.
 USER 10001:10001
-EXPOSE 50051 9464
+EXPOSE 50051 8080 9464
 ENTRYPOINT ["offramp"]
 # It refuses to start on these addresses without TLS and tokens, or --insecure.
 CMD ["serve", "--listen", "0.0.0.0:50051", "--metrics", "0.0.0.0:9464"]

@@ -13,7 +13,7 @@ import sys
 from dataclasses import asdict
 from pathlib import Path
 
-from speed import footprint, large_site, overload, release, replay, simulation, transport
+from speed import footprint, gateway, large_site, overload, release, replay, simulation, transport
 
 from offramp.errors import OfframpError
 from offramp.files import write_atomically
@@ -22,6 +22,7 @@ from offramp.output import note
 GROUPS = {
     "unary": transport.unary,
     "batch": transport.batch,
+    "gateway": gateway.overhead,
     "replay": replay.full_speed,
     "nodes": large_site.decision_time,
     "queues": large_site.queue_growth,

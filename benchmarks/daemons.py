@@ -21,6 +21,7 @@ class Daemon(NamedTuple):
     process: "subprocess.Popen[bytes]"
     target: str
     metrics: str
+    gateway: str  # its URL, if it has one
 
 
 @contextlib.contextmanager
@@ -55,8 +56,9 @@ def daemon(*flags: str, settings: str = "", module: str = "offramp") -> Iterator
         config.write_text(f"version = 1\n{settings}")
         ports = "--listen", "127.0.0.1:0", "--metrics", "127.0.0.1:0"
         arguments = ["-m", module, "serve", "--config", str(config), *ports, *flags]
-        with started(arguments, r"http://(\S+)/metrics\n.* on (\S+)\n") as (process, found):
-            yield Daemon(process, found[2], found[1])
+        ready = r"(?:gateway on (\S+)\n.*)?http://(\S+)/metrics\n.* on (\S+)\n"
+        with started(arguments, ready) as (process, found):
+            yield Daemon(process, found[3], found[2], found[1] or "")
 
 
 def scrape(address: str) -> dict[str, float]:

@@ -248,6 +248,15 @@ def site_dashboard() -> dashboard.Dashboard:
             {"{{site}} {{instance}}": f"sum by (site, instance) ({series('node_available')})"},
         ),
     ]
+    gateway = [
+        chart(
+            "Gateway errors",
+            "Requests that the HTTP gateway itself refused or failed, each second. It is empty "
+            "while there are none. The other panels count the gateway's requests as tasks.",
+            "short",
+            {"{{site}} {{reason}}": f"{rate('gateway_errors_total', by='site, reason')} > 0"},
+        )
+    ]
     cost = [
         chart(
             "Daemon CPU",
@@ -262,7 +271,7 @@ def site_dashboard() -> dashboard.Dashboard:
             {"{{site}} {{instance}}": series("process_resident_memory_bytes")},
         ),
     ]
-    rows: list[Sequence[Panel]] = [first, tasks, decisions, policy, details, cost]
+    rows: list[Sequence[Panel]] = [first, tasks, decisions, policy, details, gateway, cost]
     return board("offramp", "Offramp", "Outcomes, load and decisions at each site.", rows)
 
 

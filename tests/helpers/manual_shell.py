@@ -126,9 +126,10 @@ def _prepare(script, scratch):
         for name, value in os.environ.items()
         if name == "OFFRAMP_CACHE_DIR" or not name.startswith("OFFRAMP_")
     }
+    path = [str(Path(__file__).with_name("port_hook")), os.environ.get("PYTHONPATH")]
     return inherited | {
         "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}",
-        "PYTHONPATH": str(Path(__file__).with_name("port_hook")),
+        "PYTHONPATH": os.pathsep.join(filter(None, path)),
         "MANUAL_PORT_SOURCES": json.dumps(instead),
         "MANUAL_LOG": str(scratch / "log"),
         "no_proxy": ",".join(_LOOPBACK),

@@ -13,7 +13,7 @@ from contextlib import ExitStack
 from pathlib import Path
 
 NOBODY = 65534
-_UNBUFFERED = {"PYTHONUNBUFFERED": "1"}
+_PYTHON = {"PYTHONUNBUFFERED": "1", "PYTHONPATH": os.environ.get("PYTHONPATH", "")}
 
 
 def _unprivileged(program):
@@ -34,7 +34,7 @@ class Host(ExitStack):
         with ExitStack() as held:
             self.ports = {
                 port: held.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1]
-                for port in (50051, 9464, 9465)
+                for port in (50051, 8080, 9464, 9465)
             }
 
     def moved(self, text):
@@ -58,7 +58,7 @@ class Host(ExitStack):
     def start(self, command, environment, cwd="/"):
         process = subprocess.Popen(
             [*self._prefix, *map(self.moved, command)],
-            env=_UNBUFFERED | {key: self.moved(value) for key, value in environment.items()},
+            env=_PYTHON | {key: self.moved(value) for key, value in environment.items()},
             cwd=self.moved(cwd),
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,

@@ -6,18 +6,21 @@ import re
 import shlex
 import signal
 import socket
+import ssl
 import subprocess
 import sys
 import tempfile
 import tomllib
 from pathlib import Path
 from string import Template
+from types import SimpleNamespace
 
 import kubernetes_validate
 import pytest
 import yaml
 
 import offramp
+from http_site import Site, WebServer
 from manual import ROOT
 from offramp.cli import main
 from offramp.installs import COMMAND_INSTALLS
@@ -55,6 +58,24 @@ def host(program):
 def stop(process):
     process.terminate()
     assert process.wait() == 0, process.stdout.read()
+
+
+@pytest.fixture
+def model_server(host):
+    """It stands at 127.0.0.1:8001, and has the model `tiny`."""
+    with WebServer(pages={"/v1/models": {"data": [{"id": "tiny"}]}}) as server:
+        host.ports[8001] = server.server_port
+        yield server
+
+
+NODES = 'version = 1\nnodes = [{ name = "rack-0", address = "http://127.0.0.1:8001" }]'
+
+
+def node_that_answers(host, tls=None, headers=None):
+    gateway = Site(SimpleNamespace(gateway_address=host.moved("127.0.0.1:8080")), tls)
+    reply = gateway.call("/v1/completions", b'{"model": "tiny"}', headers)
+    assert reply.status == 200, reply.body
+    return reply.headers["Offramp-Node"]
 
 
 # systemd
@@ -100,6 +121,17 @@ def test_the_units_commands_run_a_task_reload_and_stop(host):
     assert host.run(reload, {"MAINPID": str(controller.pid)}) == (0, "")
     host.wait_for(controller, "revision")
     stop(node)
+    stop(controller)
+
+
+def test_the_units_settings_turn_the_gateway_on(host, model_server):
+    usual, _, commented = (SYSTEMD / "offramp.toml").read_text().partition("# gateway")
+    host.write("/etc/offramp/offramp.toml", f"{usual}gateway{commented.replace('# ', '')}")
+    host.write("/etc/offramp/rack-0.key", "secret")
+    controller = start_unit(host, UNITS[0])
+    host.wait_for(controller, "serving policy")
+    assert node_that_answers(host) == "rack-0"
+    assert model_server.seen[0].headers["Authorization"] == "Bearer secret"
     stop(controller)
 
 
@@ -192,6 +224,22 @@ def test_composes_harness_replays_against_its_controller(services, host):
     stop(controller)
 
 
+def test_composes_gateway_takes_the_place_of_its_simulated_site(program, host, model_server):
+    host.write("/etc/offramp/offramp.toml", NODES)
+    files = "-f", COMPOSE / "compose.yaml", "-f", COMPOSE / "gateway.yaml"
+    command = program("docker-compose"), *files, "config", "--format=json"
+    site = {"SITE": host.moved("/etc/offramp")}
+    services = json.loads(subprocess.check_output(command, env=os.environ | site))["services"]
+    assert services.keys() == {"controller", "prometheus", "grafana"}
+    (volume,), ports = services["controller"]["volumes"], services["controller"]["ports"]
+    assert volume["source"] == host.moved(volume["target"])
+    assert {(p["host_ip"], p["target"]) for p in ports} == {("127.0.0.1", p) for p in (50051, 8080)}
+    controller = start_container(host, services["controller"]["command"])
+    host.wait_for(controller, "serving policy")
+    assert node_that_answers(host) == "rack-0"
+    stop(controller)
+
+
 # Helm
 
 EVERYTHING = {
@@ -199,7 +247,14 @@ EVERYTHING = {
     "daemons": 3,
     "config": 'version = 1\npolicy = "greedy"\n',
     "secrets": {"tls": "own"},
-    "service": {"type": "NodePort", "perDaemon": [{}, {"port": 50052, "nodePort": 30052}]},
+    "gateway": {"enabled": True},
+    "service": {
+        "type": "NodePort",
+        "perDaemon": [
+            {},
+            {"port": 50052, "nodePort": 30052, "gatewayPort": 8081, "gatewayNodePort": 30081},
+        ],
+    },
     "serviceMonitor": {"enabled": True, "labels": {"release": "monitoring"}},
     "persistence": {"enabled": True, "storageClass": "local-path"},
     "extraVolumes": [{"name": "bundle", "configMap": {"name": "bundle"}}],
@@ -251,10 +306,10 @@ def test_the_chart_refuses_an_unknown_value(helm):
 def test_each_daemon_has_its_own_address_and_is_scraped_once_under_its_site(helm):
     objects = rendered(helm, EVERYTHING)
     services = {name: each for (kind, name), each in objects.items() if kind == "Service"}
-    for index, port in enumerate((50051, 50052, 50051)):
+    for index, ports in enumerate(([50051, 8080], [50052, 8081], [50051, 8080])):
         spec = services[name := f"offramp-harbour-{index}"]["spec"]
         assert spec["selector"]["statefulset.kubernetes.io/pod-name"] == name
-        assert spec["ports"][0]["port"] == port
+        assert [port["port"] for port in spec["ports"]] == ports
     monitor = objects["ServiceMonitor", "offramp-harbour"]["spec"]
     wanted, (endpoint,) = monitor["selector"]["matchLabels"].items(), monitor["endpoints"]
     (scraped,) = (s for s in services.values() if wanted <= s["metadata"]["labels"].items())
@@ -266,8 +321,13 @@ def test_each_daemon_has_its_own_address_and_is_scraped_once_under_its_site(helm
     assert labels == {"job": "offramp", "site": "Harbour: north"}
 
 
-def test_the_charts_container_passes_its_probes_with_tls_on(helm, host, program):
-    objects = rendered(helm, {})
+def test_the_chart_has_no_gateway_unless_asked(helm):
+    text = helm("template", values={})
+    assert "--gateway=off" in text and not re.search(r"(name|[pP]ort): gateway", text)
+
+
+def test_the_charts_container_passes_its_probes_with_tls_on(helm, host, program, model_server):
+    objects = rendered(helm, {"gateway": {"enabled": True}, "config": NODES})
     pod = objects["StatefulSet", "offramp-harbour"]["spec"]["template"]["spec"]
     (container,) = pod["containers"]
     mounts = {mount["name"]: mount["mountPath"] for mount in container["volumeMounts"]}
@@ -278,7 +338,15 @@ def test_the_charts_container_passes_its_probes_with_tls_on(helm, host, program)
     output(program("openssl"), *new.split(), "-keyout", tls / "tls.key", "-out", tls / "tls.crt")
     os.chown(tls / "tls.key", host.user, -1)  # as the pod's fsGroup lets it read
     with pytest.raises(SystemExit, match="0"):
-        main(["token", f"{host.root}/token", "--role=operator", f"--access-file={access}"])
+        main(
+            [
+                "token",
+                f"{host.root}/token",
+                "--role=terminal",
+                "--name=a",
+                f"--access-file={access}",
+            ]
+        )
 
     daemon = start_container(host, container["args"])
     host.wait_for(daemon, "metrics on https://")
@@ -286,6 +354,10 @@ def test_the_charts_container_passes_its_probes_with_tls_on(helm, host, program)
     for probe in ("startupProbe", "readinessProbe"):
         port = host.ports[ports[container[probe]["tcpSocket"]["port"]]]
         socket.create_connection(("127.0.0.1", port)).close()
+    trusting = ssl.create_default_context(cafile=tls / "tls.crt")
+    trusting.check_hostname = False
+    token = {"Authorization": f"Bearer {(host.root / 'token').read_text().strip()}"}
+    assert node_that_answers(host, trusting, token) == "rack-0"
     alive = container["livenessProbe"]["exec"]["command"]
     assert host.run(alive, image_environment()) == (0, "")
 

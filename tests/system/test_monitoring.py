@@ -15,6 +15,7 @@ import pytest
 import yaml
 from prometheus_client import CollectorRegistry
 
+from http_site import Site
 from manual import ROOT
 from offramp_controller.service.metrics_port import serve_metrics
 from offramp_sim.replay.harness import replay
@@ -134,7 +135,8 @@ def test_every_panel_has_data_and_agrees_with_the_harness(serve, program, tmp_pa
     services = [service.name for service in runs["east"].scenario.services]
     usual = {"policy": "greedy", "metrics": "127.0.0.1:0"}
     usual["nodes"] = [{"name": "spare", "services": services}]
-    east, standby, west = serve(clock="replay", **usual), serve(**usual), serve(**usual)
+    east = serve(clock="replay", **usual)
+    standby, west = (serve(gateway="127.0.0.1:0", **usual) for _ in range(2))
     seen = {site: HarnessMetrics(services) for site in runs}
     targets = {
         "offramp": {
@@ -152,6 +154,8 @@ def test_every_panel_has_data_and_agrees_with_the_harness(serve, program, tmp_pa
             targets["offramp-harness"][site] = [f"127.0.0.1:{port.server_port}"]
         server = stack.enter_context(prometheus(program("prometheus"), tmp_path, targets))
         server.wait_for("sum(up) == 5")
+        for served in (standby, west):
+            assert Site(served).call().error == (404, "no_route")
         figures = {
             "east": replay(runs["east"], east.address, None, seen["east"]).figures,
             "west": replay(runs["west"], west.address, 0.5, seen["west"]).figures,
@@ -171,6 +175,7 @@ def test_every_panel_has_data_and_agrees_with_the_harness(serve, program, tmp_pa
         assert shown["offramp", "Drop rate", f"{site} drop rate"] == drop_rate
         assert shown["offramp-replay", "Drop rate", f"{site} harness"] == drop_rate
         assert shown["offramp", "Drop rate", f"{site} unreported share"] == 0
+        assert shown["offramp", "Gateway errors", f"{site} no_route"] > 0
     truth = figures["east"]
     assert shown["offramp", "Load CV", "east"] == pytest.approx(truth.load_cv, abs=0.05)
     assert shown["offramp", "Local share", "east local"] == pytest.approx(

@@ -25,11 +25,17 @@ secrets:
 # Serve with no TLS and no tokens, to anyone who can reach the pods.
 insecure: false
 
+# The HTTP gateway, as a second port of each daemon's Service. `config` lists its servers.
+gateway:
+  enabled: false
+  port: 8080
+
 service:
   type: ClusterIP # NodePort or LoadBalancer, for terminals and nodes outside the cluster
   port: 50051
-  # For each daemon in turn, any of port, nodePort and annotations. k3s's load balancer uses
-  # the hosts' own ports, so there each daemon needs another: [{port: 50051}, {port: 50052}]
+  # For each daemon in turn, any of port, nodePort, gatewayPort, gatewayNodePort and annotations.
+  # k3s's load balancer uses the hosts' own ports, so there each daemon needs others:
+  # [{port: 50051}, {port: 50052, gatewayPort: 8081}]
   perDaemon: []
 
 # It needs the Prometheus Operator.
@@ -51,7 +57,7 @@ resources:
   requests: { cpu: 500m, memory: 512Mi }
   limits: { memory: 2Gi }
 
-# For a bundle of your own, or a decision log.
+# For a bundle of your own, a decision log, or servers' credentials.
 extraVolumes: []
 extraVolumeMounts: []
 extraEnv: []

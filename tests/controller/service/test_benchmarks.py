@@ -19,7 +19,9 @@ def load(monkeypatch):
     return importlib.import_module
 
 
-@pytest.mark.parametrize("name", ["bench", "soak", "soak_failover", "versus_haproxy"])
+@pytest.mark.parametrize(
+    "name", ["bench", "soak", "soak_failover", "soak_gateway", "versus_haproxy"]
+)
 def test_a_benchmark_can_be_imported(load, name):
     load(name)
 

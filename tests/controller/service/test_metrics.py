@@ -84,7 +84,7 @@ def test_a_masked_node_has_its_reason_and_the_daemon_its_version(serve):
 
 
 def test_the_manual_has_every_metric_and_the_rules_use_no_other(serve):
-    text = scrape(serve(metrics="127.0.0.1:0"))
+    text = scrape(serve(metrics="127.0.0.1:0", gateway="127.0.0.1:0"))
     served = set(re.findall(r"^# TYPE (\w+)", text, re.MULTILINE))
     harness = CollectorRegistry()
     harness.register(HarnessMetrics(["detect"]))

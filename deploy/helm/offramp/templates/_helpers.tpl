@@ -32,5 +32,5 @@ helm.sh/chart: {{ .Chart.Name }}-{{ .Chart.Version }}
 {{- if lt (last .) (len $service.perDaemon) -}}
 {{- $own = index $service.perDaemon (last .) -}}
 {{- end -}}
-{{- merge (deepCopy $own) (dict "port" $service.port) | toJson -}}
+{{- merge (deepCopy $own) (dict "port" $service.port "gatewayPort" (first .).Values.gateway.port) | toJson -}}
 {{- end }}

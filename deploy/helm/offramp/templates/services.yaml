@@ -37,4 +37,12 @@ spec:
       {{- with $service.nodePort }}
       nodePort: {{ int . }}
       {{- end }}
+    {{- if $.Values.gateway.enabled }}
+    - name: gateway
+      port: {{ int $service.gatewayPort }}
+      targetPort: gateway
+      {{- with $service.gatewayNodePort }}
+      nodePort: {{ int . }}
+      {{- end }}
+    {{- end }}
 {{- end }}

@@ -53,6 +53,7 @@ spec:
             - --config=/etc/offramp/config/offramp.toml
             - --listen=0.0.0.0:50051
             - --metrics=0.0.0.0:9464
+            - --gateway={{ ternary "0.0.0.0:8080" "off" .Values.gateway.enabled }}
             {{- if .Values.insecure }}
             - --insecure
             {{- else }}
@@ -64,10 +65,13 @@ spec:
           ports:
             - { name: grpc, containerPort: 50051 }
             - { name: metrics, containerPort: 9464 }
+            {{- if .Values.gateway.enabled }}
+            - { name: gateway, containerPort: 8080 }
+            {{- end }}
           # The kubelet's own gRPC probe cannot speak TLS. The port opens only once the policy
-          # has answered, so an open port is a ready daemon.
+          # has answered, so an open port is a ready daemon. The gateway's opens after it.
           startupProbe:
-            tcpSocket: { port: grpc }
+            tcpSocket: { port: {{ ternary "gateway" "grpc" .Values.gateway.enabled }} }
             periodSeconds: 2
             failureThreshold: 60
           readinessProbe:
