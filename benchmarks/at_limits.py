@@ -25,7 +25,7 @@ from offramp.v1 import node_pb2, operator_pb2, operator_pb2_grpc, task_pb2, term
 from offramp.v1.terminal_pb2_grpc import TerminalServiceStub
 from offramp.wire import MAX_MESSAGE_BYTES
 from offramp_controller.core import limits
-from offramp_controller.service import decoding, servicers
+from offramp_controller.service import decoding, servicers, terminal_service
 from offramp_controller.service.config import Config
 from offramp_controller.service.frontend import Frontend
 from offramp_controller.service.server import Server
@@ -168,10 +168,10 @@ def largest_batch(server: Server, channel: grpc.Channel) -> None:
 
 def unread_replies(server: Server, channel: grpc.Channel) -> None:
     """In process, since gRPC's buffers would take many replies first."""
-    most, site = servicers.UNREAD_REPLIES, server.daemon.frontend.site
+    most, site = terminal_service.UNREAD_REPLIES, server.daemon.frontend.site
     asks = (terminal_pb2.DecideStreamRequest(request=request(i)) for i in range(2 * most))
     context: Any = SimpleNamespace(add_callback=id, is_active=lambda: True)
-    replies = servicers.Terminals(server.daemon).DecideStream(asks, context)
+    replies = terminal_service.Terminals(server.daemon).DecideStream(asks, context)
     next(replies)
     ends_s = time.monotonic() + TIMEOUT_S
     while site.decisions < most and time.monotonic() < ends_s:
@@ -194,7 +194,25 @@ def one_too_many(server: Server, start: Callable[[int], Any], most: int) -> None
 
 def calls_from_terminals(server: Server, channel: grpc.Channel) -> None:
     decide = TerminalServiceStub(channel).Decide
-    one_too_many(server, lambda index: decide.future(request(index)), servicers.CALLS_IN_FLIGHT)
+    one_too_many(
+        server, lambda index: decide.future(request(index)), terminal_service.CALLS_IN_FLIGHT
+    )
+
+
+def calls_for_held_tasks(server: Server, channel: grpc.Channel) -> None:
+    decide, most, calls = TerminalServiceStub(channel).Decide, terminal_service.HELD_CALLS, []
+    with server.daemon.locked() as (frontend, now_s):
+        for name in "ab":
+            spec = node_pb2.NodeSpec(name=name, services=[{"service": "s"}], speed_hz=1.0)
+            frontend.controller.configure(decoding.node_spec(spec), now_s)
+    for index in range(2 + most + 1):  # two get the servers' slots
+        ask = request(index, work_cycles=TIMEOUT_S, hold=True, can_run_locally=False)
+        calls.append(decide.future(ask))
+        while frontend.site.decisions <= index and not calls[-1].done():
+            time.sleep(0.001)
+    time.sleep(0.5)
+    codes = sorted(call.code().name for call in calls if call.done())
+    expect(codes, ["OK", "OK", "RESOURCE_EXHAUSTED"])
 
 
 def calls_of_all_kinds(server: Server, channel: grpc.Channel) -> None:
@@ -214,7 +232,7 @@ def streams_and_watchers(server: Server, channel: grpc.Channel) -> None:
     ask = terminal_pb2.DecideStreamRequest(request=request(0))
     question = reflection_pb2.ServerReflectionRequest(list_services="")
     for start, most in (
-        (lambda: decide(then_wait(ask)), servicers.OPEN_STREAMS),
+        (lambda: decide(then_wait(ask)), terminal_service.OPEN_STREAMS),
         (lambda: reflect(then_wait(question)), servicers.REFLECTION_STREAMS),
         (lambda: watch(health_pb2.HealthCheckRequest()), health.WATCHERS),
     ):
@@ -237,7 +255,7 @@ def serving(check: Callable[..., None]) -> Iterator[Server]:
 def main() -> None:
     for check in (
         *(largest_message, largest_batch, unread_replies),
-        *(calls_from_terminals, streams_and_watchers, calls_of_all_kinds),
+        *(calls_from_terminals, calls_for_held_tasks, streams_and_watchers, calls_of_all_kinds),
     ):
         with serving(check) as server, open_channel(server.address) as channel:
             check(server, channel)

@@ -14,12 +14,12 @@ from offramp.v1.terminal_pb2 import (
     DecideRequest,
     DecideResponse,
 )
-from offramp_controller.service import servicers
+from offramp_controller.service import terminal_service
 
 _incarnations = itertools.count(1)
 
 
-class Renaming(servicers.Terminals):
+class Renaming(terminal_service.Terminals):
     def Decide(self, request: DecideRequest, context: grpc.ServicerContext) -> DecideResponse:
         request.terminal_incarnation = next(_incarnations)
         return super().Decide(request, context)
@@ -34,5 +34,5 @@ class Renaming(servicers.Terminals):
 
 
 if __name__ == "__main__":
-    servicers.Terminals = Renaming
+    terminal_service.Terminals = Renaming
     runpy.run_module("offramp", run_name="__main__")

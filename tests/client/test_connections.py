@@ -25,7 +25,7 @@ from offramp.v1.agent_pb2_grpc import AgentServiceStub
 from offramp.v1.terminal_pb2 import DecideStreamRequest
 from offramp.v1.terminal_pb2_grpc import TerminalServiceStub
 from offramp.wire import split_address
-from offramp_controller.service import servicers
+from offramp_controller.service import terminal_service
 from real_site import PATIENCE_S, dead_address, ready_nodes, start_agent, until
 from relay import NameServer, Relay
 from stories import FAILED, MISSED, ON_TIME, REFUSED, key, request
@@ -225,7 +225,7 @@ def test_the_streams_of_vanished_callers_are_freed(serve, monkeypatch):
     assert sum(v for k, v in channel.DAEMON_OPTIONS if k.endswith("_ms")) < 60_000
     scaled = [(k, v // 20 if k.endswith("_ms") else v) for k, v in channel.DAEMON_OPTIONS]
     monkeypatch.setattr("offramp_controller.service.server.DAEMON_OPTIONS", scaled)
-    monkeypatch.setattr(servicers, "OPEN_STREAMS", 2)
+    monkeypatch.setattr(terminal_service, "OPEN_STREAMS", 2)
     target = serve().address
     with (
         Relay(target) as relay,

@@ -40,6 +40,12 @@ def test_heavy_tenants_share_by_weight(kind):
     assert share(tasks, done, "terminal") == pytest.approx(2 / 3, abs=0.06)
 
 
+@any_node
+def test_a_heavy_tenant_gains_nothing_on_another_by_its_priorities(kind):
+    tasks, done = on_time(kind, {"rate": 20, "priority": 0.1}, {"rate": 20, "priority": 1.0})
+    assert share(tasks, done, "terminal") == pytest.approx(0.5, abs=0.06)
+
+
 @pytest.mark.parametrize("kind", ["held", "priority"])
 def test_a_heavy_tenants_priorities_order_its_own_tasks(kind):
     senders = (

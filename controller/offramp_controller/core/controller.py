@@ -160,6 +160,10 @@ class Controller:
         if context is not self._asking:
             self._listener.released(context.assignment, now_s)
 
+    @property
+    def held_tasks(self) -> int:
+        return len(self._room.tasks)
+
     def withdraw(self, key: TaskKey, now_s: float) -> bool:
         """Refuse a held task whose caller has left. False: it is not held."""
         self.advance(now_s)
@@ -193,15 +197,25 @@ class Controller:
 
     def report(self, reports: Reports, now_s: float) -> None:
         self.advance(now_s)
+        nodes = self._nodes_concerned(reports) if self._room.tasks else None
         self._reports.apply(reports, now_s)
         self._pass_on_warnings()
-        if self._room.tasks:
+        if nodes is not None:
             for report in reports.reports:
                 if report.outcome is not Outcome.UNSPECIFIED:
                     self._room.withdraw(report.key, now_s)
-            for report in reports.reports:
-                for name in [report.node, *[name for name, _ in report.given_up]]:
-                    self._room.look_at(name, now_s)
+            for name in nodes:
+                self._room.look_at(name, now_s)
+
+    def _nodes_concerned(self, reports: Reports) -> list[str]:
+        """Those that the reports name, and those on which their tasks are booked."""
+        names: list[str] = []
+        for report in reports.reports:
+            names += [report.node, *[name for name, _ in report.given_up]]
+            task = self.site.tasks.by_key.get(report.key)
+            if task is not None and task.node is not None:
+                names.append(task.node.name)
+        return list(dict.fromkeys(names))
 
     def _pass_on_warnings(self) -> None:
         warnings = self.site.run_times.warnings

@@ -5,7 +5,6 @@ import math
 import secrets
 import threading
 import time
-from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager
 
@@ -24,13 +23,14 @@ from offramp_controller.errors import BadRequest, WrongState
 from offramp_controller.policies import NamedPolicy, load_policy, named_rule
 from offramp_controller.policies.learned import RoscoChooser
 from offramp_controller.policies.rules import Rule
-from offramp_controller.service import decoding, encoding
+from offramp_controller.service import decoding
 from offramp_controller.service.config import Config
 from offramp_controller.service.decision_log import DecisionLog
 from offramp_controller.service.decoding import DecideCall
 from offramp_controller.service.frontend import DecisionBatch, Frontend
 from offramp_controller.service.heartbeat_rate import HeartbeatRate
 from offramp_controller.service.overload import CallQueue
+from offramp_controller.service.waiters import Deliver, Waiters
 
 log = logging.getLogger("offramp")
 
@@ -42,9 +42,6 @@ _TURN_S = 0.01  # a batch holds the lock so long at a time, and then finishes it
 _PAUSES_S = 2e-4, _TURN_S
 _ERROR_LOG_INTERVAL_S = 10.0
 _NOT_REPLAY = "this needs a daemon started with --clock replay"
-
-Deferred = DecideResponse | Exception  # a reply that has been filled in, or why it never will be
-Deliver = Callable[[Deferred], None]  # it runs under the lock, so it must not block
 
 
 class Daemon(Listener):
@@ -64,8 +61,7 @@ class Daemon(Listener):
         self._stopping = False
         self._next_tick_s, self._timer_works = 0.0, True
         self._set_health: Callable[[bool], object] = bool
-        self._waiters: dict[TaskKey, list[tuple[DecideResponse, Deliver]]] = defaultdict(list)
-        self._submitted: dict[TaskKey, Callable[[Assignment], None]] = {}
+        self._waiters = Waiters()
         self._timer_wakes_s = math.inf
         self._logged_s = -_ERROR_LOG_INTERVAL_S
         self.decision_log = (
@@ -127,11 +123,7 @@ class Daemon(Listener):
         if self.replaying:
             response = self.frontend.reply(DecideResponse(), assignment, None)
             self._released.append(replay_pb2.Released(clock_s=now_s, response=response))
-        for response, deliver in self._waiters.pop(assignment.key, ()):
-            encoding.write_assignment(response, assignment, self.frontend.epoch)
-            deliver(response)
-        if (tell := self._submitted.pop(assignment.key, None)) is not None:
-            tell(assignment)
+        self._waiters.answer(assignment, self.frontend.epoch)
 
     def policy_failed(self, error: Exception) -> None:
         if (now_s := self._clock() - self._started_s) >= self._logged_s + _ERROR_LOG_INTERVAL_S:
@@ -154,7 +146,7 @@ class Daemon(Listener):
         """Arrange for a deferred reply to be filled in and delivered. False: it is ready."""
         if assignment.placement is not Placement.DEFERRED or self.replaying:
             return False
-        self._waiters[assignment.key].append((response, deliver))
+        self._waiters.add_call(assignment.key, response, deliver)
         return True
 
     def decide(
@@ -179,7 +171,7 @@ class Daemon(Listener):
         with self.locked() as (frontend, now_s):
             assignment = frontend.decide(DecideCall(request, None, None), now_s)
             if assignment.placement is Placement.DEFERRED:
-                self._submitted[request.key] = deliver
+                self._waiters.add_in_process(request.key, deliver)
             self.latency_s.observe(time.perf_counter() - began_s)
         return assignment
 
@@ -199,11 +191,7 @@ class Daemon(Listener):
         with self.locked() as (frontend, now_s):
             for request in requests:
                 key = TaskKey(request.terminal, request.terminal_incarnation, request.task_id)
-                waiters = self._waiters.get(key, [])
-                others = [waiter for waiter in waiters if waiter[1] != deliver]
-                if not left:
-                    waiters[:] = others
-                elif waiters and not others:
+                if self._waiters.dismiss(key, deliver) and left:
                     frontend.controller.withdraw(key, now_s)
 
     def decide_batch(
@@ -301,19 +289,13 @@ class Daemon(Listener):
             if self._timer_works:
                 log.exception("the timer failed; health is NOT_SERVING until it works again")
             self._timer_works = False
-            self._fail_waiters()
+            self._waiters.fail()
             return self._tick_s
         self._timer_works = True
-        if controller.next_release_s == math.inf:
-            self._fail_waiters()
+        if controller.next_release_s == math.inf:  # any that still wait would wait for ever
+            self._waiters.fail()
         self._timer_wakes_s = min(self._next_tick_s, controller.next_release_s)
         return self._timer_wakes_s - now_s
-
-    def _fail_waiters(self) -> None:
-        """Any that are left wait for a window that an internal error broke."""
-        while self._waiters:
-            for _, deliver in self._waiters.popitem()[1]:
-                deliver(RuntimeError("the task's window failed to close"))
 
     def watch_health(self, set_health: Callable[[bool], object]) -> None:
         """`set_health` is told whether the daemon works, now and at each change."""

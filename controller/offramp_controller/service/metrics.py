@@ -88,7 +88,9 @@ class DaemonMetrics(Collector):
             totals = _copy_of_totals(frontend.site.totals)
             services = [*frontend.site.nodes.services, OTHER_SERVICE]
             latency_s = _copy_of_histogram(self._daemon.latency_s)
+            held = frontend.controller.held_tasks
         return [
+            GaugeMetricFamily("offramp_held_tasks", "Tasks that wait for a server's slot.", held),
             *self._site_families(totals, services),
             *self._daemon_families(latency_s, policy),
             *_node_families(nodes),

@@ -15,7 +15,7 @@ from offramp.access.guard import Guard
 from offramp.channel import DAEMON_OPTIONS, MAX_CALLS, listen
 from offramp.health import Health
 from offramp.v1 import node_pb2_grpc, operator_pb2_grpc, replay_pb2_grpc, terminal_pb2_grpc
-from offramp_controller.service import servicers
+from offramp_controller.service import servicers, terminal_service
 from offramp_controller.service.config import Config
 from offramp_controller.service.daemon import Daemon
 from offramp_controller.service.metrics import DaemonMetrics
@@ -71,9 +71,9 @@ class Server:
             self.gateway_address = _with_port(self.daemon.config.gateway, self.gateway.port)
 
     def _start_grpc(self, stack: ExitStack, guard: Guard) -> None:
-        terminals = servicers.Terminals(self.daemon)
+        terminals = terminal_service.Terminals(self.daemon)
         stack.callback(terminals.pool.shutdown, wait=False)
-        pool = ThreadPoolExecutor(servicers.OPEN_STREAMS + _SPARE_THREADS, "offramp-call")
+        pool = ThreadPoolExecutor(terminal_service.OPEN_STREAMS + _SPARE_THREADS, "offramp-call")
         stack.callback(pool.shutdown, wait=False)
         node_pool = ThreadPoolExecutor(_NODE_THREADS, "offramp-node")
         stack.callback(node_pool.shutdown, wait=False)

@@ -15,7 +15,7 @@ from offramp.v1 import task_pb2, terminal_pb2
 from offramp.v1.terminal_pb2 import DecideRequest, DecideResponse
 from offramp.v1.terminal_pb2_grpc import TerminalServiceStub
 from offramp_controller.service.gc_tuning import short_pauses
-from offramp_controller.service.servicers import HELD_CALLS
+from offramp_controller.service.terminal_service import HELD_CALLS
 from offramp_sim.engine.figures import Figures
 from offramp_sim.engine.world import Event
 from offramp_sim.replay.heartbeat_schedule import HeartbeatSchedule

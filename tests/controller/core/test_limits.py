@@ -24,7 +24,7 @@ from offramp_controller.core.tasks.totals import OTHER_SERVICE
 from offramp_controller.errors import BadRequest, LimitReached
 from offramp_controller.policies import Choice, NamedPolicy
 from offramp_controller.policies.view import UserPolicy
-from offramp_controller.service import servicers
+from offramp_controller.service import servicers, terminal_service
 from real_site import PATIENCE_S, status, until
 from stories import EDGE, LOCAL, NODE, Story, ended, held, request, spec
 
@@ -185,8 +185,8 @@ def test_a_long_batch_lets_other_calls_in(serve):
 
 
 def test_each_wave_of_overload_is_shed_while_heartbeats_are_taken(serve, monkeypatch):
-    monkeypatch.setattr(servicers, "CALLS_IN_FLIGHT", 8)
-    monkeypatch.setattr(servicers, "OPEN_STREAMS", 4)
+    monkeypatch.setattr(terminal_service, "CALLS_IN_FLIGHT", 8)
+    monkeypatch.setattr(terminal_service, "OPEN_STREAMS", 4)
     server = serve(policy="softmax", window_s=600, nodes=[NODE], admission=False)
     channel = open_channel(server.address)
     stub, nodes = TerminalServiceStub(channel), NodeServiceStub(channel)

@@ -8,7 +8,7 @@ import pytest
 from offramp.channel import connect
 from offramp.errors import OfframpError
 from offramp_controller.core import limits
-from offramp_controller.service import servicers
+from offramp_controller.service import terminal_service
 
 BENCHMARKS = Path(__file__).parents[3] / "benchmarks"
 
@@ -44,8 +44,8 @@ def test_the_checks_at_the_limits_pass_with_smaller_limits(load, monkeypatch):
     smaller |= {"REPORTS_PER_CALL": 30, "REPORT_SPREAD": 30, "SENDERS": 40, "LEARNED_SPEEDS": 20}
     for name, value in smaller.items():
         monkeypatch.setattr(limits, name, value)
-    for name in ("CALLS_IN_FLIGHT", "OPEN_STREAMS", "UNREAD_REPLIES"):
-        monkeypatch.setattr(servicers, name, 4)
+    for name in ("CALLS_IN_FLIGHT", "HELD_CALLS", "OPEN_STREAMS", "UNREAD_REPLIES"):
+        monkeypatch.setattr(terminal_service, name, 4)
     monkeypatch.setattr("offramp.health.WATCHERS", 4)
     monkeypatch.setattr("offramp_controller.service.server.MAX_CALLS", 100)
     monkeypatch.setattr(at_limits, "MAX_CALLS", 100)

@@ -58,7 +58,7 @@ def test_a_retry_that_arrives_while_the_first_call_waits_shares_its_answer(serve
     server = serve(policy="softmax", window_s=600, nodes=[NODE])
     stub = terminals(server.address)
     calls = [stub.Decide.future(request(1, deadline_s=9000)) for _ in range(2)]
-    until(lambda: sum(map(len, list(server.daemon._waiters.values()))) == 2)
+    until(lambda: sum(map(len, list(server.daemon._waiters._calls.values()))) == 2)
     stub.Decide(HURRIED)
     assert calls[0].result() == calls[1].result()
     assert (calls[0].result().placement, status(server.address).decisions) == (EDGE, 2)
@@ -164,7 +164,7 @@ def test_the_books_balance_when_callers_cancel_or_never_read(serve):
     for call in calls:
         call.cancel()
     stub.Decide(HURRIED)
-    assert (status(server.address).decisions, daemon._waiters) == (41, {})
+    assert (status(server.address).decisions, daemon._waiters._calls) == (41, {})
     until(lambda: not any(thread.name == "offramp-stream" for thread in threading.enumerate()))
     with daemon.locked() as (controller, now_s):
         later = controller.status(now_s + 10_000)
@@ -196,7 +196,7 @@ def test_while_the_timer_fails_health_says_so_and_nobody_waits_for_it(serve, mon
     assert next(changes).status == states.SERVING
     stub = terminals(server.address)
     waiting = stub.Decide.future(request(1, deadline_s=9000), PATIENCE_S)
-    until(lambda: server.daemon._waiters)
+    until(lambda: server.daemon._waiters._calls)
     with monkeypatch.context() as patch:
         patch.setattr(server.daemon, "_now_s", lambda: 1 / 0)
         assert next(changes).status == states.NOT_SERVING

@@ -12,23 +12,26 @@ from offramp_controller.core.nodes.shares import Flow, Flows, Ledger
 
 _HEAVY_PART: Final = 0.5  # of the room, for a heavy flow that has had just its share
 _GAIN: Final = 5.0  # on its standing: 10% under its share gives it all the room, and 10% over none
-_HEAVY_PRIORITY: Final = 0.01  # the highest
+_PRIORITY_GAIN: Final = 2.0  # on how far a task's priority is from its tenant's usual one
+_DEMOTED_PRIORITY: Final = 5e-4  # of a heavy tenant's usual task
+_PRIORITY_FLOOR: Final = 0.05  # so that none of its tasks ranks over about 0.01
 
 
-def _part(flow: Flow | None) -> float:
+def _part(flow: Flow | None, bonus: float) -> float:
     if flow is None or not flow.is_heavy:
         return 1.0
-    return min(max(_HEAVY_PART - _GAIN * (flow.standing - 1.0), 0.0), 1.0)
+    return min(max(_HEAVY_PART - _GAIN * (flow.standing - 1.0) + bonus, 0.0), 1.0)
 
 
 def restrict(context: Context, candidate: Candidate, ledger: Ledger) -> None:
     """Set the task's priority on a node, and the part of the room there that it may use."""
     tenant, service = ledger.flows(context.tenant, context.request.service)
-    candidate.room = min(_part(tenant), _part(service))
+    candidate.room = _part(service, 0.0)
     if tenant is not None and tenant.is_heavy:
-        own = 1.0 + context.priority - tenant.mean_priority  # 1 for its usual task
-        candidate.room, candidate.demoted = min(candidate.room * own, 1.0), True
-        candidate.priority = _HEAVY_PRIORITY * (own / 2.0 + _part(tenant)) / 2.0
+        priority, usual = context.priority, tenant.usual_priority
+        candidate.room = min(candidate.room, _part(tenant, _PRIORITY_GAIN * (priority - usual)))
+        relative = (priority + _PRIORITY_FLOOR) / (usual + _PRIORITY_FLOOR)
+        candidate.priority, candidate.demoted = _DEMOTED_PRIORITY * relative, True
 
 
 def record(context: Context, taken: bool) -> None:
@@ -46,7 +49,7 @@ def record(context: Context, taken: bool) -> None:
             ledger.lost_time = site.lost_time = time
         work_s, weight = candidate.run_s / count, site.tenant_weights.get(context.tenant, 1.0)
         tenant = ledger.tenants.add(context.tenant, weight, work_s, taken, time)
-        tenant.mean_priority += (context.priority - tenant.mean_priority) * tenant.part_of(work_s)
+        tenant.note_priority(context.priority, work_s)
         services = tenant.services = tenant.services or Flows(time)
         weight = site.service_weights.get(request.service, 1.0)
         services.add(request.service, weight, work_s, taken, time)

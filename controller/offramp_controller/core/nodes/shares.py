@@ -14,6 +14,7 @@ _FORGET: Final = 3.0 * _MEMORY  # with no loss
 _MOST_FLOWS: Final = 256  # those that ask for most; the others cannot be far over their shares
 _NOISE: Final = 3.0  # tasks; a smaller difference from a share means little
 _MOST_STANDING: Final = 2.0
+_PRIORITY_STEP: Final = 0.1
 
 
 class Flow:
@@ -21,15 +22,17 @@ class Flow:
         self.weight = weight
         self.asked_s = 0.0
         self.taken_s = 0.0
-        self.mean_priority = 0.5
+        self.usual_priority = self._mean_priority = 0.5
         self.services: Flows | None = None  # of a tenant
         # As of the last division:
         self.standing = 1.0  # what was taken, over what it is entitled to
         self.is_heavy = False  # it asks for more than its share, and is not alone
 
-    def part_of(self, work_s: float) -> float:
-        """The weight of its latest task in a mean."""
-        return work_s / max(self.asked_s, work_s)
+    def note_priority(self, priority: float, work_s: float) -> None:
+        """The usual priority follows the mean in steps, so that like tasks keep their order."""
+        self._mean_priority += (priority - self._mean_priority) * work_s / max(self.asked_s, work_s)
+        if abs(self._mean_priority - self.usual_priority) > _PRIORITY_STEP:
+            self.usual_priority = self._mean_priority
 
 
 def _asked_for_weight(item: tuple[str, Flow]) -> float:
