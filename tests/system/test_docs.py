@@ -24,6 +24,11 @@ PRINTS = {
         r"Learned of denoise, from \d+ runs: .* cycles\n.*\n.*\n *\w+ +node",
         r"\d+ px: denoise on shelf, edges on (kiosk|local)",
     ],
+    "docs/gateway.md": [
+        r'"id": "shout"',
+        r'(?s)200 OK.*Offramp-Node: 127\.0\.0\.1:\d+.*"text": "HELLO"',
+        r"offramp.toml is a valid config",
+    ],
     "docs/research.md": [
         r"soonest:Soonest +0\.\d+ ±",
         r"(\d\.\d{6})\d* is the cost, \1",

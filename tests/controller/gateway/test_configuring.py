@@ -1,5 +1,6 @@
 """Turning the gateway on, and checking its configuration."""
 
+import re
 import socket
 import subprocess
 import sys
@@ -7,7 +8,9 @@ import sys
 import pytest
 
 from in_process import call, result
+from manual import ROOT
 from offramp.errors import OfframpError
+from offramp_controller.gateway.errors import REASONS, GatewayError
 from offramp_controller.service.layers import layered
 
 SITE = """
@@ -84,6 +87,13 @@ def test_flags_and_variables_turn_it_on(config, monkeypatch):
         with pytest.raises(OfframpError, match="--server: ") as raised:
             layered(None, None, {}, [wrong])
         assert "user:" not in str(raised.value)
+
+
+def test_the_manual_has_every_reason_with_its_status():
+    rows = re.findall(r"^\| ([\d, ]+) \| (`.*?`) \|", (ROOT / "docs/gateway.md").read_text(), re.M)
+    listed = {reason: text for text, words in rows for reason in re.findall(r"\w+", words)}
+    assert listed.keys() == set(REASONS)
+    assert all(str(GatewayError(reason, "").status) in listed[reason] for reason in REASONS)
 
 
 def test_a_port_in_use_is_named(gateway):
