@@ -38,7 +38,7 @@ class Connections:
         self.most = most
         self.errors = errors
         self.open = 0
-        self.server = web.Server(self._serve, handler_cancellation=True)
+        self.server = web.Server(self._serve)
 
     def __call__(self) -> "Connection":
         return Connection(self)
@@ -58,6 +58,8 @@ class Connections:
 
 
 class Connection(web.RequestHandler):
+    """When its caller leaves, the request's task is cancelled, unless that has set `on_leave`."""
+
     def __init__(self, connections: Connections) -> None:
         loop = asyncio.get_running_loop()
         super().__init__(
@@ -72,7 +74,9 @@ class Connection(web.RequestHandler):
             max_field_size=limits.LINE_BYTES,
             read_bufsize=limits.BUFFER_BYTES,
         )
+        self.on_leave: Callable[[], None] | None = None
         self._connections = connections
+        self._handling: asyncio.Task[object] | None = None
         self._event_loop = loop
         self._is_surplus = False
         self._serving = False
@@ -93,47 +97,51 @@ class Connection(web.RequestHandler):
         surplus = self._connections.open - self._connections.most
         self._is_surplus = surplus > 0
         if surplus > limits.SURPLUS_CONNECTIONS:
-            self._refuse(self._connections.full())
+            self.refuse(self._connections.full())
         elif self._is_surplus:
             full = self._connections.full()
-            self._head_timer = self._event_loop.call_later(_SURPLUS_S, self._refuse, full)
+            self._head_timer = self._event_loop.call_later(_SURPLUS_S, self.refuse, full)
 
     def connection_lost(self, exc: BaseException | None) -> None:
         self._connections.open -= 1
         for timer in (self._head_timer, self._unread_timer):
             if timer:
                 timer.cancel()
+        if self.on_leave:
+            self.on_leave()
+        elif self._handling:
+            self._handling.cancel()
         super().connection_lost(exc)
 
     def data_received(self, data: bytes) -> None:
         super().data_received(data)
         # What aiohttp queues before a body's end is an error, which it would keep until that end.
         if self._messages and self._body is not None and not self._body.is_eof():
-            self._refuse(GatewayError("bad_request", "the body's chunks are malformed"))
+            self.refuse(GatewayError("bad_request", "the body's chunks are malformed"))
         if data and not self._serving:
             self._head_bytes += len(data)
             if self._head_bytes > limits.HEAD_BYTES:
                 # It may be mostly body. If so, the request is being served two turns from now.
                 self._event_loop.call_soon(self._event_loop.call_soon, self._check_head_size)
-            if self._head_timer is None:
+            if self._head_timer is None and not self._messages:
                 self._head_timer = self._event_loop.call_later(limits.HEAD_S, self._head_is_late)
 
     def _check_head_size(self) -> None:
         if self._head_bytes > limits.HEAD_BYTES:
-            self._refuse(_large_head())
+            self.refuse(_large_head())
 
     def _head_is_late(self) -> None:
         problem = f"a request's headers must arrive within {limits.HEAD_S:g} s"
-        self._refuse(GatewayError("slow_caller", problem))
+        self.refuse(GatewayError("slow_caller", problem))
 
-    def _refuse(self, error: GatewayError) -> None:
-        """Answer and close, when there is no request for aiohttp to answer."""
+    def refuse(self, error: GatewayError) -> None:
+        """Answer and close, when there is no request for aiohttp to answer, or it must go on."""
         if self.transport is not None:
             self._connections.errors[error.reason] += 1
             head = (
                 f"HTTP/1.1 {error.status} {HTTPStatus(error.status).phrase}\r\n"
-                f"Content-Type: application/json\r\nContent-Length: {len(error.body())}\r\n"
-                "Connection: close\r\n\r\n"
+                + "".join(f"{name}: {value}\r\n" for name, value in error.headers().items())
+                + f"Content-Length: {len(error.body())}\r\nConnection: close\r\n\r\n"
             )
             self.transport.write(head.encode() + error.body())
             self.force_close()
@@ -165,7 +173,9 @@ class Connection(web.RequestHandler):
     async def serve(self, request: web.BaseRequest) -> web.StreamResponse:
         may_be_large = self._head_bytes > limits.HEAD_BYTES
         self._begin()
-        self._body = request.content
+        if self.transport is None:
+            raise asyncio.CancelledError
+        self._body, self._handling = request.content, asyncio.current_task(self._event_loop)
         try:
             if self._is_surplus:
                 raise self._connections.full()
@@ -175,7 +185,7 @@ class Connection(web.RequestHandler):
         except GatewayError as error:
             response = self._response_to(error)
         finally:
-            self._body = None
+            self._body = self._handling = None
         if self._is_surplus or not request.content.is_eof():
             response.force_close()
         try:
@@ -187,7 +197,7 @@ class Connection(web.RequestHandler):
         return response
 
     def _response_to(self, error: GatewayError) -> web.StreamResponse:
-        self._connections.errors[error.reason] += 1
+        self._connections.errors[error.reason] += self.transport is not None
         return error.response()
 
     def handle_error(

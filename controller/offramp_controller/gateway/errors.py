@@ -37,10 +37,13 @@ class GatewayError(Exception):
     def body(self) -> bytes:
         return json.dumps({"error": str(self), "reason": self.reason}).encode() + b"\n"
 
-    def response(self) -> web.Response:
+    def headers(self) -> dict[str, str]:
         headers = {"Content-Type": "application/json", "Server": "offramp"}
         if self.node:
             headers["Offramp-Node"] = self.node
         if self.status == 401:
             headers["WWW-Authenticate"] = "Bearer"
-        return web.Response(status=self.status, body=self.body(), headers=headers)
+        return headers
+
+    def response(self) -> web.Response:
+        return web.Response(status=self.status, body=self.body(), headers=self.headers())

@@ -3,13 +3,15 @@
 - A request that a server may have begun goes to another only if its route allows.
 - The deadline ends the wait for a reply, but never cuts one that has begun.
 - A server that cannot cancel is read to the end, even for nobody, so that its slot stays booked.
+  The caller's connection is closed meanwhile, after a 504 too.
 - The task is reported as soon as the server has finished, before the caller has read it all.
 - What a caller can bring about (a 4xx, leaving, reading slowly) is not held against a node.
 """
 
 import asyncio
 from collections.abc import Mapping
-from typing import NamedTuple
+from contextlib import suppress
+from typing import Any, NamedTuple, cast
 
 import aiohttp
 from aiohttp import web
@@ -42,7 +44,7 @@ class Site(NamedTuple):
     servers: Mapping[str, Server]
     tasks: Tasks
     discovery: Discovery
-    abandoned: set["asyncio.Task[None]"]
+    abandoned: set["asyncio.Task[Any]"]
 
 
 class Call(NamedTuple):
@@ -73,29 +75,47 @@ class Exchange:
         self._sample: Token = None  # by which discovery knows that request
         self._sent_s = 0.0
         self._reply: aiohttp.ClientResponse | None = None
+        self._handler = cast("asyncio.Task[Any]", asyncio.current_task(self._loop))
+        self._timer = self._loop.call_at(call.due_s, self._miss_deadline)
         self._is_relayed = False  # the reply's headers have gone to the caller
         self._is_abandoned = False
         self._overdue: asyncio.TimerHandle | None = None
 
     async def serve(self) -> web.StreamResponse:
-        """It is cancelled when the caller leaves."""
-        fetching = self._loop.create_task(self._fetch())
+        connection = self._call.connection
+        connection.on_leave = self._abandon
         try:
-            await asyncio.wait([fetching], timeout=self._call.due_s - self._loop.time())
-            if fetching.done():
-                return await self._relay(fetching.result())
-            deadline_s = self._call.due_s - self._call.arrived_s
-            problem = f"{self._call.service!r} missed its deadline of {deadline_s:.3g} s"
-            raise GatewayError("deadline", problem, self._node_header)
+            return await self._relay(await self._fetch())
         finally:
-            if self._node is None:
-                fetching.cancel()  # which also keeps asyncio from logging an error that it raised
-                self._call.body.release()
-            else:
-                self._is_abandoned = True
-                waiting = self._loop.create_task(self._wait_out(fetching))
-                self._site.abandoned.add(waiting)
-                waiting.add_done_callback(self._site.abandoned.discard)
+            connection.on_leave = None
+            self._timer.cancel()
+            self._site.abandoned.discard(self._handler)
+            self._call.body.release()
+            if self._node is not None:
+                if self._reply is not None:
+                    self._reply.close()
+                self._end(Outcome.MISSED, judged=self._is_late() and not self._caller_was_slow())
+
+    def _miss_deadline(self) -> None:
+        deadline_s = self._call.due_s - self._call.arrived_s
+        problem = f"{self._call.service!r} missed its deadline of {deadline_s:.3g} s"
+        self._call.connection.refuse(GatewayError("deadline", problem, self._node_header))
+        self._abandon()
+
+    def _abandon(self) -> None:
+        """Nobody waits for the request any more."""
+        if self._is_abandoned:
+            return
+        self._is_abandoned = True
+        self._site.abandoned.add(self._handler)
+        self._timer.cancel()
+        stops = self._node is None or self._task is None or self._node.spec.cancels_running
+        if stops and not self._is_relayed:
+            self._handler.cancel()
+        else:
+            patience_s = _LAST_PART_S if stops else limits.ABANDONED_S
+            self._timer = self._loop.call_later(patience_s, self._handler.cancel)
+            self._watch_deadline()
 
     # To the server
 
@@ -118,8 +138,6 @@ class Exchange:
             if not again or node is nodes[-1] or self._is_abandoned:
                 call.body.release()
                 self._reply = reply
-                if reply.content.is_eof():
-                    self._answered(reply.status)
                 return reply
             reply.release()
             problems.append(f"{node.name!r} answered {reply.status}")
@@ -143,6 +161,9 @@ class Exchange:
 
     async def _relay(self, reply: aiohttp.ClientResponse) -> web.StreamResponse:
         call, content = self._call, reply.content
+        if self._is_abandoned:
+            return await self._read_out(reply)
+        self._timer.cancel()
         queue_s, server_s = self._sent_s - call.arrived_s, self._loop.time() - self._sent_s
         fields = headers.for_caller(reply, self._node_header, self._secrets, queue_s, server_s)
         redactor = Redactor(self._secrets) if self._secrets and reply.status >= 300 else None
@@ -162,8 +183,11 @@ class Exchange:
                 await response.write(redactor.redact(chunk, False) if redactor else chunk)
             if redactor:
                 await response.write(redactor.redact(b"", True))
-        except (ServerFailed, ConnectionError):
+        except ServerFailed:
             call.connection.force_close()  # with no last chunk, so the caller sees that it was cut
+        except ConnectionError:
+            self._abandon()
+            await self._read_out(reply)
         return response
 
     async def _read(self, reply: aiohttp.ClientResponse) -> bytes:
@@ -181,23 +205,12 @@ class Exchange:
             self._answered(reply.status)
         return chunk
 
-    async def _wait_out(self, fetching: "asyncio.Task[aiohttp.ClientResponse]") -> None:
-        """Nobody waits for the request that the server has."""
-        stops = self._task is None or self._node is None or self._node.spec.cancels_running
-        last_part_s = _LAST_PART_S if self._is_relayed else 0.0
-        self._watch_deadline()
-        try:
-            async with asyncio.timeout(last_part_s if stops else limits.ABANDONED_S):
-                reply = await fetching
-                while await self._read(reply):
-                    pass
-        except (TimeoutError, GatewayError, ServerFailed):
-            pass
-        finally:
-            if self._reply is not None:
-                self._reply.close()
-            self._call.body.release()
-            self._end(Outcome.MISSED, judged=self._is_late() and not self._caller_was_slow())
+    async def _read_out(self, reply: aiohttp.ClientResponse) -> web.StreamResponse:
+        """For nobody."""
+        with suppress(ServerFailed):
+            while await self._read(reply):
+                pass
+        return web.Response()
 
     # To the controller
 

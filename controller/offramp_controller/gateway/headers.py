@@ -33,7 +33,13 @@ def _writable(value: str) -> str:
 def _end_to_end(headers: MultiMapping[str], dropped: frozenset[str]) -> CIMultiDict[str]:
     for options in headers.getall("Connection", ()):
         dropped = dropped.union([option.strip() for option in options.lower().split(",")])
-    kept: CIMultiDict[str] = CIMultiDict()
+    names = set(map(str.lower, headers))
+    if len(names) == len(headers) and "".join(headers.values()).isascii():  # the usual case
+        kept = CIMultiDict(headers)
+        for name in names & dropped:
+            del kept[name]
+        return kept
+    kept = CIMultiDict()
     spellings: dict[str, str] = {}  # of two spellings of a name, aiohttp would send only the last
     for name, value in headers.items():
         if (lower := name.lower()) not in dropped:

@@ -8,6 +8,7 @@ from collections import Counter
 from collections.abc import Iterable
 from concurrent.futures import Future
 from contextlib import AsyncExitStack, suppress
+from typing import Any
 
 import aiohttp
 from prometheus_client import Metric
@@ -121,6 +122,7 @@ class Gateway(Collector):
             ssl_handshake_timeout=limits.HEAD_S if tls else None,
         )
         self.port = listening.getsockname()[1]
+        stack.callback(site.tasks.flush)
         stack.push_async_callback(_cancel, site.abandoned)
         stack.push_async_callback(connections.close, _STOP_GRACE_S)
         stack.callback(server.close)
@@ -139,7 +141,7 @@ class Gateway(Collector):
         self._thread.join()
 
 
-async def _cancel(tasks: set["asyncio.Task[None]"]) -> None:
+async def _cancel(tasks: set["asyncio.Task[Any]"]) -> None:
     await asyncio.sleep(0)  # for the requests that were just cut off to be abandoned
     for task in tasks:
         task.cancel()

@@ -1,6 +1,8 @@
 """The gateway as a terminal: it asks for each request's place, and reports how the request ended.
 
-Every task that is submitted is either withdrawn or given one outcome.
+Every task that is submitted is either withdrawn or given one outcome. The calls to the controller
+from one turn of the event loop are made together, since it and aiohttp crowd each other out of the
+processor's caches.
 """
 
 import asyncio
@@ -31,6 +33,7 @@ from offramp_controller.service.daemon import Daemon
 
 _LINK_BITS_PER_S = 1e15  # so that the transfer is learned as part of the run time
 _REFRESH_S = 1.0
+_ALONE_S = 0.002  # after the last task, a new one is submitted without waiting for others
 _SENDER = "gateway"
 
 
@@ -47,7 +50,10 @@ class Tasks:
         self._ids, self._sequence = itertools.count(1), itertools.count(1)
         self._terminal = TerminalState()
         self._links = Uplinks([], vec[float]())
-        self._refresh_s = 0.0
+        self._refresh_s = self._flushed_s = 0.0
+        self._unsubmitted: list[GatewayTask] = []
+        self._unsent: list[Report] = []
+        self._will_flush = False
 
     def _refresh_links(self, now_s: float) -> None:
         """Leave out any server whose name an agent has taken."""
@@ -72,9 +78,35 @@ class Tasks:
     def new_report(self, request: TaskRequest, outcome: Outcome) -> Report:
         return Report(next(self._sequence), request.key, request.service, outcome)
 
+    def submit(self, task: "GatewayTask") -> None:
+        self._unsubmitted.append(task)
+        if self.loop.time() > self._flushed_s + _ALONE_S:
+            self.flush()
+        else:
+            self._flush_soon()
+
     def send(self, report: Report) -> None:
-        with suppress(LimitReached):  # the task has been forgotten, and there is no room for it
-            self.daemon.report(Reports(_SENDER, self._incarnation, [report]))
+        self._unsent.append(report)
+        self._flush_soon()
+
+    def _flush_soon(self) -> None:
+        if not self._will_flush:
+            self._will_flush = True
+            self.loop.call_soon(self.flush)
+
+    def flush(self) -> None:
+        self._will_flush = False
+        reports, self._unsent = self._unsent, []
+        if reports:
+            self.daemon.report(Reports(_SENDER, self._incarnation, reports))
+        if self._unsubmitted:
+            tasks, self._unsubmitted = self._unsubmitted, []
+            answers = [(task, task.submit()) for task in tasks]
+            with self.daemon.locked():  # another thread may be filling in a deferred one
+                for task, assignment in answers:
+                    if assignment is not None and assignment.placement is not Placement.DEFERRED:
+                        task.receive(assignment)
+            self._flushed_s = self.loop.time()
 
     def ready_nodes(self, service: str) -> list[NodeState]:
         """For a request that needs no slot. Raises GatewayError if there is none."""
@@ -100,53 +132,56 @@ class GatewayTask:
         self.request = request
         self._tasks = tasks
         self._submitted_s = 0.0
-        self._released: asyncio.Future[Assignment] | None = None
+        self._released: asyncio.Future[Assignment] = tasks.loop.create_future()
         self._given_up: tuple[tuple[str, Outcome], ...] = ()
         self._reports_until_s = -math.inf  # while the controller will know the task
 
     async def place(self) -> list[NodeState]:
         """Wait for a slot. Returns its node and then the fallbacks, or raises GatewayError."""
-        self._submitted_s = self._tasks.loop.time()
+        released = self._released
+        self._tasks.submit(self)
         try:
-            assignment = self._tasks.daemon.submit(self.request, self._deliver)
+            assignment = await released
         except LimitReached as error:
             raise GatewayError("gateway_full", str(error)) from None
-        self._reports_until_s = math.inf
-        with self._tasks.daemon.locked():  # another thread may be filling it in
-            deferred = assignment.placement is Placement.DEFERRED
-        if deferred:
-            assignment = await self._wait()
+        except asyncio.CancelledError:
+            if not released.cancelled() and released.exception() is None:
+                self._leave_unused(released.result())
+            elif self._tasks.daemon.withdraw(self.request.key):
+                self._reports_until_s = -math.inf
+            raise
         if assignment.node is None:
             self.end(Outcome.REFUSED)
             raise _refusal(self.request.service, assignment.refusal, assignment.predicted_delay_s)
         return [assignment.node, *filter(None, assignment.fallbacks)]
 
-    async def _wait(self) -> Assignment:
-        self._released = released = self._tasks.loop.create_future()
+    def submit(self) -> Assignment | None:
+        """None: its caller has left, or has been given the controller's error."""
+        if self._released.cancelled():
+            return None
+        self._submitted_s = self._tasks.loop.time()
         try:
-            return await released
-        except asyncio.CancelledError:
-            if not released.cancelled():
-                self._leave_unused(released.result())
-            elif self._tasks.daemon.withdraw(self.request.key):
-                self._reports_until_s = -math.inf
-            raise
+            assignment = self._tasks.daemon.submit(self.request, self._deliver)
+        except Exception as error:
+            self._released.set_exception(error)
+            return None
+        self._reports_until_s = math.inf
+        return assignment
 
     def _deliver(self, assignment: Assignment) -> None:
         """It is called from any thread, under the daemon's lock."""
         loop = self._tasks.loop
         if threading.get_ident() == self._tasks.thread:
-            loop.call_soon(self._receive, assignment)
+            loop.call_soon(self.receive, assignment)
         else:
             with suppress(RuntimeError):  # the gateway has stopped
-                loop.call_soon_threadsafe(self._receive, assignment)
+                loop.call_soon_threadsafe(self.receive, assignment)
 
-    def _receive(self, assignment: Assignment) -> None:
-        if self._released is None:
-            return
+    def receive(self, assignment: Assignment) -> None:
+        """It may be called twice."""
         if self._released.cancelled():
             self._leave_unused(assignment)
-        else:
+        elif not self._released.done():
             self._released.set_result(assignment)
 
     def _leave_unused(self, assignment: Assignment) -> None:

@@ -82,6 +82,7 @@ def test_a_caller_that_floods_takes_no_turn_from_a_light_one(guarded, web_server
     flood, light = bearer(keys, "gateway"), bearer(keys, "camera")
 
     def light_ones_turn(lost):
+        site.outcomes()
         server.go.clear()
         server.seen.clear()
         callers = [site.begin("/flood", flood) for _ in range(4 + lost)]
