@@ -33,19 +33,12 @@ def _writable(value: str) -> str:
 def _end_to_end(headers: MultiMapping[str], dropped: frozenset[str]) -> CIMultiDict[str]:
     for options in headers.getall("Connection", ()):
         dropped = dropped.union([option.strip() for option in options.lower().split(",")])
-    names = set(map(str.lower, headers))
-    if len(names) == len(headers) and "".join(headers.values()).isascii():  # the usual case
-        kept = CIMultiDict(headers)
-        for name in names & dropped:
-            del kept[name]
+    kept = CIMultiDict(headers)
+    for name in dropped.intersection(map(str.lower, headers)):
+        del kept[name]
+    if "".join(kept.values()).isascii():
         return kept
-    kept = CIMultiDict()
-    spellings: dict[str, str] = {}  # of two spellings of a name, aiohttp would send only the last
-    for name, value in headers.items():
-        if (lower := name.lower()) not in dropped:
-            name = spellings.setdefault(lower, name)
-            kept.add(name, value if value.isascii() else _writable(value))
-    return kept
+    return CIMultiDict([(name, _writable(value)) for name, value in kept.items()])
 
 
 def _append(headers: CIMultiDict[str], name: str, value: str) -> None:

@@ -105,8 +105,7 @@ class Gateway(Collector):
         stack.push_async_callback(discovery.close)
         await discovery.start()
         if listening is not None:
-            session = await stack.enter_async_context(servers.forwarding_session(connector))
-            by_name = servers.servers_by_name(config, credentials, session)
+            by_name = servers.servers_by_name(config, credentials, connector)
             site = Site(by_name, Tasks(self._daemon, by_name), discovery, set())
             await self._serve(stack, site, listening)
 

@@ -1,5 +1,6 @@
 """The servers that the gateway may call: the configured nodes with an http(s) address."""
 
+import asyncio
 import io
 import logging
 import math
@@ -7,9 +8,11 @@ import os
 import ssl
 import time
 from collections.abc import Mapping
+from typing import cast
 from urllib.parse import quote
 
 import aiohttp
+from aiohttp.client_proto import ResponseHandler
 from multidict import CIMultiDict
 from yarl import URL
 
@@ -22,6 +25,7 @@ log = logging.getLogger("offramp")
 
 _LOG_INTERVAL_S = 10.0
 _LARGE_BODY_BYTES = 2**20  # a larger one is written in parts
+_TIMEOUT = aiohttp.ClientTimeout(connect=limits.CONNECT_S)
 
 
 class ServerFailed(Exception):
@@ -36,18 +40,40 @@ def new_connector(tls: ssl.SSLContext | None) -> aiohttp.TCPConnector:
     return aiohttp.TCPConnector(limit=0, keepalive_timeout=limits.IDLE_SERVER_S, ssl=tls or True)
 
 
-def forwarding_session(connector: aiohttp.TCPConnector) -> aiohttp.ClientSession:
-    """A session that adds nothing to a request, and changes and keeps nothing of a reply."""
-    return aiohttp.ClientSession(
-        connector=connector,
-        connector_owner=False,
-        auto_decompress=False,
-        cookie_jar=aiohttp.DummyCookieJar(),
-        skip_auto_headers=("Accept", "Accept-Encoding", "Content-Type", "User-Agent"),
-        timeout=aiohttp.ClientTimeout(connect=limits.CONNECT_S),
-        read_bufsize=limits.BUFFER_BYTES,
-        trust_env=False,
+class _Request(aiohttp.ClientRequest):
+    DEFAULT_HEADERS = {}
+
+
+async def _exchange_heads(
+    connector: aiohttp.TCPConnector, method: str, url: URL, headers: CIMultiDict[str], body: bytes
+) -> aiohttp.ClientResponse:
+    """A ClientSession would add headers, repeat a GET after an error, and cost a tenth more CPU."""
+    lacks_some = "User-Agent" not in headers or "Content-Type" not in headers
+    request = _Request(
+        method,
+        url,
+        headers=headers,
+        skip_auto_headers=("Content-Type", "User-Agent") if lacks_some else None,
+        data=io.BytesIO(body) if len(body) > _LARGE_BODY_BYTES else body or None,
+        loop=asyncio.get_running_loop(),
     )
+    connection = await connector.connect(request, [], _TIMEOUT)
+    try:
+        cast(ResponseHandler, connection.protocol).set_response_params(
+            skip_payload=method == "HEAD",
+            read_until_eof=True,
+            auto_decompress=False,
+            read_bufsize=limits.BUFFER_BYTES,
+        )
+        reply = await request.send(connection)
+        try:
+            return await reply.start(connection)
+        except BaseException:
+            reply.close()
+            raise
+    except BaseException:
+        connection.close()
+        raise
 
 
 def _failure(error: Exception) -> ServerFailed:
@@ -60,33 +86,27 @@ def _failure(error: Exception) -> ServerFailed:
     if isinstance(error, aiohttp.ClientConnectorError):
         cause = f": {os.strerror(error.errno)}" if error.errno else ""
         return ServerFailed(f"took no connection{cause}", False)
-    if isinstance(error, aiohttp.ConnectionTimeoutError):
+    if isinstance(error, TimeoutError) and error.errno is None:
         return ServerFailed(f"took no connection within {limits.CONNECT_S:g} s", False)
     if isinstance(error, aiohttp.ClientResponseError):
         return ServerFailed("sent a reply that is not valid HTTP", True)
     return ServerFailed("closed the connection without a reply", True)
 
 
-async def _only_once(
-    request: aiohttp.ClientRequest, send: aiohttp.ClientHandlerType
-) -> aiohttp.ClientResponse:
-    """After one of its own errors, aiohttp would send a GET, PUT or DELETE again."""
-    try:
-        return await send(request)
-    except (aiohttp.ClientError, OSError) as error:
-        raise _failure(error) from None
-
-
 class Server:
     def __init__(
-        self, name: str, origin: str, credentials: Mapping[str, str], session: aiohttp.ClientSession
+        self,
+        name: str,
+        origin: str,
+        credentials: Mapping[str, str],
+        connector: aiohttp.TCPConnector,
     ) -> None:
         self.name = name
         self.header_value = quote(name, safe=":/@[]")
         self._origin = URL(origin)
         self.secrets = secrets_in(credentials)
         self._credentials = credentials
-        self._session = session
+        self._connector = connector
         self._logged_s = -math.inf
 
     async def send(
@@ -96,15 +116,9 @@ class Server:
         if self._credentials:
             headers = headers.copy()
             headers.update(self._credentials)
+        url = self._origin.with_path(target, encoded=True)  # with the query, to leave it as is
         try:
-            reply = await self._session.request(
-                method,
-                self._origin.with_path(target, encoded=True),  # with the query, to leave it as is
-                headers=headers,
-                data=io.BytesIO(body) if len(body) > _LARGE_BODY_BYTES else body or None,
-                allow_redirects=False,
-                middlewares=None if method == "POST" else (_only_once,),
-            )
+            reply = await _exchange_heads(self._connector, method, url, headers, body)
         except (aiohttp.ClientError, OSError) as error:
             raise _failure(error) from None
         if reply.status == 401 and self._credentials:  # which is not the caller's fault
@@ -122,10 +136,10 @@ class Server:
 
 
 def servers_by_name(
-    config: Config, credentials: Mapping[str, Mapping[str, str]], session: aiohttp.ClientSession
+    config: Config, credentials: Mapping[str, Mapping[str, str]], connector: aiohttp.TCPConnector
 ) -> dict[str, Server]:
     return {
-        node.name: Server(node.name, origin, credentials[node.name], session)
+        node.name: Server(node.name, origin, credentials[node.name], connector)
         for node in config.nodes
         if (origin := http_origin(node.address))
     }

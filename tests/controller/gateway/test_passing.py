@@ -51,7 +51,7 @@ def test_headers_are_passed_dropped_and_added(gateway, web_server):
         ("X-Forwarded-Host", "site.example"),
         ("X-Forwarded-Proto", "http"),
         ("X-Name", "é".encode().decode("latin-1")),
-        *(("X-Twice", "1"), ("X-Twice", "2")),
+        *(("X-Twice", "1"), ("x-twice", "2")),
     ]
     assert (reply.status, len(server.seen)) == (307, 2)
     assert reply.headers.get_all("Set-Cookie") == ["a=1", "b=2"]

@@ -1,10 +1,13 @@
 """A request that a server may have begun goes to another only where its route allows."""
 
 import json
+import socket
 
+import aiohttp
 import pytest
 
 from http_site import waits
+from offramp_controller.gateway import servers
 from real_site import dead_address, until
 
 BEGUN = {
@@ -66,6 +69,15 @@ def test_a_request_that_found_no_connection_goes_on(gateway, web_server):
     problem = "no node could run 'app': '0' took no connection: Connection refused"
     assert (reply.status, json.loads(reply.body)["error"]) == (502, problem)
     assert site.outcomes() == {"failed": 1}
+
+
+def test_a_server_that_does_not_complete_a_connection_is_given_up(gateway, web_server, monkeypatch):
+    monkeypatch.setattr(servers, "_TIMEOUT", aiohttp.ClientTimeout(connect=0.1))
+    monkeypatch.setattr("offramp_controller.gateway.discovery.site._FIRST_LOOK_S", 0.0)
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        site = gateway(f"https://127.0.0.1:{silent.getsockname()[1]}", web_server())
+        assert site.call().headers["Offramp-Node"] == "1"
+        assert site.outcomes() == {"on_time": 1}
 
 
 @pytest.mark.parametrize(("status", "outcome"), [(500, "failed"), (422, "on_time")])
