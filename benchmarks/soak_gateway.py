@@ -50,7 +50,7 @@ def _misbehave(proxy: Proxy, number: int) -> int:
     }
     for data, status in statuses.items():
         with send(data) as connection, connection.makefile("rb") as reply:
-            if not (text := reply.read()).startswith(b"HTTP/1.1 %d" % status):
+            if (text := reply.read()).split()[1:2] != [b"%d" % status]:
                 raise OfframpError(f"expected {status} for {data[:60]!r}, found {text[:400]!r}")
     # These leave: in a reply, while they wait for a slot, and in their own bodies.
     callers = [send(_request("/v1/stream")) for _ in range(LEAVING)]

@@ -4,10 +4,12 @@ import json
 import socket
 import time
 from contextlib import ExitStack, suppress
+from unittest.mock import Mock
 
 import pytest
 
 from http_site import read_reply, waits
+from offramp_controller.errors import LimitReached
 from offramp_controller.gateway import limits
 from real_site import PATIENCE_S, until
 
@@ -156,6 +158,23 @@ def test_a_caller_that_does_not_read_holds_up_its_server_and_is_cut_off(
     assert len(written) < 100  # what the system's buffers take
     assert site.outcomes() == {"missed": 1}
     assert site.metric("gateway_errors_total", reason="slow_caller") == 1
+
+
+def test_a_full_or_failing_controller_is_told_of_and_the_next_request_served(
+    gateway, web_server, monkeypatch, caplog
+):
+    site = gateway(web_server())
+    for error, expected in (
+        (LimitReached("no room"), (503, "gateway_full")),
+        (ZeroDivisionError("private"), (500, "internal")),
+    ):
+        with monkeypatch.context() as patch:
+            patch.setattr(site.served.daemon, "submit", Mock(side_effect=error))
+            reply = site.call(body=b"held")
+        assert reply.error == expected and "private" not in said(reply)
+    assert "ZeroDivisionError: private" in caplog.text
+    assert site.call().status == 200
+    assert site.outcomes() == {"on_time": 1}
 
 
 @pytest.mark.parametrize("surplus", [0, 1])

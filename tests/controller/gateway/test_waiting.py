@@ -128,7 +128,9 @@ def test_an_abandoned_request_is_not_waited_for_without_end(gateway, web_server,
 def test_past_its_deadline_a_request_gets_504_and_is_counted_once(gateway, web_server):
     server = web_server(waits)
     site = gateway(server)
-    reply = site.call(headers={"Offramp-Deadline": "300ms"})
+    with site.send(b"GET / HTTP/1.1\r\nHost: x\r\nOfframp-Deadline: 300ms\r\n\r\n") as caller:
+        reply = read_reply(caller)
+        assert (reply.headers["Connection"], caller.recv(1)) == ("close", b"")
     assert (reply.error, reply.headers["Offramp-Node"]) == ((504, "deadline"), "0")
     assert json.loads(reply.body)["error"] == "'app' missed its deadline of 0.3 s"
     until(lambda: site.metric("tasks_total", outcome="missed"))
