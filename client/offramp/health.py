@@ -1,7 +1,9 @@
 """gRPC's health service, with a limit on the number of open Watch calls."""
 
+import functools
 import threading
 from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import grpc
@@ -15,6 +17,9 @@ class Health(health.HealthServicer):  # type: ignore[misc]
     def __init__(self) -> None:
         super().__init__()
         self._free_slots = threading.Semaphore(WATCHERS)
+        # The base class sends under its lock. A send waits for gRPC's serving thread, which takes
+        # that lock when a watcher leaves, so sends are handed to a thread of their own.
+        self._sender = ThreadPoolExecutor(1, "offramp-health")
 
     def set_all(self, services: Iterable[str], serving: bool) -> None:
         """Set the status of these services, and of the server as a whole."""
@@ -30,4 +35,5 @@ class Health(health.HealthServicer):  # type: ignore[misc]
         if not context.add_callback(self._free_slots.release):
             self._free_slots.release()
             return None
-        return super().Watch(request, context, send_response_callback)
+        send = functools.partial(self._sender.submit, send_response_callback)
+        return super().Watch(request, context, send)

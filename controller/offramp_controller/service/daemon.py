@@ -264,17 +264,12 @@ class Daemon(Listener):
     # Time, and the policy
 
     def _keep_time(self) -> None:
-        while True:
-            with self._lock:
-                worked = self._timer_works
-                while not self._stopping:
-                    wait_s = self._tick()
-                    if self._timer_works != worked:
-                        break
-                    self._timer_changed.wait(wait_s)
-                else:
-                    return
-            self._set_health(self._timer_works)  # outside the lock, since it waits for watchers
+        with self._lock:
+            while not self._stopping:
+                worked, wait_s = self._timer_works, self._tick()
+                if self._timer_works != worked:
+                    self._set_health(self._timer_works)
+                self._timer_changed.wait(wait_s)
 
     def _tick(self) -> float:
         """Let time pass, under the lock. Returns how long until there is more to do."""

@@ -226,7 +226,7 @@ class Attempts:
                 task.job, task.served_s = None, job.done_cycles / queue.speed_hz
                 if task.ran_on == LOCAL:
                     task.used_share = job.share
-                elif not job.started and job.end_s < task.due_s:
+                elif not job.started and not job.finished and job.end_s < task.due_s:
                     self._refuse(task, self.nodes[task.ran_on], job.end_s)
                     continue
                 self._end(task, job.end_s, job.left_cycles == 0.0 and job.end_s <= task.due_s)

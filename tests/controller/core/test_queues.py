@@ -102,6 +102,8 @@ def random_queue(discipline, cores, cancels, count, seed):
         )
         if index < cores and ready_s == 0 and due_s > 1:
             queue.start(job)
+        elif seed % 2 and index % 3 == 0:  # held, or given up early
+            job.held_rank, job.cancel_s = index % 2 * due_s, (ready_s + due_s) / 2
     return queue
 
 

@@ -15,6 +15,7 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 from manual import ROOT
 from offramp.channel import open_channel
 from offramp.errors import OfframpError
+from offramp.health import Health
 from offramp.v1 import node_pb2, operator_pb2, replay_pb2, terminal_pb2
 from offramp.v1.node_pb2_grpc import NodeServiceStub
 from offramp.v1.operator_pb2_grpc import OperatorServiceStub
@@ -214,3 +215,22 @@ def test_callers_that_wait_for_the_lock_together_each_get_their_own_answer(serve
         until(lambda: all(call.running() for call in (*calls, refused)))
     assert [call.result().key.task_id for call in calls] == [str(i) for i in range(20)]
     assert "another service, size or work" in str(refused.exception())
+
+
+def test_watchers_that_leave_as_the_health_changes_do_not_hang_the_server():
+    server, checker = grpc.server(ThreadPoolExecutor(4)), Health()
+    health_pb2_grpc.add_HealthServicer_to_server(checker, server)
+    address = f"127.0.0.1:{server.add_insecure_port('127.0.0.1:0')}"
+    server.start()
+    watch = health_pb2_grpc.HealthStub(open_channel(address)).Watch
+    watchers = [watch(health_pb2.HealthCheckRequest()) for _ in range(50)]
+    assert all(next(each).status == health_pb2.HealthCheckResponse.SERVING for each in watchers)
+    changes = threading.Thread(
+        target=lambda: [checker.set_all([], turn % 2) for turn in range(20)], daemon=True
+    )
+    changes.start()
+    for each in watchers:
+        each.cancel()
+    changes.join(10)
+    assert not changes.is_alive()
+    assert server.stop(5).wait(10)

@@ -178,7 +178,7 @@ def test_an_internal_error_ends_a_stream_with_an_error_status(serve, monkeypatch
     monkeypatch.setattr(
         server.daemon,
         "decide",
-        lambda ask, deliver: decide(ask, deliver) if ask.task_id == "0" else 1 / 0,
+        lambda ask, *rest: decide(ask, *rest) if ask.task_id == "0" else 1 / 0,
     )
     asks = (terminal_pb2.DecideStreamRequest(request=request(i)) for i in range(2))
     stream = terminals(server.address).DecideStream(asks, PATIENCE_S)
