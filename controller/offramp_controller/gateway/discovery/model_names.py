@@ -14,6 +14,8 @@ _KSERVE_CALL = re.compile(
 )
 _LONGEST_PATH = 16 * limits.NAME_CHARACTERS  # room for a name that is all percent-encoded
 _MODEL_FIELD = re.compile(rb'(?im)^content-disposition: *form-data; *name="?model"? *\r?$')
+_MODEL_KEY = re.compile(rb'"model"\s{0,64}:\s{0,64}("(?:[^"\\]|\\.){0,%d}+")' % _LONGEST_PATH)
+_MOST_VALUES = 100_000  # parsing millions would stop the gateway for seconds
 _MOST_PARTS = 256
 _PART_HEAD_BYTES = 1024
 
@@ -32,7 +34,10 @@ def _kserve_call(path: str) -> re.Match[str] | None:
 
 
 def _in_json(body: bytes) -> object:
+    """In a body with too many values to parse, the first "model" at any depth counts."""
     try:
+        if len(body) > _MOST_VALUES and sum(map(body.count, b",[{")) > _MOST_VALUES:
+            return json.loads(key[1]) if (key := _MODEL_KEY.search(body)) else None
         fields = json.loads(body)
     except (ValueError, RecursionError):
         return None

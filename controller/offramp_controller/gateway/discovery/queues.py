@@ -36,7 +36,10 @@ async def read_metrics(reader: Reader, url: str) -> int | None:
     return requests_in(body) if status == 200 else None
 
 
-async def llama_busy_slots(reader: Reader) -> int | None:
+async def llama_requests(reader: Reader) -> int | None:
+    """Without its --metrics flag, only those that are running."""
+    if (requests := await read_metrics(reader, f"{reader.origin}/metrics")) is not None:
+        return requests
     slots = await reader.optional_json("/slots")
     if not isinstance(slots, list):
         return None

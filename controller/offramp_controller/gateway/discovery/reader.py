@@ -3,17 +3,31 @@
 import json
 from collections.abc import Mapping
 from typing import Any
+from urllib.parse import urlsplit
 
 import aiohttp
 
 from offramp_controller.service.config import http_origin
 
 TIMEOUT_S = 10.0
-_MOST_BYTES = 4 << 20
+_MOST_MIB = 4
 
 
 class Unavailable(Exception):
     """The server answered, but will not say now. The message follows the node's name in the log."""
+
+
+def check_access(path: str, status: int) -> None:
+    if status in (401, 403):
+        raise Unavailable(f"answers {path} with HTTP {status}; check its credentials_file")
+
+
+def parsed(body: bytes) -> Any:
+    """None if it is not JSON."""
+    try:
+        return json.loads(body)
+    except (ValueError, RecursionError):
+        return None
 
 
 class Reader:
@@ -25,7 +39,7 @@ class Reader:
         self._credentials = credentials
 
     async def read(self, url: str, payload: bytes | None = None) -> tuple[int, bytes]:
-        """POST the payload, or GET without one. A reply that is too long counts as empty."""
+        """POST the payload, or GET without one."""
         try:
             return await self._read(url, payload)
         except (aiohttp.ServerDisconnectedError, aiohttp.ClientOSError):
@@ -49,24 +63,20 @@ class Reader:
             body = bytearray()
             async for chunk in reply.content.iter_any():
                 body += chunk
-                if len(body) > _MOST_BYTES:
-                    return reply.status, b""
+                if len(body) > _MOST_MIB << 20:
+                    raise Unavailable(f"answers {urlsplit(url).path} with over {_MOST_MIB} MiB")
             return reply.status, bytes(body)
 
     async def json(self, path: str, payload: bytes | None = None) -> Any:
         """None if the server has no such JSON."""
         status, body = await self.read(self.origin + path, payload)
-        if status in (401, 403):
-            raise Unavailable(f"answers {path} with HTTP {status}; check its credentials_file")
-        if status in (429, 502, 503, 504):
+        check_access(path, status)
+        if status in (429, 500, 502, 503, 504):
             raise Unavailable(f"is not ready: it answers {path} with HTTP {status}")
-        try:
-            return json.loads(body) if status == 200 else None
-        except (ValueError, RecursionError):
-            return None
+        return parsed(body) if status == 200 else None
 
-    async def optional_json(self, path: str, payload: bytes | None = None) -> Any:
+    async def optional_json(self, path: str) -> Any:
         try:
-            return await self.json(path, payload)
+            return await self.json(path)
         except Unavailable:
             return None

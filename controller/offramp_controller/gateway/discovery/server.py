@@ -3,7 +3,8 @@
 The rules that it keeps:
 
 - What the operator has set stands: `services`, `cores`, `cancels_running` and `probe`.
-- A server loses a model only by saying so. One that is down keeps its models, and is unhealthy.
+- A server loses a model only by saying so. One that is down, or answers garbage, keeps its
+  models and is unhealthy.
 - Silence says nothing of a server that had requests of ours to work on.
 - Each state is logged once, as it begins.
 """
@@ -28,7 +29,7 @@ from offramp_controller.service.daemon import Daemon
 
 log = logging.getLogger("offramp")
 
-_SELDOM_S = 30.0  # between looks at a server that has shown neither protocol
+_SELDOM_S = 30.0  # between looks at a server that has never spoken either protocol
 _IN_USE_S = 10.0  # after a request
 _NAMES_LOGGED = 8
 
@@ -41,7 +42,8 @@ class WatchedServer:
         self.looked = asyncio.Event()
         self._daemon, self._reader = daemon, reader
         self._in_doubt = True  # of its identity, since another program may have its address now
-        self._is_foreign = False  # it has answered, in neither protocol
+        self._is_foreign = False  # its last answer was in neither protocol
+        self._has_spoken = False  # either protocol, ever
         self._services = node.services or ()
         self._once_listed: set[str] = set()  # of the configured services
         self._own_slots: int | None = None  # as it says itself
@@ -76,22 +78,23 @@ class WatchedServer:
 
     async def watch(self) -> None:
         wait_s = interval_s = self.node.probe_interval_s
+        has_services = self.node.services is not None
         while True:
             try:
-                await self.look()
+                await self._look()
             except Exception as error:
                 self._say("state", f"could not be read: {type(error).__name__}", logging.ERROR)
             self.looked.set()
-            if self._is_foreign and self.node.services is not None:
+            if self._is_foreign and has_services and not self._has_spoken:
                 return
-            seldom = self._is_foreign or (self.identity is None and self.node.services is not None)
+            seldom = not self._has_spoken and (self._is_foreign or has_services)
             wait_s = max(min(2 * wait_s, _SELDOM_S), interval_s) if seldom else interval_s
             await asyncio.sleep(wait_s)
 
-    async def look(self) -> None:
+    async def _look(self) -> None:
         self._most_ours = self._ours
         try:
-            state, level = await self._read_models()
+            state = await self._read_models()
         except TimeoutError:
             if not self._most_ours:
                 self._failed(f"did not answer within {TIMEOUT_S:g} s", timed_out=True)
@@ -101,44 +104,40 @@ class WatchedServer:
             cause = error.os_error if isinstance(error, aiohttp.ClientConnectorError) else None
             self._failed(f"cannot be reached: {cause or type(error).__name__}")
         else:
-            self._say("state", state, level)
             self._describe()
             self._set_health(True)
+            self._say("state", state)
             await self._read_queue()
 
-    async def _read_models(self) -> tuple[str, int]:
-        """Returns a line for the log, and its level."""
-        configured = self.node.services
+    async def _read_models(self) -> str:
+        """Returns a line for the log."""
+        reader, identity = self._reader, self.identity
         if self._in_doubt:
-            self.identity = await protocols.identify(self._reader)
-            self._is_foreign = self.identity is None
-        models = None
-        if identity := self.identity:
-            models = await protocols.list_models(self._reader, identity.protocol, configured or ())
-        is_llama = identity is not None and identity.product == "llamacpp"
-        self._own_slots = await queues.llama_slots(self._reader) if is_llama else None
-        self._in_doubt = not models
-        self._take(models or [])
-        if identity is None and configured is not None:
-            return (
-                "speaks neither KServe v2 nor OpenAI's protocol, so its services stand",
-                logging.INFO,
-            )
+            identity = await protocols.identify(reader)
+        self._is_foreign = identity is None
         if identity is None:
-            return (
-                "speaks neither KServe v2 (GET /v2) nor OpenAI's protocol (GET /v1/models), so it "
-                "gets no requests; list its services in the configuration"
-            ), logging.WARNING
-        speaks = f"speaks {identity.protocol.value}"
-        if models is None:
-            return (
-                f"{speaks} but lists no models; list its services in the configuration",
-                logging.WARNING,
-            )
+            return self._take_as_foreign()
+        self.identity, self._has_spoken = identity, True
+        models = await protocols.list_models(reader, identity.protocol, self.node.services or ())
+        is_llama = identity.product == "llamacpp"
+        self._own_slots = await queues.llama_slots(reader) if is_llama else None
+        self._in_doubt = not models
+        self._take(models)
         names = ", ".join(map(repr, self._services[:_NAMES_LOGGED])) or "nothing yet"
         if (more := len(self._services) - _NAMES_LOGGED) > 0:
             names += f" and {more} more"
-        return f"{speaks}, and serves {names}", logging.INFO
+        return f"speaks {identity.protocol.value}, and serves {names}"
+
+    def _take_as_foreign(self) -> str:
+        if self.node.services is None:
+            raise Unavailable(
+                "speaks neither KServe v2 (GET /v2) nor OpenAI's protocol (GET /v1/models); "
+                "list its services in the configuration"
+            )
+        self.identity = self._own_slots = None
+        self._once_listed.clear()
+        self._take([])
+        return "speaks neither KServe v2 nor OpenAI's protocol, so its services stand"
 
     def _take(self, models: list[Model]) -> None:
         """A configured service that it has never listed may be no model's name, and so stays."""
@@ -161,7 +160,7 @@ class WatchedServer:
         self._most_ours = self._ours
         try:
             requests = await self._requests_there()
-        except (TimeoutError, aiohttp.ClientError):
+        except (TimeoutError, aiohttp.ClientError, Unavailable):
             requests = None
         if requests is None and not self._others:
             return
@@ -175,14 +174,12 @@ class WatchedServer:
         product = self.identity.product if self.identity else ""
         if probe and http_origin(probe) and urlsplit(probe).path.endswith("/metrics"):
             return await queues.read_metrics(reader, probe)
-        if product not in ("triton", "vllm", "llamacpp"):
-            return None
-        requests = await queues.read_metrics(reader, f"{reader.origin}/metrics")
-        # Asking llama.cpp for its slots would keep it from going to sleep when idle.
-        in_use = self._ours or time.monotonic() < self._used_s + _IN_USE_S
-        if requests is None and product == "llamacpp" and in_use:
-            return await queues.llama_busy_slots(reader)
-        return requests
+        if product == "vllm":
+            return await queues.read_metrics(reader, f"{reader.origin}/metrics")
+        # Asking llama.cpp wakes it, and keeps it from going to sleep when idle.
+        if product == "llamacpp" and (self._ours or time.monotonic() < self._used_s + _IN_USE_S):
+            return await queues.llama_requests(reader)
+        return None
 
     # Telling
 

@@ -9,7 +9,9 @@ The rules that it keeps:
 - A trial starts only while the server is often full.
 - A request is compared only with those of its service and about its size. A failure is slower
   than any answer.
-- A trial changes the number only on clear evidence, and ends after a bounded count of requests.
+- A trial ends on clear evidence, or after a bounded count of requests. Then it changes nothing,
+  unless it doubled or halved the number and the evidence leans its way.
+- A trial of more ends as soon as requests fail more often than before, as past a server's limit.
 - Each round of trials that changes nothing is followed by a longer rest.
 """
 
@@ -20,9 +22,10 @@ from itertools import chain
 from typing import NamedTuple
 
 from offramp_controller.core import limits
-from offramp_controller.gateway.discovery.rank_test import Time, how_much_longer
+from offramp_controller.gateway.discovery.rank_comparison import Time, how_much_longer
 
-_CLEAR = 2.0  # standard deviations
+_CLEAR, _LEANING = 2.0, 0.5  # standard deviations
+_FAILURES = 3  # beyond three times the usual share, that end a trial
 _FULL_SHARE = 0.15  # of the time
 _FEWEST, _MOST = 5, 64  # requests that a trial is compared with
 _FIRST_REST, _LONGEST_REST = 64, 2048  # requests
@@ -61,7 +64,7 @@ class SlotFinder:
         self._to_try = self._more()
         self._needed = _FEWEST
         self._baseline: list[Time] = []  # at `found`, from before the trial
-        self._tried = 0  # requests of this trial
+        self._tried = self._failed = 0  # requests of this trial
         self._skip = 0  # requests to end before the next look at the evidence
         self._rest, self._next_rest = 0, _FIRST_REST
 
@@ -78,7 +81,11 @@ class SlotFinder:
         self._samples.append(self._sample(request, ended=True, ok=ok))
         if self.slots < self.found or request.at_once > self.found:
             self._tried += 1
-        if self._skip:
+            self._failed += not ok
+        if not ok and self._trial_fails():
+            self._reject()
+            self._samples.clear()
+        elif self._skip:
             self._skip -= 1
         elif self.slots != self.found:
             self._judge_trial()
@@ -117,11 +124,18 @@ class SlotFinder:
             self._skip = min(self._needed - len(baseline) - 1 + len(self._samples) // 32, _MOST)
             return
         if self._full_s >= _FULL_SHARE * self._watched_s:
-            self.slots, self._baseline, self._tried = self._to_try[0], baseline, 0
+            self.slots, self._baseline = self._to_try[0], baseline
+            self._tried = self._failed = 0
             self._samples.clear()
         else:
             self._skip = 2 * _FEWEST
         self._watched_s = self._full_s = 0.0
+
+    def _trial_fails(self) -> bool:
+        if self.slots <= self.found:
+            return False
+        usual = sum(time.seconds == math.inf for time in self._baseline) / len(self._baseline)
+        return self._failed >= _FAILURES + 3 * usual * self._tried
 
     def _judge_trial(self) -> None:
         running = (self._sample(request, ended=False) for request in self._running.values())
@@ -138,6 +152,8 @@ class SlotFinder:
             self._skip = len(samples) // 16
         elif len(baseline) < _MOST:
             self.slots, self._needed = self.found, min(2 * len(baseline), _MOST)
+        elif worse <= -_LEANING and self.slots in (2 * self.found, self.found // 2):
+            self._accept()
         else:
             self._reject()
 
