@@ -53,6 +53,7 @@ def mlserver(program, tmp_path_factory):
     folder = tmp_path_factory.mktemp("mlserver")
     # By default it opens three ports, on every interface.
     settings = {"host": "127.0.0.1", "http_port": 0, "grpc_port": 0, "metrics_endpoint": None}
+    settings["parallel_workers"] = 0  # its workers fail to start on a recent uvloop
     model = {"name": "embed", "implementation": "embedder.Embedder"}
     model["parameters"] = {"uri": str(TOOLS / "models/embedder")}
     (folder / "settings.json").write_text(json.dumps(settings))
@@ -177,10 +178,10 @@ def test_words_come_while_llama_cpp_writes_and_it_stops_when_the_caller_leaves(c
 def test_requests_that_go_straight_to_llama_cpp_count(site, client, llama):
     with ask(client, "Hello", max_tokens=1) as stream:
         list(stream)
-    until(lambda: not site.node("llama").queue_tasks)
+    until(lambda: not site.node("llama").tasks)
     with (
         openai.OpenAI(base_url=f"{llama}/v1", api_key="none") as other,
         ask(other, "Count upwards.", max_tokens=4000, extra_body={"ignore_eos": True}),
     ):
-        until(lambda: site.node("llama").queue_tasks == 1)
-    until(lambda: not site.node("llama").queue_tasks)
+        until(lambda: site.node("llama").tasks == 1)
+    until(lambda: not site.node("llama").tasks)
