@@ -21,7 +21,7 @@ class SlotWorld:
 
     def __init__(self, slots, work="steady", surplus="queues", arrivals_per_s=math.inf, seed=0):
         self.slots, self.speed, self.arrivals_per_s = slots, 1.0, arrivals_per_s
-        self.finder = SlotFinder()
+        self.finder, self.refused, self.failing_share = SlotFinder(), 0, 0.0
         self._work, self._surplus, self._rng = WORK[work], surplus, random.Random(seed)
         self._now_s = self._arrival_s = 0.0
         self._left_s = []  # a request and its work, for each on the server
@@ -50,7 +50,8 @@ class SlotWorld:
         if comes_s < ends_s:
             return False
         self._left_s = [entry for entry in self._left_s if entry is not first]
-        self.finder.ended(first[0], True, self._now_s)
+        fails = self.failing_share and self._rng.random() < self.failing_share
+        self.finder.ended(first[0], not fails, self._now_s)
         return True
 
     def _send(self):
@@ -58,6 +59,7 @@ class SlotWorld:
         service, work_s = self._work(self._rng)
         request = self.finder.sent(service, 1000, self._now_s)
         if refused := self._surplus == "refuses" and len(self._left_s) >= self.slots:
+            self.refused += 1
             self.finder.ended(request, False, self._now_s)
         else:
             self._left_s.append([request, work_s])

@@ -93,30 +93,18 @@ def test_models_come_go_and_become_unready(server, site):
     assert site.infer("b") == "service"
 
 
-def test_a_model_that_goes_finishes_what_runs_and_refuses_what_waits(server, site, callers):
+def test_a_model_that_goes_finishes_what_runs_and_gets_nothing_that_waits(server, site, callers):
     llm = server(openai("a"), work_s=None)
     site = site(llm, cores=1)
     running = callers.submit(site.chat, "a")
     until(lambda: llm.present)
-    waiting = callers.submit(site.chat, "a")
-    until(lambda: site.metric("open_tasks") == 2)
+    waiting = callers.submit(site.call, "/v2/models/a/infer", headers={"Offramp-Deadline": "1s"})
+    until(lambda: site.metric("open_tasks") == 2 or waiting.done())
     llm.pages = openai("b")
-    assert waiting.result(10) == "service"
+    until(lambda: site.services() == {"b"})
     llm.go.set()
-    assert (running.result(), site.chat("b")) == ("0", "0")
-    assert site.outcomes() == {"on_time": 2, "refused": 1}
-
-
-def test_a_waiting_request_goes_to_a_server_that_loads_its_model(server, site, callers):
-    busy, other = server(openai("a"), work_s=None), server(openai("b"))
-    site = site(busy, other, cores=1)
-    callers.submit(site.chat, "a")
-    until(lambda: busy.present)
-    waiting = callers.submit(site.chat, "a")
-    until(lambda: site.metric("open_tasks") == 2)
-    other.pages = openai("a", "b")
-    assert waiting.result(10) == "1"
-    busy.go.set()
+    assert waiting.result().status in (503, 504)
+    assert (running.result(), site.chat("b"), len(llm.calls)) == ("0", "0", 2)
 
 
 KSERVES_OWN = {
@@ -363,13 +351,17 @@ def test_requests_that_bypass_the_gateway_take_slots(server, site, callers, kind
     shared = server(QUEUES[kind](0))
     site = site(shared, cores=4, probe=f"{shared.url}/metrics" if kind == "triton" else None)
     assert site.chat("a") == "0"
-    shared.pages, shared.work_s = QUEUES[kind](4), None
+    others, shared.work_s = 3, None
+    shared.pages = {
+        path: lambda call, path=path: call.reply(QUEUES[kind](others + shared.present)[path])
+        for path in shared.pages
+    }
     shared.be_asked("GET /metrics", 6)
     calls = [callers.submit(site.chat, "a") for _ in range(3)]
     until(lambda: site.metric("open_tasks") == 3 and shared.present)
     shared.be_asked("GET /metrics", 6)
     assert shared.present == 1
-    shared.pages = QUEUES[kind](1)  # which is ours
+    others = 0
     until(lambda: shared.present == 3)
     shared.go.set()
     assert [call.result() for call in calls] == ["0"] * 3
@@ -378,6 +370,7 @@ def test_requests_that_bypass_the_gateway_take_slots(server, site, callers, kind
 def test_new_requests_avoid_the_server_that_others_keep_busy(server, site):
     servers = [server(QUEUES["vllm"](0), work_s=0.01) for _ in "01"]
     site = site(*servers, cores=1)
+    site.chat("a")  # the length of the others' requests is judged by ours
     for busy, idle in ((0, 1), (1, 0)):
         servers[busy].pages, servers[idle].pages = QUEUES["vllm"](40), QUEUES["vllm"](0)
         for each in servers:

@@ -13,7 +13,7 @@ from tokenizers import Tokenizer
 class Embedder(MLModel):
     async def load(self):
         folder = Path(self.settings.parameters.uri)
-        self._tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+        self._tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json")).compile()
         self._session = onnxruntime.InferenceSession(folder / "model.onnx")
         return True
 
