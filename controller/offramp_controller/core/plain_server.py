@@ -44,7 +44,7 @@ class PlainServer:
         self._sent: list[_Sent] = []  # those that it is believed to hold, the running ones first
         self.held: dict[Task, Job] = {}  # in the controller, and expected to come here
         self._outside = 0  # the requests of other callers that it holds,
-        self._last_outside = 0  # as its last count alone showed,
+        self._counts = [0, 0, 0]  # as each of its last counts alone showed,
         self._outside_until_s = -math.inf
         self._free_s = -math.inf  # when a core last became free
         self._free_is_known = True  # else that time is an estimate
@@ -58,9 +58,9 @@ class PlainServer:
         return [sent.task for sent in self._sent]
 
     def observe_queue(self, requests: int, now_s: float) -> None:
-        """By its own count. One of ours may have ended since, so two counts must agree."""
-        outside = max(requests - len(self._sent), 0)
-        self._outside, self._last_outside = min(outside, self._last_outside), outside
+        """By its own count. One of ours may be on its way there or back, so take the median."""
+        self._counts = [*self._counts[1:], max(requests - len(self._sent), 0)]
+        self._outside = sorted(self._counts)[1]
         self._outside_until_s = now_s + _OUTSIDE_S
 
     def has_free_slot(self) -> bool:

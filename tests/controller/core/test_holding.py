@@ -202,5 +202,7 @@ def test_other_callers_take_all_of_a_servers_slots_but_one():
     for _ in range(2):
         site.core.observe_queue("a", 5, 0.0)
     assert [site.ask(task).placement for task in "xyz"] == [EDGE, DEFERRED, DEFERRED]
+    site.core.observe_queue("a", 2, 0.5)
+    assert site.released() == []
     site.core.observe_queue("a", 2, 1.0)
     assert site.released() == [("y", "a")]

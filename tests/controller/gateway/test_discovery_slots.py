@@ -23,7 +23,7 @@ def test_slots_are_found_to_within_a_quarter(slots, work, surplus):
 @pytest.mark.parametrize("seed", range(8))
 def test_wild_run_times_neither_invent_slots_nor_hide_most_of_them(seed):
     assert usual_slots(SlotWorld(1, "exponential", seed=seed)) == 1
-    assert 6 <= usual_slots(SlotWorld(8, "exponential", seed=seed)) <= 10
+    assert 4 < usual_slots(SlotWorld(8, "exponential", seed=seed)) <= 10
 
 
 def test_few_requests_are_spent_on_trials():

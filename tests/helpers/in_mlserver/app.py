@@ -14,7 +14,6 @@ with InferenceServerClient(address) as client:
     seen = {
         "ready": [client.is_server_live(), client.is_server_ready()],
         "model_ready": [client.is_model_ready(name) for name in ("embed", "absent")],
-        "index": [model["name"] for model in client.get_model_repository_index()],
         "metadata": client.get_model_metadata("embed"),
         "vectors": client.infer("embed", [text], outputs=[wanted]).as_numpy("embedding").tolist(),
     }

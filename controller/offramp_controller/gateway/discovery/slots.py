@@ -28,6 +28,7 @@ _CLEAR, _LEANING = 2.0, 0.5  # standard deviations
 _FAILURES = 3  # beyond three times the usual share, that end a trial
 _FULL_SHARE = 0.15  # of the time
 _FEWEST, _MOST = 5, 64  # requests that a trial is compared with
+_LONGEST_TRIAL = 512  # requests, and four a slot, where the load is too light to settle it
 _FIRST_REST, _LONGEST_REST = 64, 2048  # requests
 _SLOWER, _CLEARLY_SLOWER = 1.3, 3.0  # the factor and the evidence that cut a rest short
 
@@ -64,7 +65,8 @@ class SlotFinder:
         self._to_try = self._more()
         self._needed = _FEWEST
         self._baseline: list[Time] = []  # at `found`, from before the trial
-        self._tried = self._failed = 0  # requests of this trial
+        self._ended = 0  # requests during this trial,
+        self._tried = self._failed = 0  # and those of them that put it to the test
         self._skip = 0  # requests to end before the next look at the evidence
         self._rest, self._next_rest = 0, _FIRST_REST
 
@@ -79,6 +81,7 @@ class SlotFinder:
         self._advance(now_s)
         del self._running[id(request)]
         self._samples.append(self._sample(request, ended=True, ok=ok))
+        self._ended += 1
         if self.slots < self.found or request.at_once > self.found:
             self._tried += 1
             self._failed += not ok
@@ -125,7 +128,7 @@ class SlotFinder:
             return
         if self._full_s >= _FULL_SHARE * self._watched_s:
             self.slots, self._baseline = self._to_try[0], baseline
-            self._tried = self._failed = 0
+            self._ended = self._tried = self._failed = 0
             self._samples.clear()
         else:
             self._skip = 2 * _FEWEST
@@ -148,6 +151,8 @@ class SlotFinder:
             self._accept()
         elif worse >= _CLEAR:
             self._reject()
+        elif self._ended > _LONGEST_TRIAL + 4 * self.slots:
+            self.slots, self._watched_s, self._full_s = self.found, 0.0, 0.0
         elif self._tried < 2 * len(baseline) + self.slots:
             self._skip = len(samples) // 16
         elif len(baseline) < _MOST:
