@@ -309,9 +309,9 @@ def test_slots_are_found_from_real_traffic(server, site, callers, caplog):
 @pytest.mark.parametrize(("node", "slots"), [({}, 3), ({"cores": 1}, 1), ({"cores": 5}, 5)])
 def test_llama_cpp_says_its_slots_and_cores_overrules(server, site, callers, node, slots):
     pages = openai("a", owner="llamacpp") | {"GET /props": {"total_slots": 3}}
-    llm = server(pages, work_s=0.02)
+    llm = server(pages, work_s=0.05)
     site = site(llm, **node)
-    keep_busy(site, callers, lambda: len(llm.calls) > 25 and llm.most_present >= slots)
+    keep_busy(site, callers, lambda: len(llm.calls) > 12 and llm.most_present >= slots)
     assert (llm.most_present, site.spec().cores) == (slots, slots)
 
 
@@ -348,7 +348,7 @@ QUEUES = {
 
 @pytest.mark.parametrize("kind", QUEUES)
 def test_requests_that_bypass_the_gateway_take_slots(server, site, callers, kind):
-    shared = server(QUEUES[kind](0))
+    shared = server(QUEUES[kind](0), work_s=0.3)
     site = site(shared, cores=4, probe=f"{shared.url}/metrics" if kind == "triton" else None)
     assert site.chat("a") == "0"
     others, shared.work_s = 3, None

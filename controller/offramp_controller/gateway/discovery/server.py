@@ -51,7 +51,7 @@ class WatchedServer:
         self._described = self._services, node.cores, node.cancels_running
         self._ours = self._most_ours = 0  # requests there now, and at most during this reading
         self._used_s = -math.inf
-        self._others = 0  # requests there that did not pass the gateway
+        self._has_queue = False  # it has shown one, ever
         self._logged: dict[str, str] = {}
 
     # Requests
@@ -162,12 +162,13 @@ class WatchedServer:
             requests = await self._requests_there()
         except (TimeoutError, aiohttp.ClientError, Unavailable):
             requests = None
-        if requests is None and not self._others:
+        if requests is None and not self._has_queue:
             return
+        self._has_queue = True
         # Ours that ended during the reading must not be taken for someone else's.
-        self._others = max((requests or 0) - self._most_ours, 0)
+        others = max((requests or 0) - self._most_ours, 0)
         with self._daemon.locked() as (frontend, now_s):
-            frontend.controller.observe_queue(self.node.name, self._others + self._ours, now_s)
+            frontend.controller.observe_queue(self.node.name, others + self._ours, now_s)
 
     async def _requests_there(self) -> int | None:
         reader, probe = self._reader, self.node.probe
