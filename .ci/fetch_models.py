@@ -50,7 +50,7 @@ def add_tokenizer(writer, config):
 def add_weights(writer, config):
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config["num_hidden_layers"])
     head_size = config["hidden_size"] // config["num_attention_heads"]
-    for name, tensor in deserialize(chat_file("model.safetensors")):
+    for name, tensor in sorted(deserialize(chat_file("model.safetensors"))):
         shape = tensor["shape"]
         weights = np.frombuffer(tensor["data"], ml_dtypes.bfloat16).astype(np.float32)
         if "q_proj" in name or "k_proj" in name:

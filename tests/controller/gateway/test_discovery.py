@@ -213,7 +213,9 @@ def test_a_server_in_trouble_keeps_its_models_and_gets_no_requests(
     triton, llm = server(kserve(a="READY")), server(openai("b"))
     site = site(triton, llm)
     with monkeypatch.context() as patch:
-        patch.setattr(reader, "TIMEOUT_S", 0.1 if page is hang else reader.TIMEOUT_S)
+        if page is hang:
+            patch.setattr(reader, "TIMEOUT_S", 0.1)
+            triton.be_asked(INDEX, 2), llm.be_asked(MODELS, 2)
         triton.pages = llm.pages = {"*": page}
         for each in (triton, llm):
             each.be_asked("GET /v2", 2)
@@ -241,6 +243,7 @@ def test_silence_is_not_held_against_a_server_that_works_for_us(server, site, ca
     running = callers.submit(site.chat, "a")
     until(lambda: llm.present)
     monkeypatch.setattr(reader, "TIMEOUT_S", 0.05)
+    llm.be_asked(MODELS, 2)
     llm.pages = {"*": hang}
     llm.be_asked(MODELS)
     assert site.get("/v1/models/a")[0] == 200
