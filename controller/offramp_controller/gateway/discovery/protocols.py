@@ -128,10 +128,10 @@ async def _openai_models(reader: Reader) -> list[Model] | None:
 
 def _names(entry: dict[str, Any]) -> list[str]:
     """llama.cpp also answers to its aliases, and Ollama to a name without its default tag."""
-    if not is_name(name := entry.get("id")):
+    if not (name := _text(entry.get("id"))):
         return []
     aliases = entry["aliases"] if isinstance(entry.get("aliases"), list) else []
-    names = [name, str(name).removesuffix(":latest"), *aliases]
+    names = [name, name.removesuffix(":latest"), *aliases]
     return list(dict.fromkeys(filter(is_name, names)))
 
 
