@@ -56,6 +56,10 @@ def read(path: Path) -> dict[str, Any]:
         raise OfframpError(f"{path}: not UTF-8 text ({error}); save it as UTF-8") from None
     except tomllib.TOMLDecodeError as error:
         raise OfframpError(f"{path}: not valid TOML: {error}") from None
+    except RecursionError:
+        raise OfframpError(f"{path}: its arrays or tables are nested too deeply") from None
+    except ValueError:  # from int(), which refuses thousands of digits
+        raise OfframpError(f"{path}: a number in it has too many digits") from None
 
 
 def load(model: type[M], path: Path, version: int) -> M:

@@ -18,6 +18,8 @@ from offramp_sim.traces.tasks import traced_speeds_hz
 from offramp_sim.traces.trace import Trace, read_trace
 from offramp_sim.workload.uplinks import MeasuredUplinks
 
+TRACE_FLAGS = "--decimal-mark, --encoding, --skip-bad-rows and --spread"
+
 
 @dataclass(frozen=True)
 class Run:
@@ -84,20 +86,19 @@ def build_run(
     mean_bits_per_s: float | None = None,  # that the uplink files are scaled to
     trace: str | Path | None = None,
     columns: Mapping[str, str] | None = None,
-    decimal_mark: str | None = None,
+    trace_keys: Mapping[str, Any] | None = None,  # over those of the scenario's [trace]
     fit: bool = False,
 ) -> Run:
     """A run of `scenario` with the given changes. Errors name each argument by its flag."""
-    if trace is None and (columns or fit or decimal_mark):
-        raise UsageError("--map, --decimal-mark and --fit need --trace")
+    if trace is None and (columns or fit or trace_keys):
+        raise UsageError(f"--map, --fit, {TRACE_FLAGS} need --trace")
     if trace and duration_s is not None:
         raise UsageError("a trace runs to its end, so --duration does not go with --trace")
     if trace and not fit and (rate_per_s is not None or slowdown is not None):
         raise UsageError("--rate and --slowdown change a trace only with --fit")
     site = scenario if isinstance(scenario, Scenario) else load_scenario(str(scenario))
     if trace:  # its run times were measured on the nodes as they are before any change
-        marks = {"decimal_mark": decimal_mark or site.trace.decimal_mark}
-        site = changed(site, trace={"speeds_hz": traced_speeds_hz(site)} | marks)
+        site = changed(site, trace={"speeds_hz": traced_speeds_hz(site), **(trace_keys or {})})
     measured = {"model": "measured", "files": [file.absolute() for file in uplink_files or ()]}
     changes: dict[str, tuple[Any, Callable[[Scenario, Any], Scenario]]] = {
         "--nodes": (nodes, variations.with_nodes),

@@ -109,6 +109,8 @@ def test_a_deadline_by_flag_overrides_the_scenarios_and_the_traces():
         ("a.toml", 'version = 1\ntls_cert = "c"\ntls_key = "k"', "cannot read"),
         ("a.toml", "version = 2", "needs a newer Offramp"),
         ("a.toml", "version = 1\nslot_s = 1\n[arivals]", "did you mean 'arrivals'"),
+        ("a.toml", "a = " + "[" * 5000 + "]" * 5000, "nested too deeply"),
+        ("a.toml", "a = " + "1" * 5000, "too many digits"),
         ("a.onnx", bundle_path("d3qn").read_bytes()[:900], "not a whole ONNX model"),
     ],
     ids=lambda value: value[:20] if isinstance(value, str) else "bytes",

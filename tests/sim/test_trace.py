@@ -11,8 +11,9 @@ import pytest
 from offramp.errors import OfframpError
 from offramp_sim.run import Run
 from offramp_sim.scenario.variations import changed
+from offramp_sim.traces import spool
 from offramp_sim.traces.fields import parse_map
-from offramp_sim.traces.tables import delimited, spool
+from offramp_sim.traces.tables import blocks, sorter, text
 from offramp_sim.traces.trace import read_trace
 from worlds import built_in, play
 
@@ -99,9 +100,9 @@ def test_files_as_people_save_them_read_like_a_clean_one(tmp_path, content):
         ('time,size\n1,"1,234"\n', "row 2, column 'size'.*decimals or thousands"),
         ("time;size\n0;1.500\n", "row 2, column 'size'.*decimals or thousands"),
         ("time;size\n0;1.5\n1;2,5\n", "row 3, column 'size'.*decimal point"),
-        ('{"time": 0}\n' * 60 + '{"time": 1, "work": 5}\n', "row 61: it has 'work'"),
+        ('{"time": 0}\n' * 60 + '{"time": 1, "work": 5}\n', "row 1, column 'work'.*a value"),
         ('{"time": 0}\n{"time": 1, "work": 5}\n', "row 1, column 'work'.*expected a value"),
-        ('{"time": 0, "size": true}\n', "row 1, column 'size'.*found 'True'"),
+        ('{"time": 0, "size": true}\n', "row 1, column 'size'.*found 'true'"),
         ("time\n01/02/2026 10:00\n02/02/2026 10:00\n", "row 3, column 'time'.*day or the month"),
         ("time\n46098.3125\n46098.3126\n", "row 2, column 'time'.*spreadsheet's date"),
         ("time\n23:59:00\n00:01:00\n", "row 3, column 'time'.*midnight"),
@@ -192,10 +193,11 @@ def test_the_scenario_says_how_its_logs_are_read_and_flags_override_it(tmp_path)
 
 def test_whatever_is_not_read_is_named(tmp_path):
     notes = read(tmp_path, "Monday\ntime,status\n0,ok\n\ntime,status\n1,ok\n").notes
-    assert notes[:4] == (
+    assert notes[:5] == (
         "Trace: 2 tasks over 1 s.",
         "Skipped what is above the header: row 1.",
         "Skipped the header where it repeats: row 5.",
+        "Plain times are assumed to be in seconds; --map time=time:ms names another unit.",
         "Columns not read: 'status'.",
     )
 
@@ -204,8 +206,10 @@ def test_whatever_is_not_read_is_named(tmp_path):
 def small_buffers(monkeypatch):
     """So that some thousands of rows take the way of millions."""
     monkeypatch.setattr(spool, "IN_MEMORY_BYTES", 4096)
-    monkeypatch.setattr(spool, "SORTED_AT_ONCE", 2000)
-    monkeypatch.setattr(delimited, "BLOCK_ROWS", 500)
+    monkeypatch.setattr(sorter, "BLOCK_ROWS", 2000)
+    monkeypatch.setattr(blocks, "BLOCK_ROWS", 2000)
+    monkeypatch.setattr(blocks, "FIRST_ROWS", 2)
+    monkeypatch.setattr(text, "_CHUNK", 4096)
 
 
 def shuffled(count):
@@ -224,6 +228,26 @@ def test_shuffled_rows_give_the_same_tasks_even_where_times_are_tied(tmp_path, s
     as_filed = changed(SCENARIO, trace={"ties": "file"})
     sizes = read(tmp_path, "time,size,x\n" + "".join(rows), scenario=as_filed).columns["size"]
     assert sizes.tolist() == sorted((int(r.split(",")[1]) for r in rows), key=lambda i: i // 7)
+
+
+@pytest.mark.parametrize(
+    "times",
+    [
+        "2026-01-31 23:59:5{}.1234567",
+        "2026-01-31T23:59:5{}-03:30",
+        "31/Jan/2026:23:59:5{} +0100",
+        "31/Jan/2026:23:59:5{}.250",
+        "31.01.2026 23:59:5{},5",
+        "177373260{}000",
+    ],
+)
+def test_later_rows_are_read_and_checked_like_the_first(tmp_path, small_buffers, times):
+    sizes = ["1", "2", "3,5", "1.004", "5 kB", "6e0"]
+    content = "time;size\n" + "".join(f"{times.format(i)};{s}\n" for i, s in enumerate(sizes))
+    expected = {"time": [0, 1, 2, 3, 4, 5], "size": [1, 2, 3.5, 1004, 5000, 6]}
+    assert lists(read(tmp_path, content)) == expected
+    with pytest.raises(OfframpError, match="row 9, column 'size': found '-7'"):
+        read(tmp_path, f"{content}\n{times.format(6)};-7")
 
 
 def test_memory_does_not_grow_with_the_rows(tmp_path, small_buffers):

@@ -11,13 +11,24 @@ from offramp.errors import OfframpError, UsageError
 from offramp.files import write_atomically
 from offramp.output import note, printable
 from offramp_controller import toml_files
-from offramp_sim.commands.options import Deadlines, DecimalMark, Map, TraceFile, parse_deadlines
+from offramp_sim.commands.options import (
+    Deadlines,
+    DecimalMark,
+    Encoding,
+    Map,
+    SkipBadRows,
+    Spread,
+    TraceFile,
+    parse_deadlines,
+    trace_keys,
+)
+from offramp_sim.run import TRACE_FLAGS
 from offramp_sim.scaffold.derive import LIKELY_COLUMNS, DerivedScenario
 from offramp_sim.scaffold.log_profile import LogProfile
 from offramp_sim.scaffold.templates import EXAMPLE_SITE, config_text, scenario_text
 from offramp_sim.scenario.model import Scenario, TraceFormat, load_scenario
 from offramp_sim.traces.fields import parse_map
-from offramp_sim.traces.request_log import read_log
+from offramp_sim.traces.request_log import open_log
 
 _FILES = {"scenario": Path("scenario.toml"), "config": Path("offramp.toml")}
 
@@ -30,6 +41,9 @@ def init(
     trace: TraceFile = None,
     map_: Map = None,
     decimal_mark: DecimalMark = None,
+    encoding: Encoding = None,
+    skip_bad_rows: SkipBadRows = False,
+    spread: Spread = False,
     deadline: Deadlines = None,
     scenario: Annotated[
         str | None, typer.Option(metavar="NAME|FILE", help="For `config`: take this one's nodes.")
@@ -38,8 +52,9 @@ def init(
 ) -> None:
     """Write a commented scenario or configuration, derived from a request log if given one."""
     out = out or _FILES[kind]
-    if trace is None and (map_ or decimal_mark or deadline):
-        raise UsageError("--map, --decimal-mark and --deadline need --trace")
+    keys = trace_keys(decimal_mark, encoding, skip_bad_rows, spread)
+    if trace is None and (map_ or deadline or keys):
+        raise UsageError(f"--map, --deadline, {TRACE_FLAGS} need --trace")
     if scenario and (trace or kind != "config"):
         raise UsageError("--scenario goes with `init config`, in place of --trace")
     if out.exists():
@@ -51,11 +66,11 @@ def init(
     site, guesses, guessed = EXAMPLE_SITE, [], set()
     if trace:
         given = parse_map(map_ or [])
-        log = read_log(trace, TraceFormat(decimal_mark=decimal_mark), given, LIKELY_COLUMNS)
-        log.check_duration()
-        for line in log.notes:
-            note(line)
-        profile = LogProfile(log)
+        with open_log(trace, TraceFormat(**keys), given, LIKELY_COLUMNS) as log:
+            log.check_duration()
+            for line in log.notes:
+                note(line)
+            profile = LogProfile(log)
         deadlines_s = parse_deadlines(deadline or [], profile.services)
         derived = DerivedScenario(log, profile, given, deadlines_s)
         site, guesses, guessed = derived.site, derived.guesses, derived.guessed

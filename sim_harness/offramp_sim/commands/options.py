@@ -16,6 +16,7 @@ from offramp_sim.run import Run, build_run
 from offramp_sim.scenario.model import BUILT_IN, load_scenario
 from offramp_sim.seeds import USER_SEEDS
 from offramp_sim.traces.fields import FIELDS, parse_map
+from offramp_sim.traces.tables.text import check_encoding
 from offramp_sim.traces.tasks import find_name
 
 POLICY_HELP = "A rule, a shipped bundle, a bundle's path or MODULE:OBJECT."
@@ -24,7 +25,7 @@ Seed = Annotated[
     int, Option(min=0, max=USER_SEEDS[-1], help="One seed gives one result.", metavar="N")
 ]
 TraceFile = Annotated[
-    Path | None, Option(help="A request log: CSV, TSV or JSON Lines, gzipped or not.")
+    Path | None, Option(help="A request log: CSV, JSON, Parquet, xlsx or an access log.")
 ]
 Map = Annotated[
     list[str] | None,
@@ -33,10 +34,31 @@ Map = Annotated[
 DecimalMark = Annotated[
     Literal["point", "comma"] | None, Option(help="Of the trace. [as the file shows]")
 ]
+Encoding = Annotated[
+    str | None, Option(metavar="NAME", help="Of the trace, such as shift_jis. [as the file shows]")
+]
+SkipBadRows = Annotated[
+    bool, Option("--skip-bad-rows", help="Skip and count the trace's rows that cannot be read.")
+]
+Spread = Annotated[
+    bool, Option("--spread", help="Spread the trace's tasks over each step of its coarse times.")
+]
 Deadlines = Annotated[
     list[str] | None,
     Option(metavar="[SERVICE=]TIME", help="The deadline of one service, or of the rest."),
 ]
+
+
+def trace_keys(
+    decimal_mark: str | None, encoding: str | None, skip_bad_rows: bool, spread: bool
+) -> dict[str, Any]:
+    """The keys of a scenario's [trace] that these flags set."""
+    try:
+        encoding = encoding and check_encoding(encoding)
+    except ValueError as error:
+        raise UsageError(f"--encoding: {error}") from None
+    keys = {"decimal_mark": decimal_mark, "encoding": encoding, "skip_bad_rows": skip_bad_rows}
+    return {key: value for key, value in (keys | {"ties": "spread" * spread}).items() if value}
 
 
 def parse_deadlines(pairs: Sequence[str], services: Sequence[str]) -> dict[str, float]:
@@ -95,6 +117,9 @@ def _run_from_flags(
     trace: TraceFile = None,
     map_: Map = None,
     decimal_mark: DecimalMark = None,
+    encoding: Encoding = None,
+    skip_bad_rows: SkipBadRows = False,
+    spread: Spread = False,
     fit: Annotated[
         bool, Option("--fit", help="Scale the trace's means to the scenario's.")
     ] = False,
@@ -118,7 +143,7 @@ def _run_from_flags(
         mean_bits_per_s=uplink_mean,
         trace=trace,
         columns=parse_map(map_ or []),
-        decimal_mark=decimal_mark,
+        trace_keys=trace_keys(decimal_mark, encoding, skip_bad_rows, spread),
         fit=fit,
     )
 

@@ -1,6 +1,7 @@
 """Derives a scenario from a request log, and keeps a list of what it had to guess."""
 
 import math
+import shlex
 from collections.abc import Mapping
 from typing import Any
 
@@ -12,26 +13,36 @@ from offramp_controller.arrays import Array
 from offramp_controller.core import limits
 from offramp_sim.scaffold.commented_toml import with_unit
 from offramp_sim.scaffold.log_profile import LogProfile, means_by
+from offramp_sim.traces.fields import names_column
 from offramp_sim.traces.request_log import RequestLog
 from offramp_sim.traces.tasks import LOCAL_WORD, OTHER_WORD, declared_cycles, work_field
+from offramp_sim.traces.trace import is_coarse
 
-# What other programs call each field. The field's own name is tried first.
+# Names that leave no doubt about the field. Its own name is tried first.
 LIKELY_COLUMNS = {
-    field: [field, *names.split()]
+    field: names.split()
     for field, names in {
-        "time": "timestamp @timestamp datetime arrival_time arrival generation_time"
-        " received received_at start_time start started_at created_at ts date",
-        "size": "bytes size_bytes input_size task_size request_size payload_size payload input",
+        "time": "timestamp @timestamp datetime arrival_time arrival generation_time received"
+        " received_at submit_time start_time start started_at start_timestamp created_at ts date",
+        "start": "start_time started_at start_timestamp",
+        "end": "end_time end_timestamp ended_at finish_time finished_at completed_at",
+        "size": "size_bytes input_size task_size request_size payload_size request_bytes",
         "work": "cycles cpu_cycles",
         "run_time": "cpu_time execution_time exec_time processing_time service_time duration",
         "deadline": "ddl timeout slo",
         "service": "endpoint function model operation application app",
-        "terminal": "client device camera sensor source src_name user",
-        "node": "server backend upstream worker host",
+        "terminal": "client device camera sensor src_name user",
+        "node": "server backend upstream worker",
     }.items()
 }
+# These may mean something else, such as the reply's size, or the host that a request names.
+_DOUBTFUL_COLUMNS = {
+    "size": "bytes payload input",
+    "run_time": "elapsed latency response_time",
+    "terminal": "source",
+    "node": "host",
+}
 
-_PLAIN_UNITS = {"size": "bytes", "run_time": "seconds", "deadline": "seconds"}
 _NODE_HZ, _TERMINAL_HZ, _UPLINK_BITS_PER_S = 3e9, 1e9, 100e6
 _SIZE_BYTES, _WORK_CYCLES = 100e3, 100e6
 _NODES, _TERMINALS = 3, 10
@@ -74,17 +85,28 @@ class DerivedScenario:
 
     def _columns(self) -> dict[str, str]:
         """The scenario's `trace.map`: the column of each field in this log."""
-        log, columns = self._log, dict(self._given)
-        for field, source in log.sources.items():
-            if field not in columns and not log.has_own_name(field):
-                columns[field] = log.column(field)
-                self._guess(f"The {field} is in the column {columns[field]!r}.")
-            if field in _PLAIN_UNITS and source.scale is None and not log.is_decision_log:
-                self._guess(
-                    f"The column {log.column(field)!r} is in {_PLAIN_UNITS[field]}. "
-                    f"--map {field}=COLUMN:UNIT names another unit."
-                )
+        found, columns = self._log.columns, dict(self._given)
+        for field in found.sources:
+            if field not in columns and (spec := found.spec(field)):
+                columns[field] = spec
+                self._guess(f"The {field} is in the column {found.name(field)!r}.")
+        for field, names in _DOUBTFUL_COLUMNS.items():
+            doubtful = (c for c in found.unread for n in names.split() if names_column(field, n, c))
+            if field not in (*self._log.fields, *columns) and (name := next(doubtful, None)):
+                flag = shlex.quote(f"{field}={name}")
+                self._guess(f"{name!r} is not the {field}. If it is, give --map {flag}.")
         return columns
+
+    def _ties(self, deadline_s: float) -> dict[str, str]:
+        """Ties at whole seconds or minutes come from the clock, and seldom from the tasks."""
+        if not is_coarse(step_s := self._log.tied_step_s, deadline_s):
+            return {}
+        steps = f"The times go in steps of {with_unit(step_s, units.TIME)}, which is too coarse for"
+        if step_s not in (1, 60):
+            self._guess(f"{steps} the deadlines, unless tasks do coincide. --spread spreads them.")
+            return {}
+        self._guess(f"{steps} the deadlines, so tasks are spread over each step.", "trace.ties")
+        return {"ties": "spread"}
 
     def _sizes(self) -> Array:
         if "size" in self._profile.sample:
@@ -193,7 +215,9 @@ class DerivedScenario:
 
     def _site(self, deadlines_s: Mapping[str, float]) -> dict[str, Any]:
         log, profile = self._log, self._profile
-        trace_keys: dict[str, Any] = {"map": self._columns(), "decimal_mark": log.form.decimal_mark}
+        trace_keys: dict[str, Any] = {"map": self._columns()} | log.form.model_dump(
+            exclude_defaults=True
+        )
         sizes, (work, speeds_hz) = self._sizes(), self._work_and_speeds()
         uplink, median_hz = self._uplink_bits_per_s(), np.median(speeds_hz[profile.nodes or [0]])
         services = self._services(8 * sizes / uplink + work / median_hz, deadlines_s)
@@ -209,7 +233,9 @@ class DerivedScenario:
             if profile.local is not None:
                 trace_keys["speeds_hz"][LOCAL_WORD] = speeds_hz[profile.local]
         each_s = [(s["popularity"], s["deadline_s"]) for s in services]
-        mean_s = sum(share * (d["mean"] if isinstance(d, dict) else d) for share, d in each_s)
+        each_s = [(share, d["mean"] if isinstance(d, dict) else d) for share, d in each_s]
+        mean_s = sum(share * deadline_s for share, deadline_s in each_s)
+        trace_keys |= self._ties(min(deadline_s for _, deadline_s in each_s))
         site = {
             "duration_s": _rounded(min(log.duration_s, 600.0)),
             "slot_s": _rounded(max(0.1, log.duration_s / _MAX_SLOTS), 1),

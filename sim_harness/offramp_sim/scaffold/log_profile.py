@@ -21,7 +21,9 @@ def _names(log: RequestLog, field: str, limit: int, absent: str) -> tuple[list[s
     names = list(log.names[field].first_rows) if field in log.names else [absent]
     if len(names) > limit:
         row = log.names[field].first_rows[names[limit]]
-        raise log.error(field, row, f"over {limit:,} names; --map {field}= ignores the column")
+        raise log.columns.error(
+            field, row, f"over {limit:,} names; --map {field}= ignores the column"
+        )
     spelling = {name.casefold(): name for name in sorted(names)}
     index = {folded: i for i, folded in enumerate(sorted(spelling))}
     return [spelling[folded] for folded in index], np.array([index[n.casefold()] for n in names])

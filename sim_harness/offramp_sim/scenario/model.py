@@ -19,6 +19,7 @@ from offramp_controller.settings import (
 )
 from offramp_sim.scenario.distributions import Distribution
 from offramp_sim.traces.fields import check_field
+from offramp_sim.traces.tables.text import check_encoding
 
 FORMAT_VERSION = 1
 BUILT_IN = {path.stem: path for path in sorted(Path(__file__).parent.glob("built_in/*.toml"))}
@@ -182,7 +183,9 @@ class TraceFormat(Model):
     map: dict[Annotated[str, AfterValidator(check_field)], str] = {}  # COLUMN[:UNIT] by field
     speeds_hz: dict[str, Positive] = {}  # at which run times were measured; unset: as they are now
     decimal_mark: Literal["point", "comma"] | None = None  # unset: as the file shows
-    ties: Literal["content", "file"] = "content"  # what orders rows of one time
+    encoding: Annotated[str, AfterValidator(check_encoding)] | None = None  # unset: detected
+    skip_bad_rows: bool = False
+    ties: Literal["content", "file", "spread"] = "content"  # what becomes of rows of one time
 
 
 class Control(Model):

@@ -22,8 +22,9 @@ class Numeric(NamedTuple):
 _PER_BIT = units.WORK_PER_SIZE._replace(
     units={name: Fraction(size) / 8 for name, size in units.WORK_PER_SIZE.units.items()}
 )
+TIMES = ("time", "start", "end")
 NUMERIC = {
-    "time": Numeric(units.TIME, -1e24, 1e24, "a finite time"),  # in microseconds
+    **dict.fromkeys(TIMES, Numeric(units.TIME, -1e24, 1e24, "a finite time")),  # in microseconds
     "size": Numeric(units.SIZE, 0.0, 1e15, "a size from 0 to 1e15 bytes"),
     "work": Numeric(units.WORK, 1e-9, 1e18, "work above 0 and at most 1e18 cycles"),
     "run_time": Numeric(units.TIME, 0.0, 1e6, "a time from 0 to 1e6 s"),
@@ -35,6 +36,8 @@ NUMERIC = {
 }
 NAMED = ("service", "terminal", "node")
 FIELDS = (*NUMERIC, *NAMED, "date")  # `date` completes a time that has no day
+WORK_FIELDS = ("work", "cycles_per_byte", "cycles_per_bit", "run_time")  # in order of preference
+PATH = "path"  # in place of a service's unit: the name is a request's path
 
 _BRACKETED = re.compile(r"(.+?)\s*[(\[]\s*(?:in )?(.*?)\s*[)\]]")
 
@@ -78,7 +81,7 @@ def parse_map(pairs: Sequence[str]) -> dict[str, str]:
 
 
 def _scale(field: str, unit: str, any_case: bool) -> Fraction | None:
-    if field == "time" and unit in DAY_ORDERS:
+    if field in TIMES and unit in DAY_ORDERS:
         return None
     if field not in NUMERIC:
         raise ValueError("a name has no unit")
@@ -119,6 +122,19 @@ def names_column(field: str, spec: str, name: str) -> bool:
     return bool(spec and _positions(field, _split_spec(spec, [name])[0], [name]))
 
 
+def with_unit(field: str, column: Column, unit: str) -> Column:
+    """`column`, in that unit if it has none and the field can take it."""
+    with suppress(ValueError):
+        if unit and not column.unit:
+            return Column(column.position, _scale(field, unit, any_case=False), unit)
+    return column
+
+
+def no_column(field: str, spec: str, header: Sequence[str]) -> ValueError:
+    hint = suggest(_split_spec(spec, header)[0], filter(None, header))
+    return ValueError(f"it has no column {spec!r} (--map {field}=COLUMN names one); {hint}")
+
+
 def _source(field: str, spec: str, header: Sequence[str], chosen: bool) -> Column | None:
     """Find the column, or raise ValueError. If the user has `chosen` it, an exact name wins."""
     column, given = _split_spec(spec, header)
@@ -130,38 +146,35 @@ def _source(field: str, spec: str, header: Sequence[str], chosen: bool) -> Colum
     if len(positions) > 1:
         names = " and ".join(repr(header[position]) for position in positions)
         raise ValueError(f"several columns could hold the {field}: {names}")
+    if (field, given) == ("service", PATH):
+        return Column(positions[0], unit=PATH)
     name = header[positions[0]]
     unit = given or (_split_header(field, name)[1] if field in NUMERIC else "")
     try:
         scale = _scale(field, unit, any_case=not given) if unit else None
         return Column(positions[0], scale, unit)
     except ValueError as error:
-        if field == "time" and not given:  # as in `Time (UTC)`
+        if field in TIMES and not given:  # as in `Time (UTC)`
             return Column(positions[0])
         hint = "" if given else f"; give one, as in --map '{field}={name}:1'"
         raise ValueError(f"column {name!r} has the unit {unit!r}; {error}{hint}") from None
 
 
 def find_sources(
-    header: Sequence[str], given: Mapping[str, str], aliases: Mapping[str, Collection[str]]
+    header: Sequence[str], given: Mapping[str, str], specs: Mapping[str, Collection[str]]
 ) -> dict[str, Column]:
     """Each field's column, or ValueError. The `given` columns must exist. Any other field takes
-    the first unused column that matches one of its `aliases`, or else its own name."""
+    the first unused column that matches one of its `specs`, up to an empty one."""
     sources: dict[str, Column] = {}
     for field in sorted(FIELDS, key=lambda field: field not in given):
         taken = set() if field in given else {source.position for source in sources.values()}
         free = ["" if position in taken else name for position, name in enumerate(header)]
-        specs = [given[field]] if field in given else [*aliases.get(field, ()), field]
-        for spec in specs:
+        for spec in [given[field]] if field in given else specs[field]:
             if not spec:
                 break
             if source := _source(field, spec, free, chosen=field in given or spec != field):
                 sources[field] = source
                 break
-        else:
-            if field in given or field == "time":
-                hint = suggest(_split_spec(spec, header)[0], filter(None, header))
-                raise ValueError(
-                    f"it has no column {spec!r} (--map {field}=COLUMN names one); {hint}"
-                )
+            if field in given:
+                raise no_column(field, spec, header)
     return {field: sources[field] for field in FIELDS if field in sources}

@@ -1,194 +1,159 @@
-"""Reads a request log: checks its rows, converts units, and sorts by time in bounded memory."""
+"""Reads a request log, and sorts its rows by arrival in bounded memory."""
 
 from collections.abc import Collection, Iterator, Mapping
-from fractions import Fraction
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from offramp.errors import OfframpError
 from offramp_controller.arrays import Array
 from offramp_sim.scenario.model import TraceFormat
-from offramp_sim.traces.fields import FIELDS, NAMED, NUMERIC, find_sources, names_column
-from offramp_sim.traces.tables.dates import DAY_ORDERS, MonthFirst, is_time_of_day
+from offramp_sim.traces.columns import Columns, Guesses
+from offramp_sim.traces.fields import FIELDS, TIMES, names_column
+from offramp_sim.traces.rows import RowReader
+from offramp_sim.traces.tables.database import open_database
+from offramp_sim.traces.tables.dates import MonthFirst
 from offramp_sim.traces.tables.formats import open_table
 from offramp_sim.traces.tables.json_lines import DecisionTable
-from offramp_sim.traces.tables.names import NameColumn
-from offramp_sim.traces.tables.numbers import MARK_NAMES, NumberColumn
-from offramp_sim.traces.tables.spool import Sorter
-from offramp_sim.traces.tables.table import Block, CellError, Table, as_text, column_key
-from offramp_sim.traces.tables.times import TimeColumn
+from offramp_sim.traces.tables.sorter import Sorter
+from offramp_sim.traces.tables.table import Table, Wanted, column_key
 
-_MARKS = {name: mark for mark, name in MARK_NAMES.items()}
 _HASH_MULTIPLIER = np.uint64(0x9E3779B97F4A7C15)
 
 
 class RequestLog:
-    """One pass over a table. `detected` is what earlier passes found out: each field's decimal
-    mark, and under `date` the order of day and month."""
+    """`fields` are those that its blocks have."""
 
     def __init__(
-        self,
-        table: Table,
-        form: TraceFormat,
-        given: Mapping[str, str],
-        aliases: Mapping[str, Collection[str]],
-        detected: Mapping[str, str],
+        self, table: Table, form: TraceFormat, given: Mapping[str, str], guesses: Guesses
     ) -> None:
-        self.path, self.header, self.form = table.path, table.header, form
+        self.path, self.form, self._table = table.path, form, table
         self.is_decision_log = isinstance(table, DecisionTable)
-        self._table, self._given = table, given
-        self._keep_ties = self.is_decision_log or form.ties == "file"
-        try:
-            self.sources = find_sources(self.header, given, {} if self.is_decision_log else aliases)
-        except ValueError as error:
-            raise OfframpError(f"{self.path}: {error}") from None
-        self.fields = [field for field in self.sources if field != "date"]
-        time, mark = self.sources["time"], _MARKS.get(form.decimal_mark or "")
-        order = time.unit if time.unit in DAY_ORDERS else detected.get("date")
-        self.times = TimeColumn(time.scale, order, detected.get("time", mark))
-        self._numbers = {"time": self.times.numbers} | {
-            field: NumberColumn(
-                NUMERIC[field].dimension, source.scale or Fraction(1), detected.get(field, mark)
-            )
-            for field, source in self.sources.items()
-            if field in NUMERIC and field != "time"
-        }
-        self.names = {f: NameColumn(may_be_blank=f == "node") for f in NAMED if f in self.sources}
-        # Complex keys sort by their real part, which is the time, and then by the imaginary part.
-        fields = [(field, float) for field in self.fields[1:]]
-        self._dtype = np.dtype([("key", complex), *fields])
-        self._sorter = Sorter(self._dtype)
-        for block in table.blocks([source.position for source in self.sources.values()]):
-            self._add(block)
+        stored, guesses = ({}, {}) if self.is_decision_log else (form.map, guesses)
+        self.columns = Columns(self.path, table.header, given, stored, guesses)
+        present = {*self.columns.sources, *["run_time"] * self.columns.measures_run_time}
+        self.fields = ["time", *(f for f in FIELDS if f in present - {*TIMES, "date"})]
+        self._read()
+        self.names, self._clock = self._reader.names, self._reader.times[self.columns.clock]
+        # What the times were rounded to, if that has left rows with the same time.
+        self.tied_step_s = self._clock.step_us / 1e6 if self._clock.has_ties else 0.0
+        self._spread_s = 0.0
+        if form.ties == "spread":
+            self.spread()
+
+    def _read(self) -> None:
+        """Pass over the rows, and again if a later one shows that earlier ones were misread."""
+        detected: dict[str, str] = {}
+        while True:
+            self._reader = RowReader(self._table, self.columns, self.form, detected)
+            self._sorter = Sorter(self._table.database, ["time", "tie"], self.fields[1:])
+            try:
+                for block in self._reader.blocks():
+                    self._sorter.add(block | {"tie": self._tie_breaks(block)})
+                corrections = self._reader.misread_marks()
+            except MonthFirst:
+                corrections = {"date": "mdy"}
+            if not corrections:
+                break
+            detected |= corrections
         if not len(self):
-            raise OfframpError(f"{self.path} has a header and no rows")
+            skipped = " ".join(self._reader.notes)
+            left = f"no rows left. {skipped}" if skipped else "a header and no rows"
+            raise OfframpError(f"{self.path} has {left}")
+        for field, times in self._reader.times.items():
+            if ambiguity := times.ambiguity(self.columns.flag(field)):
+                raise self.columns.error(field, *ambiguity)
+
+    def _tie_breaks(self, block: Mapping[str, Array]) -> Array:
+        """A hash orders tied rows whatever the file's order, and favours no kind of task."""
+        if self.is_decision_log or self.form.ties == "file":
+            return block["row"]
+        content = np.zeros(len(block["time"]), np.uint64)
+        for field in self.fields[1:]:
+            values, names = block[field], self._reader.names.get(field)
+            bits = names.checksums(values) if names else values.astype(np.float32).view(np.uint32)
+            content = (content ^ (content >> np.uint64(29)) ^ bits) * _HASH_MULTIPLIER
+        return content >> np.uint64(11)
+
+    def spread(self) -> None:
+        """Move each arrival to a random point of its step, the same in every run."""
+        if self.tied_step_s:
+            random, step_us = np.random.default_rng(0), self._clock.step_us
+            spread = Sorter(self._table.database, ["time", "row"], self.fields[1:])
+            for block in self._sorter.blocks():
+                count = len(block["time"])
+                block["time"] = block["time"] + np.floor(step_us * random.random(count))
+                spread.add(block | {"row": len(spread) + np.arange(count)})
+            self._sorter, self._spread_s, self.tied_step_s = spread, self.tied_step_s, 0.0
 
     def __len__(self) -> int:
         return len(self._sorter)
 
     @property
     def duration_s(self) -> float:
-        return (self.times.latest[0] - self.times.earliest[0]) / 1e6
+        return float(self._sorter.greatest - self._sorter.least) / 1e6
 
     def check_duration(self) -> None:
         """A log that spans over a year has a wrong time in it, or a wrong unit."""
         if (days := self.duration_s / 86_400) > 366:
-            raise self.error(
-                "time",
-                self.times.earliest[1],
-                f"this is {days:,.0f} days before row {self.times.latest[1]}; correct one of "
-                f"them, or give the unit, as in --map time={self.column('time')!r}:ms",
+            field = self.columns.clock
+            raise self.columns.error(
+                field,
+                self._clock.earliest[1],
+                f"this is {days:,.0f} days before row {self._clock.latest[1]}; correct one of "
+                f"them, or give the unit, as in {self.columns.flag(field, 'ms')}",
             )
 
-    def column(self, field: str) -> str:
-        return self.header[self.sources[field].position]
-
-    def has_own_name(self, field: str) -> bool:
-        return names_column(field, field, self.column(field))
-
-    def error(self, field: str, row: int, cause: str) -> OfframpError:
-        return OfframpError(f"{self.path}, row {row}, column {self.column(field)!r}: {cause}")
-
-    def _read(self, field: str, cells: Any, block: Block) -> Array:
-        try:
-            if field in self.names:
-                return self.names[field].read(cells, block.rows)
-            column = self.times if field == "time" else self._numbers[field]
-            values, (_, low, high, expected) = column.read(cells, block.rows), NUMERIC[field]
-            if not (right := (low <= values) & (values <= high)).all():
-                raise CellError(int(right.argmin()), f"expected {expected}")
-            return values
-        except CellError as error:
-            cause = f"found {as_text(cells[error.index])[:80]!r}; {error}"
-            if field != "time" and field not in self._given:
-                cause += f" (--map {field}= ignores the column)"
-            raise self.error(field, block.rows[error.index], cause) from None
-
-    def _add(self, block: Block) -> None:
-        cells = dict(zip(self.sources, block.columns, strict=True))
-        if "date" in cells and is_time_of_day(cells["time"][0]):
-            pairs = zip(cells["date"], cells["time"], strict=True)
-            cells["time"] = [f"{as_text(day)} {as_text(time)}" for day, time in pairs]
-        rows = np.empty(len(block.rows), self._dtype)
-        rows["key"].real = self._read("time", cells["time"], block)
-        content = np.zeros(len(rows), np.uint64)
-        for field in self.fields[1:]:
-            values = rows[field] = self._read(field, cells[field], block)
-            names = self.names.get(field)
-            bits = names.hashes(values) if names else values.astype(np.float32).view(np.uint32)
-            content = (content ^ (content >> np.uint64(29)) ^ bits) * _HASH_MULTIPLIER
-        # A hash orders tied rows whatever the file's order, and favours no kind of task.
-        rows["key"].imag = block.rows if self._keep_ties else content >> np.uint64(11)
-        self._sorter.add(rows)
-
-    def misread_marks(self) -> dict[str, str]:
-        """The true decimal mark of each field whose thousands separator was read as decimal."""
-        certain = {column.mark for column in self._numbers.values() if column.mark}
-        if not certain and self._table.delimiter != ";":
-            certain = {"."} if all("," not in c.guesses for c in self._numbers.values()) else set()
-        marks = {}
-        for field, column in self._numbers.items():
-            mark = column.mark or (min(certain) if len(certain) == 1 else None)
-            for guess, (row, text) in column.guesses.items():
-                if mark is None:
-                    cause = f"the mark in {text!r} could be for decimals or thousands"
-                    raise self.error(field, row, f"{cause}; give --decimal-mark comma or point")
-                if guess != mark:
-                    marks[field] = mark
-        return marks
+    def _time_notes(self) -> list[str]:
+        clock, field, notes = self._clock, self.columns.clock, []
+        if clock.assumed_unit:
+            notes.append(f"By their size, the times are {clock.assumed_unit} since the epoch.")
+        elif not clock.is_dated and self.columns.sources[field].scale is None:
+            flag = self.columns.flag(field, "ms")
+            notes.append(f"Plain times are assumed to be in seconds; {flag} names another unit.")
+        if clock.rounded:
+            notes.append(
+                f"Times such as {clock.rounded!r} have lost digits, as when a spreadsheet saves "
+                "long numbers. Use the original file if you have it."
+            )
+        if self._spread_s:
+            notes.append(f"Tasks are spread at random over each step of {self._spread_s:g} s.")
+        elif len(self) > 1 and not self.duration_s:
+            notes.append("All the rows have the same time, so the tasks arrive all at once.")
+        return notes
 
     @property
     def notes(self) -> list[str]:
-        notes = self._table.notes
-        if unit := self.times.assumed_unit:
-            notes.append(f"By their size, the times are {unit} since the epoch.")
-        in_units = [f"{self.column(f)!r} in {s.unit}" for f, s in self.sources.items() if s.scale]
-        if in_units:
-            notes.append(f"Read {', '.join(in_units)}.")
-        read = {source.position for source in self.sources.values()}
-        if unread := [repr(name) for i, name in enumerate(self.header) if name and i not in read]:
-            notes.append(
-                f"Columns not read: {', '.join(unread[:20])}{', ...' * (len(unread) > 20)}."
-            )
-        return notes
+        """What was skipped or assumed."""
+        times = [] if self.is_decision_log else self._time_notes()
+        columns = self.columns.notes(units_known=self.is_decision_log)
+        return [*self._table.notes, *self._reader.notes, *times, *columns]
 
     def blocks(self) -> Iterator[dict[str, Array]]:
         """Columns by field, in time order from 0. Names are indices into those of `names`."""
-        for rows in self._sorter.blocks():
-            time_s = (rows["key"].real - self.times.earliest[0]) / 1e6
-            yield {"time": time_s} | {field: rows[field] for field in self.fields[1:]}
+        for block in self._sorter.blocks():
+            yield block | {"time": (block["time"] - self._sorter.least) / 1e6}
 
 
-def read_log(
-    path: Path,
-    form: TraceFormat,
-    given: Mapping[str, str],
-    guesses: Mapping[str, Collection[str]] | None = None,
-) -> RequestLog:
-    """`given` names required columns; `form` and `guesses` name optional ones."""
-    aliases = dict(guesses or {}) | {field: [spec] for field, spec in form.map.items()}
-    specs = [(f, spec) for f in FIELDS for spec in (given.get(f, f), *aliases.get(f, ()))]
+def _wanted(fields: Collection[str], *maps: Mapping[str, Collection[str]]) -> Wanted:
+    """Whether a column of some name could hold one of these fields."""
+    specs = [(f, spec) for f in fields for each in ({f: [f]}, *maps) for spec in each.get(f, ())]
     starts = tuple(column_key(spec.partition(":")[0]) for _, spec in specs if spec)
 
     def wanted(name: str) -> bool:
         return column_key(name).startswith(starts) and any(names_column(*s, name) for s in specs)
 
-    detected: dict[str, str] = {}
-    while True:
-        try:
-            with open_table(path, wanted) as table:
-                log = RequestLog(table, form, given, aliases, detected)
-            corrections = log.misread_marks()
-        except MonthFirst:
-            corrections = {"date": "mdy"}
-        if not corrections:
-            break
-        if not path.is_file():
-            flag = "--map time=COLUMN:mdy" if "date" in corrections else "--decimal-mark"
-            raise OfframpError(f"{path} cannot be read twice, so it needs {flag}")
-        detected |= corrections
-    if ambiguity := log.times.ambiguity(f"--map time={log.column('time')!r}"):
-        raise log.error("time", *ambiguity)
-    return log
+    return wanted
+
+
+@contextmanager
+def open_log(
+    path: Path, form: TraceFormat, given: Mapping[str, str], guesses: Guesses | None = None
+) -> Iterator[RequestLog]:
+    """`given` names required columns; `form` and `guesses` name optional ones."""
+    maps = [guesses or {}, *({f: [spec] for f, spec in m.items()} for m in (given, form.map))]
+    with open_database(path) as database:
+        is_time, wanted = _wanted(TIMES, *maps), _wanted(FIELDS, *maps)
+        table = open_table(path, database, form.encoding, is_time, wanted)
+        yield RequestLog(table, form, given, guesses or {})

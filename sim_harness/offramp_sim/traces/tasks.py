@@ -8,11 +8,11 @@ import numpy as np
 from offramp.errors import OfframpError, suggest
 from offramp_controller.arrays import Array
 from offramp_sim.scenario.model import Scenario
+from offramp_sim.traces.fields import WORK_FIELDS
 from offramp_sim.traces.request_log import RequestLog
 
 LOCAL_WORD, REJECT_WORD = "local", "reject"  # in the field `node`
 OTHER_WORD = "other"  # in `speeds_hz`, for every place that it does not name
-WORK_FIELDS = ("work", "cycles_per_byte", "cycles_per_bit", "run_time")  # in order of preference
 
 _DRAWN = ("size", "work", "deadline", "service", "priority", "terminal")
 
@@ -40,7 +40,8 @@ def traced_speeds_hz(scenario: Scenario) -> dict[str, float]:
 def work_field(log: RequestLog, given: Mapping[str, str]) -> str | None:
     """The field that gives the work, preferring one that the user mapped."""
     present = [field for field in WORK_FIELDS if field in log.fields]
-    asked = [field for field in present if field in given]
+    mapped = {*given, "run_time"} if "end" in given and log.columns.measures_run_time else given
+    asked = [field for field in present if field in mapped]
     if len(set(asked) - {"run_time"}) > 1:
         raise OfframpError(f"{log.path}: give the work as {asked[0]} or as {asked[1]}, not both")
     field = next(iter(asked or present), None)
@@ -87,7 +88,7 @@ class TaskConverter:
                 "--map deadline= ignores them all"
             )
         if sum(field in log.fields for field in WORK_FIELDS) > 1 and self._work:
-            self.notes.append(f"The work comes from the column {log.column(self._work)!r}.")
+            self.notes.append(f"The work comes from the column {log.columns.name(self._work)!r}.")
         provided = {*self._kept, "work"} if self._work else self._kept
         if drawn := [field for field in _DRAWN if field not in provided]:
             self.notes.append(f"Drawn from the scenario: {', '.join(drawn)}.")
@@ -97,7 +98,7 @@ class TaskConverter:
         for name, row in first_rows.items():
             indices.append(find_name(name, known))
             if indices[-1] is None:
-                raise self._log.error(
+                raise self._log.columns.error(
                     "service",
                     row,
                     f"found {name[:80]!r}, which is no service of the scenario "

@@ -10,8 +10,8 @@ import numpy as np
 from offramp.errors import OfframpError
 from offramp_controller.arrays import Array, record
 from offramp_sim.scenario.model import Scenario
-from offramp_sim.traces.request_log import read_log
-from offramp_sim.traces.tables.spool import Spool
+from offramp_sim.traces.request_log import open_log
+from offramp_sim.traces.spool import Spool
 from offramp_sim.traces.tasks import TaskConverter
 
 Columns = Mapping[str, Array]
@@ -102,6 +102,17 @@ def _fitted(trace: Trace, scenario: Scenario, path: Path) -> Trace:
     return Trace(scaled, (*trace.notes, note), trace.node_names)
 
 
+def _deadline_s(trace: Trace, scenario: Scenario) -> float:
+    """A typical deadline: of the trace's first tasks, or of the most hurried service."""
+    if "deadline" in trace.fields:
+        return float(np.median(next(trace.chunks())["deadline"]))
+    return min((s.deadline_s or scenario.tasks.deadline_s).expected for s in scenario.services)
+
+
+def is_coarse(step_s: float, deadline_s: float) -> bool:
+    return step_s >= deadline_s / 2
+
+
 def read_trace(
     path: Path,
     scenario: Scenario,
@@ -113,10 +124,19 @@ def read_trace(
 
     `deadlines_s`, by service, replace those in the file.
     """
-    log = read_log(path, scenario.trace, mapping or {})
-    if not fit:
-        log.check_duration()
-    tasks = TaskConverter(log, scenario, mapping or {}, deadlines_s or {})
-    notes = [f"Trace: {len(log):,} tasks over {log.duration_s:.6g} s.", *log.notes, *tasks.notes]
-    trace = Trace(tasks.blocks(), notes, tasks.node_names)
-    return _fitted(trace, scenario, path) if fit else trace
+    with open_log(path, scenario.trace, mapping or {}) as log:
+        if not fit:
+            log.check_duration()
+        tasks = TaskConverter(log, scenario, mapping or {}, deadlines_s or {})
+        size = f"Trace: {len(log):,} tasks over {log.duration_s:.6g} s."
+        trace = Trace(tasks.blocks(), [size, *log.notes, *tasks.notes], tasks.node_names)
+    if fit:
+        trace = _fitted(trace, scenario, path)
+    stretch = trace.duration_s / log.duration_s if log.duration_s else 1.0
+    if is_coarse(log.tied_step_s * stretch, deadline_s := _deadline_s(trace, scenario)):
+        trace.notes += (
+            f"The times are too coarse for deadlines of {deadline_s:.3g} s: they go in steps of "
+            f"{log.tied_step_s * stretch:.6g} s, so tasks arrive all at once, and more of them are "
+            "late. --spread spreads them over each step.",
+        )
+    return trace

@@ -1,1 +1,1 @@
-"""Reads CSV, TSV and JSON Lines tables, a block of rows at a time."""
+"""Reads tables of any format through DuckDB, a block of rows at a time."""

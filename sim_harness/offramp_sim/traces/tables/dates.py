@@ -1,22 +1,21 @@
 """Reads a column of dates and times, as microseconds since the epoch."""
 
 import re
-from collections.abc import Sequence
 from contextlib import suppress
 from datetime import UTC, date, datetime, timedelta
-from typing import Any
 
-import numpy as np
-
-from offramp_controller.arrays import Array
-from offramp_sim.traces.tables.table import CellError, as_text
+from offramp_sim.traces.tables.blocks import Block, Values
+from offramp_sim.traces.tables.table import Cell
 
 DAY_ORDERS = ("dmy", "mdy")
 DAY_US = 86_400 * 10**6
 
 _EXPECTED = "expected a time like 2026-01-31 18:15:46.25"
 _EPOCHS = {False: datetime(1970, 1, 1), True: datetime(1970, 1, 1, tzinfo=UTC)}
-_COMPACT = re.compile(r"(19|20)\d\d(0[1-9]|1[0-2])[0-3]\d[0-2]\d[0-5]\d[0-5]\d([.,]\d+)?")
+_COMPACT = re.compile(
+    r"((?:19|20)\d\d(?:0[1-9]|1[0-2])[0-3]\d)([0-2]\d[0-5]\d)"
+    r"(?:([0-5]\d)(?:[.,](\d+)|((?:\d{3}){1,3}))?)?"
+)
 _CLOCK = re.compile(
     r"(?P<day>.*?)[T\s,:_]*(?<!\d)(?P<h>\d\d?):(?P<m>\d\d)(?::(?P<s>\d\d)(?:[.,](?P<part>\d+))?)?"
     r"\s*(?P<half>[AP]M)?\s*(?P<zone>(?:Z|UTC|GMT)?\s*(?P<offset>[+-]\d\d(?::?[0-5]\d)?)?)"
@@ -25,18 +24,30 @@ _YEAR_FIRST = re.compile(r"(\d{4})([-/.])(\d\d?)\2(\d\d?)")
 _YEAR_LAST = re.compile(r"(\d\d?)([-/.])\s?(\d\d?)\2\s?(\d{4}|(?<!-)\d\d)")
 _WITH_NAMES = ("%d %b %Y", "%b %d %Y", "%d %B %Y", "%B %d %Y", "%d %b %y", "%a %d %b %Y")
 
+# The common forms, which DuckDB reads: a pattern and its reading, without and with a time zone.
+_HOUR = r"([01]\d|2[0-3]):\d\d:\d\d"
+_ISO, _IN_LOGS = rf"[12]\d\d\d-\d\d-\d\d[T ]{_HOUR}(\.\d+)?", rf"\d\d/\w{{3}}/[12]\d\d\d:{_HOUR}"
+_SQL_FORMS = {
+    False: {
+        _ISO: "try_cast({} AS TIMESTAMP)",
+        rf"{_IN_LOGS}\.\d{{3}}": "try_strptime({}, '%d/%b/%Y:%H:%M:%S.%g')",
+    },
+    True: {
+        rf"{_ISO}(Z|[+-][01]\d(:[0-5]\d)?)": "try_cast({} AS TIMESTAMPTZ)",
+        rf"{_IN_LOGS} [+-][01]\d[0-5]\d": "try_strptime({}, '%d/%b/%Y:%H:%M:%S %z')",
+    },
+}
+
 
 class MonthFirst(Exception):
     """The column must be read again, with the month before the day."""
 
 
-def is_date(cell: object) -> bool:
-    text = as_text(cell)
-    return bool(re.search(r"\d[-/:T]\d|\d\.\d\d?\.\d{4}", text) or _COMPACT.fullmatch(text))
-
-
-def is_time_of_day(cell: object) -> bool:
-    return bool((clock := _CLOCK.fullmatch(as_text(cell).upper())) and not clock["day"])
+def is_date(text: str, has_unit: bool) -> bool:
+    """With a unit, a run of digits is a date only if it has the usual length."""
+    if compact := _COMPACT.fullmatch(text):
+        return not has_unit or bool(compact[3] and not compact[5])
+    return bool(re.search(r"\d[-/:T]\d|\d\.\d\d?\.\d{4}", text))
 
 
 class DateColumn:
@@ -90,19 +101,21 @@ class DateColumn:
             raise ValueError("some times in this column have a time zone and some have none")
         self._zoned = zoned
 
-    def _iso(self, moments: list[datetime]) -> list[int]:
-        zoned, step = moments[0].tzinfo is not None, timedelta(microseconds=1)
+    def _iso(self, text: str) -> int:
+        if compact := _COMPACT.fullmatch(text):
+            day, minute, second, part, digits = compact.groups("")
+            text = f"{day}T{minute}{second or '00'}.{part or digits or 0}"
+        moment = datetime.fromisoformat(text)
+        zoned = moment.tzinfo is not None
         self._note_zone(zoned)
         self._day("1970-01-01", 0)
-        epoch = _EPOCHS[zoned]
-        return [(moment - epoch) // step for moment in moments]
+        return (moment - _EPOCHS[zoned]) // timedelta(microseconds=1)
 
     def _read_cell(self, text: str, row: int) -> int:
-        if not text:
+        if not (text := text.upper()):
             raise ValueError("expected a value")
         with suppress(ValueError):
-            compact = f"{text[:8]}T{text[8:]}" if _COMPACT.fullmatch(text) else text
-            return self._iso([datetime.fromisoformat(compact)])[0]
+            return self._iso(text)
         clock = _CLOCK.fullmatch(text)
         if not clock:  # a spreadsheet leaves midnight out
             return self._day(text, row) * DAY_US
@@ -118,14 +131,14 @@ class DateColumn:
         clock_us = ((hour * 60 + minute) * 60 + second) * 10**6 + part_us
         return self._day(clock["day"], row) * DAY_US + clock_us
 
-    def read(self, cells: Sequence[Any], rows: Sequence[int]) -> Array:
-        if "-" in as_text(cells[0]):
-            with suppress(ValueError, TypeError):
-                return np.array(self._iso(list(map(datetime.fromisoformat, cells))), float)
-        values = np.empty(len(cells))
-        for index, (cell, row) in enumerate(zip(cells, rows, strict=True)):
-            try:
-                values[index] = self._read_cell(as_text(cell).upper(), row)
-            except ValueError as error:
-                raise CellError(index, error) from None
-        return values
+    def reading(self, cell: Cell) -> str:
+        if self._zoned is None or not self.has_days:
+            return "NULL"
+        cases = " ".join(
+            f"WHEN regexp_full_match({cell.text}, '{form}') THEN epoch_us({sql.format(cell.text)})"
+            for form, sql in _SQL_FORMS[self._zoned].items()
+        )
+        return f"CASE {cases} END"
+
+    def read(self, block: Block, column: str) -> Values:
+        return block.completed(block.numbers(column, self.reading), column, self._read_cell)

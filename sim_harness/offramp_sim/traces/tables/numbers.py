@@ -1,16 +1,13 @@
 """Reads a column of numbers, and notices where a mark could be for decimals or thousands."""
 
 import re
-from collections.abc import Sequence
-from contextlib import suppress
 from fractions import Fraction
-from typing import Any
 
 import numpy as np
 
 from offramp import units
-from offramp_controller.arrays import Array
-from offramp_sim.traces.tables.table import CellError, as_text
+from offramp_sim.traces.tables.blocks import Block, Values
+from offramp_sim.traces.tables.table import Cell
 
 _PARTS = re.compile(r"([+-]?[\d.,][\d.,'’\s]*?(?:[eE][+-]?\d+)?)\s*([^\d\s.,'’].*)?")
 _SPACED = re.compile(r"[+-]?\d{1,3}(['’\s]\d{3})+([.,]\d+)?")
@@ -69,25 +66,15 @@ class NumberColumn:
             raise ValueError("expected a number")
         return self._plain(digits, row) * scale.numerator / scale.denominator
 
-    def _read_fast(self, cells: Sequence[Any]) -> Array | None:
-        """The values, if all are plain numbers with no unit and no ambiguous mark."""
-        with suppress(ValueError, TypeError, OverflowError):
-            if not isinstance(cells[0], str):
-                return np.array(cells, float) if {int, float} >= set(map(type, cells)) else None
-            text = "\0".join(cells)
-            if "_" not in text and all(mark == self.mark or mark not in text for mark in _OTHER):
-                plain = text.replace(",", ".").split("\0") if "," in text else cells
-                if len(plain) == len(cells):
-                    return np.fromiter(map(float, plain), float, len(cells))
-        return None
+    def reading(self, cell: Cell) -> str:
+        """The value, if it is a plain number with no unit and no ambiguous mark."""
+        odd = " OR ".join(f"contains({cell.text}, '{c}')" for c in "_.," if c != self.mark)
+        plain = f"replace({cell.text}, ',', '.')" if self.mark == "," else cell.text
+        return (
+            f"coalesce({cell.number}, CASE WHEN NOT ({odd}) THEN try_cast({plain} AS DOUBLE) END)"
+        )
 
-    def read(self, cells: Sequence[Any], rows: Sequence[int]) -> Array:
-        if (values := self._read_fast(cells)) is not None:
-            return values * float(self.scale.numerator) / float(self.scale.denominator)
-        values = np.empty(len(cells))
-        for index, (cell, row) in enumerate(zip(cells, rows, strict=True)):
-            try:
-                values[index] = self._read_cell(as_text(cell), row)
-            except ValueError as error:
-                raise CellError(index, error) from None
-        return values
+    def read(self, block: Block, column: str) -> Values:
+        with np.errstate(over="ignore"):
+            values = block.numbers(column, self.reading) * float(self.scale.numerator)
+        return block.completed(values / float(self.scale.denominator), column, self._read_cell)

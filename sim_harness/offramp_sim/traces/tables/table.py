@@ -1,30 +1,18 @@
-"""What the readers of each format have in common."""
+"""What the readers of each format have in common: they describe their rows in SQL."""
 
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from offramp.errors import OfframpError
-
-BLOCK_ROWS = 4096
-HEADER_SEARCH_LINES = 50  # to allow for a title above the header
+from offramp_sim.traces.tables.database import Database, literal
+from offramp_sim.traces.tables.text import Copy
 
 Wanted = Callable[[str], bool]  # whether a column of this name would be read
 
-
-class Block(NamedTuple):
-    rows: Sequence[int]  # the line on which each starts
-    columns: list[Sequence[Any]]  # text; from JSON, any value
-
-
-class CellError(ValueError):
-    """Why the cell at `index` of a block's column cannot be read."""
-
-    def __init__(self, index: int, cause: object) -> None:
-        super().__init__(str(cause))
-        self.index = index
+_LINE_BYTES = 2**22  # allowed for a row, unless the file has a longer line
 
 
 def column_key(name: str) -> str:
@@ -32,34 +20,68 @@ def column_key(name: str) -> str:
     return re.sub(r"[\W_]+", "", name.casefold())
 
 
-def as_text(cell: object) -> str:
-    return "" if cell is None else str(cell).strip()
+def is_blank(text: str) -> str:
+    """In SQL."""
+    return rf"regexp_full_match({text}, '[\s\p{{Z}}]*')"
+
+
+def listed_rows(first: Sequence[int], count: int) -> str:
+    more = f" and {count - len(first):,} more" if count > len(first) else ""
+    return f"row{'s' * (count > 1)} {', '.join(map(str, first))}{more}"
+
+
+class Cell(NamedTuple):
+    """A cell of each row, in SQL. Either part may be NULL."""
+
+    text: str
+    number: str = "NULL"  # where the format itself says that it is one
+
+
+class Rows(NamedTuple):
+    """A table's rows, in SQL. `source` is what follows FROM, and the rest are its expressions."""
+
+    source: str
+    cells: list[Cell]
+    holds_data: str = "true"
+    is_noted: str = "false"  # whether something was left out here
+    what: str = ""  # that, in plain words
+    is_bad: str = "false"
+    cause: str = "NULL"  # why it is bad
+    line_breaks: str = "0"  # inside its cells
 
 
 class Table(ABC):
     header: list[str]
     delimiter = ""
+    first_row = 1  # the line on which its rows begin
 
-    def __init__(self, path: Path) -> None:
-        self.path = path
-        self._skipped: dict[str, tuple[int, list[int]]] = {}
+    def __init__(self, path: Path, database: Database) -> None:
+        self.path, self.database = path, database
+        self.notes: list[str] = []
 
     @abstractmethod
-    def blocks(self, positions: Sequence[int]) -> Iterator[Block]:
-        """The columns at these positions in the header. No block is empty."""
+    def rows(self, positions: Sequence[int]) -> Rows:
+        """With the cells at these positions in the header."""
+
+    def check_loaded(self) -> None:  # noqa: B027
+        """Called when the database's table `loaded` has every row's `line_breaks`."""
 
     def error(self, row: int, cause: str) -> OfframpError:
         return OfframpError(f"{self.path}, row {row}: {cause}")
 
-    def skip(self, row: int, what: str) -> None:
-        count, first = self._skipped.get(what, (0, []))
-        self._skipped[what] = count + 1, [*first, row][:5]
+    def read_csv(self, copy: Copy, columns: Sequence[str], delimiter: str, quote: str) -> str:
+        """A source of text cells. A row may have fewer or more cells than `columns`."""
+        line_bytes = max(2 * copy.line_bytes, _LINE_BYTES)
+        self.database.add_memory(16 * (line_bytes - _LINE_BYTES))
+        types = ", ".join(f"{name}: 'VARCHAR'" for name in columns)
+        return (
+            f"read_csv({literal(copy.path)}, columns = {{{types}}}, delim = {literal(delimiter)}, "
+            f"quote = '{quote}', escape = '{quote}', new_line = '\\n', header = false, "
+            f"max_line_size = {line_bytes}, buffer_size = {2 * line_bytes}, auto_detect = false, "
+            "null_padding = true, strict_mode = false, parallel = false, hive_partitioning = false)"
+        )
 
-    @property
-    def notes(self) -> list[str]:
-        """Messages about the lines that were skipped and were not blank."""
-        return [
-            f"Skipped {what}: row{'s' * (count > 1)} {', '.join(map(str, rows))}"
-            + (f" and {count - len(rows):,} more." if count > len(rows) else ".")
-            for what, (count, rows) in self._skipped.items()
-        ]
+    def read_lines(self, copy: Copy) -> str:
+        """A source with each line, as `line`."""
+        lines = self.read_csv(copy, ["text"], delimiter="\n", quote="")
+        return f"(SELECT coalesce(text, '') AS line FROM {lines})"

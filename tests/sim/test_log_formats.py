@@ -1,0 +1,377 @@
+"""Logs as other programs write them, through `init` and the scenario that it writes."""
+
+import gzip
+import json
+import os
+import threading
+import zipfile
+from pathlib import Path
+
+import duckdb
+import pytest
+
+from in_process import call, result
+from offramp_sim.scenario.model import load_scenario
+from offramp_sim.traces.trace import read_trace
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def init(content=None, flags=""):
+    """Its exit code, and all that it prints."""
+    if content is not None:
+        Path("log").write_bytes(content.encode() if isinstance(content, str) else content)
+    code, out, errors = call(f"init --force --trace log {flags}")
+    return code, errors + out
+
+
+def read(content=None, flags=""):
+    """The log's fields by the scenario of `init`, with names and run times; and what it said."""
+    code, said = init(content, flags)
+    assert code == 0, said
+    site = load_scenario("scenario.toml")
+    trace = read_trace(Path("log"), site)
+    fields = {field: values.tolist() for field, values in trace.columns.items()}
+    if "service" in fields:
+        fields["service"] = [site.services[int(i)].name for i in fields["service"]]
+    if "node" in fields:
+        fields["node"] = [trace.node_names[int(i)] for i in fields["node"]]
+    if speeds := site.trace.speeds_hz:
+        places = fields.get("node", ["other"] * len(trace))
+        cycles = zip(fields.pop("work"), places, strict=True)
+        fields["run_time"] = [round(work / speeds[place], 9) for work, place in cycles]
+    fields.pop("terminal", None)
+    return fields, said
+
+
+def lines(*objects):
+    return "".join(json.dumps(each) + "\n" for each in objects)
+
+
+def combined(second, request, more="", status=200):
+    return (
+        f'198.51.100.{second} - - [09/May/2026:08:30:0{second} +0200] "{request}" {status} 17 '
+        f'"-" "probe/2 \\"x\\" (a; b)"{more}\n'
+    )
+
+
+def haproxy(time, server, timers, path):
+    return (
+        f"May  9 08:30:01 lb haproxy[71]: 198.51.100.7:40112 [09/May/2026:08:30:{time}] web "
+        f'pool/{server} {timers} 200 17 - - ---- 1/1/0/0/0 0/0 {{a|b}} "POST {path} HTTP/1.1"\n'
+    )
+
+
+def envoy(time, path, values, host, istio=""):
+    return (
+        f'[2026-05-09T08:30:{time}Z] "POST {path} HTTP/2" 200 - {istio}{values} "-" "probe/2" '
+        f'"7f" "site.example" "{host}"{" outbound|80||pool - default" * bool(istio)}\n'
+    )
+
+
+TASKS = {
+    "time": [0, 1.5],
+    "size": [300, 500],
+    "service": ["/scan", "/users"],
+    "run_time": [0.04, 0.25],
+    "node": ["a:80", "b:80"],
+}
+WITHOUT_NODES = {field: values for field, values in TASKS.items() if field != "node"}
+LOGS = {
+    "combined": (
+        combined(1, "POST /scan?id=1 HTTP/1.1")
+        + combined(2, "\\x16\\x03")
+        + combined(3, "GET http://site.example/users/71/photo HTTP/1.0"),
+        {"time": [0, 2], "service": TASKS["service"]},
+        "Skipped lines that are not HTTP requests in the log's format: row 2.",
+    ),
+    "common with a virtual host": (
+        'site.example:80 ::1 - ann [09/May/2026:08:30:01 +0200] "GET /scan HTTP/1.1" 200 -\n'
+        'site.example:80 ::1 - - [09/May/2026:06:30:02 +0000] "GET /12 HTTP/1.1" 200 5\n',
+        {"time": [0, 1], "service": ["/scan", "/"]},
+        "It is a log of nginx or Apache.",
+    ),
+    "nginx with keys": (
+        combined(1, "POST /scan H", ' urt="0.040" ua=a:80 request_length=300 msec=1778308201.040')
+        + combined(
+            1, "POST /scan H", ' urt="0.000" ua=c:80 request_length=1 msec=1778308201.5', 502
+        )
+        + combined(2, "POST /users H", ' urt="0.001, 0.250" ua=c:80, b:80 request_length=500')[:-1]
+        + " msec=1778308202.750\n",
+        TASKS,
+        "Skipped requests that no server answered, which have no run time: row 2.",
+    ),
+    "ingress-nginx": (
+        combined(1, "POST /scan H", " 300 0.041 [pool] [] a:80 17 0.040 200 7f")
+        + combined(
+            3, "POST /users H", " 500 0.3 [pool] [] c:80, b:80 0, 17 0.1, 0.250 502, 200 80"
+        ),
+        TASKS | {"time": [0, 1.79]},
+        "An arrival is 'time_local' less 'upstream_response_time'.",
+    ),
+    "nginx in JSON": (
+        lines(
+            {"time": 7, "upstream": "a:80", "upstream_response_time": "0.040"},
+            {"time": 8, "upstream": "-", "upstream_response_time": "-"},
+            {"time": 8.5, "upstream": "a:80, b:80", "upstream_response_time": "0.003, 0.250"},
+        ),
+        {field: TASKS[field] for field in ("time", "run_time", "node")},
+        "2 nodes",
+    ),
+    "HAProxy": (
+        "May  9 08:30:00 lb haproxy[71]: Proxy web started.\n"
+        + haproxy("01.250", "a", "0/9/1/40/51", "/scan")
+        + haproxy("01.300", "<NOSRV>", "0/-1/-1/-1/0", "/scan")
+        + haproxy("02.750", "b", "0/0/0/250/+250", "/users/0123456789abcdef01"),
+        {f: TASKS[f] for f in ("time", "service", "run_time")} | {"node": ["pool/a", "pool/b"]},
+        "no run time: row 3.",
+    ),
+    "Envoy and Istio": (
+        envoy("01.250", "/scan", "300 17 44 40", "a:80")
+        + envoy("01.300", "/scan", "300 0 1 -", "-")
+        + envoy("02.750", "/users?x", "500 17 251 250", "b:80", istio='via_upstream - "-" '),
+        TASKS,
+        "It is a log of Envoy.",
+    ),
+    "Envoy in JSON": (
+        lines(
+            *(
+                {"start_time": t, "path": p, "bytes_received": n, "duration": d, "upstream_host": h}
+                for t, p, n, d, h in (
+                    ("2026-05-09T08:30:01.250Z", "/scan", 300, 40, "a:80"),
+                    ("2026-05-09T08:30:02.750Z", "/users", 500, 250, "b:80"),
+                )
+            )
+        ),
+        TASKS,
+        "'duration' in ms",
+    ),
+    "JMeter": (
+        "timeStamp,elapsed,label,responseCode,bytes,sentBytes\n1778308201250,40,/scan,200,17,300\n"
+        "1778308201300,1,/scan,Non HTTP response code: x,9,0\n"
+        "1778308202750,250,/users,200,17,500\n",
+        WITHOUT_NODES,
+        "Columns not read: 'responseCode', 'bytes'.",
+    ),
+    "Caddy": (
+        lines(
+            *(
+                {"ts": ts, "request": {"uri": uri}, "bytes_read": n, "duration": d, "size": 17}
+                for ts, uri, n, d in ((9.04, "/scan", 300, 0.04), (10.75, "/users/7", 500, 0.25))
+            )
+        ),
+        WITHOUT_NODES,
+        "Columns not read: 'size'.",
+    ),
+    "a start and an end": (
+        "start_time,end_time\n2026-05-09 23:59:59,2026-05-10 00:00:03\n"
+        "2026-05-10 00:00:09,2026-05-10 00:00:09.5\n",
+        {"time": [0, 10], "run_time": [4, 0.5]},
+        "A run time is from 'start_time' to 'end_time'.",
+    ),
+    "a wait before the start": (
+        "submit_time,start_time,end_time\n0,5,9\n2,9,10\n",
+        {"time": [0, 2], "run_time": [4, 1]},
+        "A run time is from 'start_time' to 'end_time'.",
+    ),
+    "an end and a duration": (
+        "end_time,duration\n30,28\n30.001,30.001\n",
+        {"time": [0, 2], "run_time": [30.001, 28]},
+        "An arrival is 'end_time' less 'duration'.",
+    ),
+    "ends alone": ("end\n3\n5\n", {"time": [0, 2]}, "the ends in 'end' are taken as arrivals"),
+    "compact times": (
+        "time\n20260509083059900\n20260509083100150\n",
+        {"time": [0, 0.25]},
+        "4 tasks/s",
+    ),
+    "times with no unit": (
+        lines({"timestamp": 0}, {"timestamp": 250}),
+        {"time": [0, 250]},
+        "assumed to be in seconds; --map time=timestamp:ms",
+    ),
+    "times that lost digits": (
+        "time\n1.77830E+12\n1.77831E+12\n",
+        {"time": [0, 10_000]},
+        "'1.77830E+12' have lost digits",
+    ),
+    "doubtful names": (
+        "time,bytes,host\n0,17,x\n1,17,x\n",
+        {"time": [0, 1]},
+        "'bytes' is not the size. If it is, give --map size=bytes.",
+    ),
+    "long and many-lined cells": (
+        f'time,text,size\n0,{"x" * 200_000},1\n1,"a, b, c\n7,d,8\n\ne",2\n2,   "f, g",3\n',
+        {"time": [0, 1, 2], "size": [1, 2, 3]},
+        "A quoted cell runs over several lines in row 3.",
+    ),
+    "a JSON array": (
+        json.dumps(
+            [{"time": 0, "input": {"size": 1.125}}, {"time": 2, "input": {"size": 3}}], indent=1
+        ),
+        {"time": [0, 2], "size": [1.125, 3]},
+        "The size is in the column 'input.size'.",
+    ),
+}
+
+
+@pytest.mark.parametrize("name", LOGS)
+def test_a_log_gives_its_tasks_and_says_how(name):
+    content, expected, words = LOGS[name]
+    fields, said = read(content)
+    assert fields == expected
+    assert words in said
+
+
+def test_what_a_site_appended_to_an_access_log_is_read_only_when_mapped():
+    content = combined(1, "GET /a H", " 300 40000") + combined(2, "GET /a H", " 500 250000")
+    assert "'extra_1', 'extra_2'" in init(content)[1]
+    fields, _ = read(flags="--map size=extra_1 --map run_time=extra_2:us")
+    assert (fields["size"], fields["run_time"]) == (TASKS["size"], TASKS["run_time"])
+
+
+def test_a_programs_other_columns_are_left_alone_where_a_map_gives_the_time():
+    Path("log").write_text(LOGS["JMeter"][0])
+    site = load_scenario("reference")
+    assert read_trace(Path("log"), site, {"time": "timeStamp"}).fields == ("time",)
+    trace = read_trace(Path("log"), site, {"time": "timeStamp", "run_time": "elapsed"})
+    assert trace.columns["work"].tolist() == [0.04 * 10e9, 0.25 * 10e9]
+
+
+def test_an_end_that_is_mapped_as_the_time_is_pointed_out():
+    said = init(LOGS["an end and a duration"][0], "--map time=end_time")[1]
+    assert "If it is the end, give --map end=end_time" in said
+
+
+@pytest.mark.parametrize("content", ["5|1|scan\n7|2|scan\n", "Gate\n5,0;1;scan\n7,0;2;scan\n"])
+def test_a_file_with_no_header_has_its_columns_by_number(content):
+    code, said = init(content)
+    assert (code, "choose from '1', '2', '3'; it has no header" in said) == (1, True)
+    fields, _ = read(flags="--map time=1 --map size=2 --map service=3")
+    assert fields == {"time": [0, 2], "size": [1, 2], "service": ["scan", "scan"]}
+
+
+def test_bad_rows_stop_the_run_or_are_skipped_and_counted():
+    content = "time,size,service\n0,1,a\n1,,gone\n\n2,2,\n3,3,a,extra\n4,-1,a\n5,5,b\n"
+    code, said = init(content)
+    assert (code, "--skip-bad-rows skips and counts such rows" in said) == (1, True)
+    fields, said = read(flags="--skip-bad-rows")
+    assert fields == {"time": [0, 5], "size": [1, 5], "service": ["a", "b"]}
+    assert "Skipped bad rows: rows 3, 5, 6, 7." in said
+    assert "has no rows left" in init("time\nnever\n", "--skip-bad-rows")[1]
+
+
+def test_coarse_times_are_named_and_can_be_spread():
+    rows = "".join(f"{i // 20},50\n" for i in range(200))
+    assert "spread over each step" in init("time,run_time_ms\n" + rows, "--deadline 200ms")[1]
+    line = "simulate --scenario scenario.toml --trace log --policy least-loaded"
+    assert result(line)["drop_rate"] < 0.02
+    path = Path("scenario.toml")
+    path.write_text(path.read_text().replace('ties = "spread"', ""))
+    assert "steps of 1 s" in call(line)[2]
+    assert result(line)["drop_rate"] > 0.15 > 0.02 > result(f"{line} --spread")["drop_rate"]
+    assert "too coarse" not in call(f"{line} --deadline 5s")[2]
+
+
+@pytest.mark.parametrize(
+    ("encoding", "name", "flags", "words"),
+    [
+        ("utf-8", "Prüfung", "", ""),
+        ("cp1252", "ÄÖÜ µ", "", "Read as Windows-1252 text"),
+        ("utf-16-le", "Prüfung", "", "Read as utf-16-le text"),
+        ("shift_jis", "検出", "--encoding shift_jis", "Read as shift_jis text"),
+    ],
+)
+def test_an_encoding_is_found_however_late_it_shows_or_is_given(encoding, name, flags, words):
+    content = f"time,service,note\n0,a,{'x' * 300_000}\n1,{name},\n"
+    fields, said = read(content.encode(encoding), flags)
+    assert fields["service"] == ["a", name]
+    assert words in said and ("Read as" in said) == bool(words)
+
+
+def test_a_wrong_encoding_is_said():
+    content = "time,service\n0,a\n1,é\n".encode("cp1252")
+    assert "Characters that are not utf-8 became" in init(content, "--encoding utf-8")[1]
+    assert init(flags="--encoding utf-9")[0] == 2
+
+
+def test_parquet_gives_its_typed_and_nested_columns():
+    duckdb.execute(
+        "COPY (SELECT TIMESTAMPTZ '2026-05-09 08:30:00+02' + INTERVAL (1500 * i) MILLISECOND AS ts,"
+        " {'size': 1.125 + i} AS input, INTERVAL 40 MILLISECOND AS duration, 'scan' AS service"
+        " FROM range(2) AS numbers(i)) TO 'log' (FORMAT parquet)"
+    )
+    assert read(flags="--decimal-mark comma")[0] == {
+        "time": [0, 1.5],
+        "size": [1.125, 2.125],
+        "service": ["scan", "scan"],
+        "run_time": [0.04, 0.04],
+    }
+    assert "unfinished Parquet file" in init(Path("log").read_bytes()[:-9])[1]
+
+
+def write_workbook(**sheets):
+    """Rows by number. A float above 40,000 is shown as a date."""
+
+    def cell(value):
+        if isinstance(value, str):
+            return f'<c t="inlineStr"><is><t>{value}</t></is></c>'
+        return f'<c s="{int(value > 40_000)}"><v>{value}</v></c>'
+
+    def related(*targets):
+        each = (
+            f'<Relationship Id="r{i}" Type="x/{t}" Target="{p}"/>'
+            for i, (t, p) in enumerate(targets)
+        )
+        return f"<Relationships>{''.join(each)}</Relationships>"
+
+    listed = "".join(f'<sheet name="{name}" r:id="r{i}"/>' for i, name in enumerate(sheets))
+    formats = '<cellXfs><xf numFmtId="0"/><xf numFmtId="22"/></cellXfs>'
+    with zipfile.ZipFile("log", "w") as book:
+        book.writestr("_rels/.rels", related(("relationships/officeDocument", "xl/workbook.xml")))
+        book.writestr("xl/workbook.xml", f"<workbook><sheets>{listed}</sheets></workbook>")
+        book.writestr("xl/styles.xml", f"<styleSheet>{formats}</styleSheet>")
+        paths = [("worksheet", f"worksheets/{name}.xml") for name in sheets]
+        book.writestr("xl/_rels/workbook.xml.rels", related(*paths))
+        for name, rows in sheets.items():
+            data = "".join(f'<row r="{n}">{"".join(map(cell, r))}</row>' for n, r in rows.items())
+            sheet = f"<worksheet><sheetData>{data}</sheetData></worksheet>"
+            book.writestr(f"xl/worksheets/{name}.xml", sheet)
+
+
+def test_a_workbook_gives_the_sheet_with_the_times_and_names_its_rows():
+    rows = {2: ["Gate"], 4: ["Time", "Size"], 5: [46151.0, 1.125], 6: [46151 + 1.5 / 86_400, "2,5"]}
+    write_workbook(About={1: ["Made by the gate"]}, Requests=rows)
+    fields, said = read()
+    assert fields == {"time": [0, 1.5], "size": [1.125, 2.5]}
+    assert "Read the sheet 'Requests', and not 'About'." in said
+    write_workbook(Requests=rows | {9: [46152.5, "lots"]})
+    assert "row 9, column 'Size': found 'lots'" in init()[1]
+
+
+def test_a_pipe_is_read_though_its_last_row_settles_the_first():
+    os.mkfifo("log")
+    content = gzip.compress(b"time;size\n0;1.500\n1;2,5\n")
+    writer = threading.Thread(target=Path("log").write_bytes, args=[content])
+    writer.start()
+    trace = read_trace(Path("log"), load_scenario("reference"))
+    writer.join()
+    assert trace.columns["size"].tolist() == [1500, 2.5]
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("start,end\n5,4\n", "row 2, column 'end': found '4'; expected an end from 0"),
+        ('<?xml version="1.0"?>\n<testResults/>\n', "is XML; save it as CSV"),
+        (bytes(range(256)), "is not text, Parquet or a workbook"),
+        ('time,a\n0,"open\n1,b\n2,"c"\n3,d\n', "row 2: a quote opens here"),
+        ('[{"time": 0}, {"time": ', "cannot read log"),
+    ],
+)
+def test_a_wrong_log_is_refused_with_the_cause(content, message):
+    code, said = init(content)
+    assert (code, message in said) == (1, True), said
