@@ -18,7 +18,7 @@ from typing import Any
 
 import numpy as np
 from versus import through_haproxy, through_offramp
-from versus.targets import CASES, Arms, Case
+from versus.targets import CASES, Arms, Case, Verdict
 from versus.workload import Arm, requests_of
 
 from offramp.errors import OfframpError
@@ -29,6 +29,11 @@ from offramp_controller.service.config import Config
 from offramp_sim.engine.simulation import simulate
 
 CLOSE_PREDICTION, PREDICTED_CASES = 0.05, 6
+MOST_LAG = 0.05  # of the deadline; a starved HAProxy would be easy to beat
+
+
+def send_lag_s(arm: Arm) -> float:
+    return float(np.quantile([reply.send_lag_s for reply in arm.replies], 0.99))
 
 
 def summary(arm: Arm) -> dict[str, Any]:
@@ -37,7 +42,7 @@ def summary(arm: Arm) -> dict[str, Any]:
         "loss": arm.loss,
         "outcomes": Counter(reply.outcome for reply in arm.replies),
         "received": arm.received,
-        "p99_send_lag_s": np.quantile([reply.send_lag_s for reply in arm.replies], 0.99),
+        "p99_send_lag_s": send_lag_s(arm),
     }
 
 
@@ -51,11 +56,14 @@ def measure(case: Case, seed: int, other_process: Executor) -> dict[str, Any]:
 
     ours = asyncio.run(through_offramp.measure(run, requests, policies, start_haproxy))
     theirs = sorted(proxied[0].result(), key=lambda arm: arm.loss)
+    verdict = case.judge(Arms(ours[0], ours[1:], theirs[0]))
+    if (lag_s := max(map(send_lag_s, ours + theirs))) > MOST_LAG * requests[0].deadline_s:
+        verdict = Verdict(False, f"this host was too busy, and sent requests {lag_s:.2f} s late")
     return {
         "case": case.name,
         "requests": len(requests),
         "target": case.target,
-        **case.judge(Arms(ours[0], ours[1:], theirs[0]))._asdict(),
+        **verdict._asdict(),
         "load_average": os.getloadavg()[0],
         "offramp": [
             summary(arm) | {"simulated_loss": simulate(run, load_policy(arm.name).policy).drop_rate}
@@ -81,6 +89,12 @@ def print_results(results: list[dict[str, Any]]) -> None:
             print(f"| with `{rule['name']}` | {losses} | | | | |")
 
 
+def prediction_errors(results: list[dict[str, Any]]) -> list[float]:
+    """The simulator's, for the default policy, in the cases that declare nothing."""
+    arms = [result["offramp"][0] for result in results if CASES[result["case"]].declares_nothing]
+    return [abs(arm["loss"] - arm["simulated_loss"]) for arm in arms]
+
+
 def main(names: list[str], seed: int, out: Path) -> int:
     results: list[dict[str, Any]] = []
     # HAProxy's many callers and servers get a process of their own, so as not to delay Offramp's.
@@ -92,9 +106,10 @@ def main(names: list[str], seed: int, out: Path) -> int:
             results.append(measure(CASES[name], seed, other_process))
             write_atomically(out, json.dumps(about | {"cases": results}, indent=2) + "\n")
     print_results(results)
-    defaults = [result["offramp"][0] for result in results]
-    close = sum(abs(arm["loss"] - arm["simulated_loss"]) <= CLOSE_PREDICTION for arm in defaults)
-    print(f"\nThe simulator is within {CLOSE_PREDICTION} in {close} of {len(results)} cases.")
+    errors = prediction_errors(results)
+    close = sum(error <= CLOSE_PREDICTION for error in errors)
+    cases = f"{close} of the {len(errors)} cases that declare nothing"
+    print(f"\nThe simulator is within {CLOSE_PREDICTION} in {cases}.")
     arms = [arm for result in results for arm in (*result["offramp"], *result["haproxy"])]
     lag_ms = 1e3 * max(arm["p99_send_lag_s"] for arm in arms)
     print(f"In every arm, 99% of requests were sent within {lag_ms:.0f} ms of their time.")
