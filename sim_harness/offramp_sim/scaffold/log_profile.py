@@ -7,7 +7,7 @@ import numpy as np
 from offramp_controller.arrays import Array
 from offramp_controller.core import limits
 from offramp_sim.traces.request_log import RequestLog
-from offramp_sim.traces.tasks import LOCAL_WORD, REJECT_WORD
+from offramp_sim.traces.tasks import LOCAL_WORD, REJECT_WORD, folded
 
 _SAMPLE_ROWS = 100_000
 _FITTING_ROUNDS = 200
@@ -16,7 +16,7 @@ _FITTING_ROUNDS = 200
 def _names(log: RequestLog, field: str, limit: int, absent: str) -> tuple[list[str], Array]:
     """A field's names, sorted, and an array that maps the log's name indices to that list.
 
-    Names that differ only in letter case are merged.
+    Names that differ only in letter case or in their spaces are merged.
     """
     names = list(log.names[field].first_rows) if field in log.names else [absent]
     if len(names) > limit:
@@ -24,9 +24,9 @@ def _names(log: RequestLog, field: str, limit: int, absent: str) -> tuple[list[s
         raise log.columns.error(
             field, row, f"over {limit:,} names; --map {field}= ignores the column"
         )
-    spelling = {name.casefold(): name for name in sorted(names)}
-    index = {folded: i for i, folded in enumerate(sorted(spelling))}
-    return [spelling[folded] for folded in index], np.array([index[n.casefold()] for n in names])
+    spelling = {folded(name): name for name in sorted(names)}
+    index = {key: i for i, key in enumerate(sorted(spelling))}
+    return [spelling[key] for key in index], np.array([index[folded(name)] for name in names])
 
 
 def means_by(groups: Array, values: Array, count: int) -> Array:

@@ -39,7 +39,7 @@ FIELDS = (*NUMERIC, *NAMED, "date")  # `date` completes a time that has no day
 WORK_FIELDS = ("work", "cycles_per_byte", "cycles_per_bit", "run_time")  # in order of preference
 PATH = "path"  # in place of a service's unit: the name is a request's path
 
-_BRACKETED = re.compile(r"(.+?)\s*[(\[]\s*(?:in )?(.*?)\s*[)\]]")
+_BRACKETED = re.compile(r"(.+?)\s*[(\[（]\s*(?:in )?(.*?)\s*[)\]）]")
 
 
 class Column(NamedTuple):

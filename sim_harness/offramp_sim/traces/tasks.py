@@ -17,12 +17,17 @@ OTHER_WORD = "other"  # in `speeds_hz`, for every place that it does not name
 _DRAWN = ("size", "work", "deadline", "service", "priority", "terminal")
 
 
+def folded(name: str) -> str:
+    """The same for names that differ only in letter case, or in the kind of their spaces."""
+    return " ".join(name.casefold().split())
+
+
 def find_name(name: str, known: Sequence[str]) -> int | None:
-    """The index of `name` in `known`. Without an exact match, letter case is ignored."""
+    """The index of `name` in `known`. Without an exact match, folded names are compared."""
     if name in known:
         return known.index(name)
-    folded = [each.casefold() for each in known]
-    return folded.index(name.casefold()) if name.casefold() in folded else None
+    alike = list(map(folded, known))
+    return alike.index(folded(name)) if folded(name) in alike else None
 
 
 def traced_speeds_hz(scenario: Scenario) -> dict[str, float]:

@@ -1,6 +1,7 @@
 """Reads a column of dates and times, as microseconds since the epoch."""
 
 import re
+import unicodedata
 from contextlib import suppress
 from datetime import UTC, date, datetime, timedelta
 
@@ -112,7 +113,7 @@ class DateColumn:
         return (moment - _EPOCHS[zoned]) // timedelta(microseconds=1)
 
     def _read_cell(self, text: str, row: int) -> int:
-        if not (text := text.upper()):
+        if not (text := unicodedata.normalize("NFKC", text).upper()):
             raise ValueError("expected a value")
         with suppress(ValueError):
             return self._iso(text)
