@@ -13,7 +13,16 @@ import sys
 from dataclasses import asdict
 from pathlib import Path
 
-from speed import footprint, large_site, overload, release, replay, simulation, transport
+from speed import (
+    footprint,
+    large_site,
+    long_trace,
+    overload,
+    release,
+    replay,
+    simulation,
+    transport,
+)
 
 from offramp.errors import OfframpError
 from offramp.files import write_atomically
@@ -29,6 +38,7 @@ GROUPS = {
     "release": release.simulating,
     "training": release.training,
     "simulate": simulation.speed_and_growth,
+    "logs": long_trace.reading,
     "footprint": footprint.start_and_idle,
 }
 

@@ -15,7 +15,7 @@ from offramp.errors import OfframpError
 from speed.line import Line, side_by_side
 
 RELEASE = "8ca9e9b"
-_ROOT = Path(__file__).parents[2]
+ROOT = Path(__file__).parents[2]
 _FOLDERS = ("client", "controller", "sim_harness", "trainer")
 _UPDATES = {"d3qn": 2000, "bilevel": 2000, "rosco": 20_000}
 
@@ -29,15 +29,15 @@ for policy in sys.stdin:
 """
 
 
-def _environment(tree: Path) -> dict[str, str]:
+def environment(tree: Path) -> dict[str, str]:
     return os.environ | {"PYTHONPATH": os.pathsep.join(str(tree / name) for name in _FOLDERS)}
 
 
 @contextmanager
-def _release() -> Iterator[Path]:
+def release_tree() -> Iterator[Path]:
     with tempfile.TemporaryDirectory() as folder:
         archive = Path(folder, "release.tar")
-        if subprocess.run(["git", "archive", "-o", archive, RELEASE], cwd=_ROOT).returncode:
+        if subprocess.run(["git", "archive", "-o", archive, RELEASE], cwd=ROOT).returncode:
             raise OfframpError(f"this checkout's history does not reach the commit {RELEASE}")
         with tarfile.open(archive) as tar:
             tar.extractall(folder, filter="data")
@@ -47,7 +47,7 @@ def _release() -> Iterator[Path]:
 @contextmanager
 def _simulator(tree: Path) -> Iterator[Callable[[str], float]]:
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-    with subprocess.Popen([sys.executable, "-c", _SIMULATOR], env=_environment(tree), **pipes) as p:
+    with subprocess.Popen([sys.executable, "-c", _SIMULATOR], env=environment(tree), **pipes) as p:
 
         def tasks_per_s(policy: str) -> float:
             print(policy, file=p.stdin, flush=True)
@@ -60,7 +60,7 @@ def _simulator(tree: Path) -> Iterator[Callable[[str], float]]:
 
 
 def simulating() -> list[Line]:
-    with _release() as release, _simulator(_ROOT) as own, _simulator(release) as released:
+    with release_tree() as release, _simulator(ROOT) as own, _simulator(release) as released:
         return [
             Line(
                 f"Simulated tasks with `{policy}`, to the first release",
@@ -77,7 +77,7 @@ def _training_s(tree: Path, policy: str, updates: int) -> float:
     with tempfile.TemporaryDirectory() as folder:
         flags = ["--policy", policy, "--updates", str(updates), "--out", folder]
         command, began_s = [sys.executable, "-m", "offramp", "train", *flags], time.perf_counter()
-        done = subprocess.run(command, env=_environment(tree), capture_output=True, text=True)
+        done = subprocess.run(command, env=environment(tree), capture_output=True, text=True)
         if done.returncode:
             raise OfframpError(f"training {policy} in {tree} failed:\n{done.stderr}")
         return time.perf_counter() - began_s
@@ -85,11 +85,11 @@ def _training_s(tree: Path, policy: str, updates: int) -> float:
 
 def training() -> list[Line]:
     lines = []
-    with _release() as release:
+    with release_tree() as release:
         for policy, updates in _UPDATES.items():
-            for tree in (_ROOT, release):
+            for tree in (ROOT, release):
                 _training_s(tree, policy, 1)  # whatever numba compiles is cached after this
-            own, released = (partial(_training_s, t, policy, updates) for t in (_ROOT, release))
+            own, released = (partial(_training_s, t, policy, updates) for t in (ROOT, release))
             times_s = side_by_side(own, released, rounds=3)
             name = f"{updates:,} updates of `{policy}`, to the first release"
             lines.append(Line(name, "s", *times_s, "at most", 1))
