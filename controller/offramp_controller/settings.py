@@ -19,7 +19,7 @@ def _without_units(value: Any, wanted: units.Dimension, by_name: bool) -> Any:
     if isinstance(value, dict):
         return {
             key: _without_units(item, wanted, False)
-            if by_name or key in ("low", "high", "step", "mean")
+            if by_name or key in ("low", "high", "step", "mean", "values")
             else item
             for key, item in value.items()
         }

@@ -4,14 +4,20 @@ import json
 import shlex
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from in_process import call, result
 from manual import ROOT
+from offramp.errors import OfframpError
 from offramp_controller.policies.bundle import bundle_path
 from offramp_controller.service.config import load_config
+from offramp_sim.scaffold import fitting
+from offramp_sim.scenario.distributions import Distribution
 from offramp_sim.scenario.model import load_scenario
 from offramp_sim.scenario.site import daemon_config
+from offramp_sim.scenario.variations import changed, slowed
+from offramp_sim.workload.tasks import chunks
 
 LOG = shlex.quote(str(ROOT / "examples" / "site" / "requests.csv"))
 
@@ -84,6 +90,73 @@ def test_a_log_of_times_alone_is_enough():
     Path("log.csv").write_text("Timestamp\n0\n1\n2\n")
     assert "There are 3 like nodes" in call("init --trace log.csv")[1]
     assert result("simulate --scenario scenario.toml --trace log.csv --policy greedy")["tasks"] == 3
+
+
+def init_from(times_s, **columns):
+    """What `init` prints for such a log, and the figures without and with it."""
+    rows = zip(times_s, *columns.values(), strict=True)
+    lines = [",".join(["time", *columns]), *(",".join(map(str, row)) for row in rows)]
+    Path("log.csv").write_text("\n".join(lines))
+    line = "simulate --scenario scenario.toml --policy greedy"
+    return call("init --trace log.csv")[1], result(line), result(f"{line} --trace log.csv")
+
+
+def test_each_service_keeps_its_own_sizes_and_work_with_their_zeros():
+    random = np.random.default_rng(0)
+    heavy = random.random(1000) < 0.1
+    run_s = np.where(heavy, 0.6, 0.01 * (random.random(1000) > 0.2))
+    out, alone, traced = init_from(
+        np.cumsum(random.exponential(0.05, 1000)),
+        service=np.where(heavy, "report", "ping"),
+        size=np.where(heavy, 9000, 10),
+        run_time=run_s,
+    )
+    ping, report = load_scenario("scenario.toml").services
+    assert (ping.size_bytes.expected, report.size_bytes.expected) == (10, 9000)
+    assert (ping.work_cycles.values, report.work_cycles.expected) == ((1, 3e7), 1.8e9)
+    assert ping.work_cycles.weights == pytest.approx([0.2, 0.8], abs=0.03)
+    assert alone["drop_rate"] == pytest.approx(traced["drop_rate"], abs=0.03)
+    assert alone["mean_delay_s"] == pytest.approx(traced["mean_delay_s"], rel=0.25)
+    assert "The scenario alone behaves like the log" in out
+
+
+def test_a_distribution_of_values_takes_units_and_is_checked():
+    site = changed(
+        load_scenario("reference"),
+        tasks={"deadline_s": {"values": ["1 s", "3 s"], "weights": [3, 1]}},
+    )
+    assert slowed(site, 2).tasks.deadline_s.expected == 3
+    with pytest.raises(OfframpError, match="one weight for each of the 2 values"):
+        changed(site, tasks={"size_bytes": {"values": [1, 2], "weights": [1]}})
+
+
+def test_a_heavy_tail_keeps_its_mean_and_its_end():
+    values = 1 + np.random.default_rng(0).pareto(1.3, 50_000)
+    fitted = Distribution(**fitting.distribution(values, least=1e-9))
+    assert fitted.expected == pytest.approx(values.mean(), rel=0.01)
+    assert fitted.bounds[1] > np.quantile(values, 0.999)
+    drawn = fitted.draw(np.random.default_rng(1), 50_000)
+    assert np.median(drawn) == pytest.approx(np.median(values), rel=0.1)
+
+
+@pytest.mark.parametrize("pattern", ["poisson", "bursty"])
+def test_bursts_are_found_as_the_simulator_made_them(pattern):
+    bursts = {"burst_factor": 6, "burst_share": 0.1, "burst_s": 2}
+    arrivals = {"rate_per_s": 20, "pattern": pattern} | bursts
+    site = changed(
+        load_scenario("reference"), arrivals=arrivals, duration_s=4000, tasks={"priority": 1}
+    )
+    times_s = np.concatenate([tasks["arrival_s"] for tasks in chunks(site, seed=0)])
+    found = fitting.bursts(np.bincount((times_s / 0.025).astype(int)), 0.025)
+    assert found.pop("pattern", "poisson") == pattern
+    assert found == pytest.approx(bursts if pattern == "bursty" else {}, rel=0.3)
+
+
+def test_init_says_when_the_scenario_alone_is_unlike_its_log():
+    evenly_s = np.arange(300) / 23
+    out, alone, traced = init_from(evenly_s, run_time=[0.1] * 300, deadline=[0.13] * 300)
+    assert alone["drop_rate"] > traced["drop_rate"] + 0.03
+    assert "The scenario alone does not behave like the log" in out
 
 
 def test_a_deadline_by_flag_overrides_the_scenarios_and_the_traces():

@@ -24,6 +24,7 @@ from offramp_sim.commands.options import (
 )
 from offramp_sim.run import TRACE_FLAGS
 from offramp_sim.scaffold.derive import LIKELY_COLUMNS, DerivedScenario
+from offramp_sim.scaffold.likeness import excerpt, likeness
 from offramp_sim.scaffold.log_profile import LogProfile
 from offramp_sim.scaffold.templates import EXAMPLE_SITE, config_text, scenario_text
 from offramp_sim.scenario.model import Scenario, TraceFormat, load_scenario
@@ -31,6 +32,10 @@ from offramp_sim.traces.fields import parse_map
 from offramp_sim.traces.request_log import open_log
 
 _FILES = {"scenario": Path("scenario.toml"), "config": Path("offramp.toml")}
+
+
+def _parsed(text: str, trace: Path | None) -> Scenario:
+    return toml_files.validate(Scenario, tomllib.loads(text), f"the site in {trace}")
 
 
 def init(
@@ -63,7 +68,7 @@ def init(
             raise UsageError(f"--out {out} is the file to be read")
         if not force:
             raise OfframpError(f"{out} exists; give another --out, or --force to replace it")
-    site, guesses, guessed = EXAMPLE_SITE, [], set()
+    site, guesses, guessed, tasks = EXAMPLE_SITE, [], set(), None
     if trace:
         given = parse_map(map_ or [])
         with open_log(trace, TraceFormat(**keys), given, LIKELY_COLUMNS) as log:
@@ -71,16 +76,19 @@ def init(
             for line in log.notes:
                 note(line)
             profile = LogProfile(log)
-        deadlines_s = parse_deadlines(deadline or [], profile.services)
-        derived = DerivedScenario(log, profile, given, deadlines_s)
-        site, guesses, guessed = derived.site, derived.guesses, derived.guessed
+            deadlines_s = parse_deadlines(deadline or [], profile.services)
+            derived = DerivedScenario(log, profile, given, deadlines_s)
+            site, guesses, guessed = derived.site, derived.guesses, derived.guessed
+            if kind == "scenario":
+                tasks = excerpt(log, _parsed(scenario_text(site), trace), given, deadlines_s)
     text = scenario_text(site, guessed)
-    parsed = toml_files.validate(Scenario, tomllib.loads(text), f"the site in {trace}")
-    parsed = load_scenario(scenario) if scenario else parsed
+    parsed = load_scenario(scenario) if scenario else _parsed(text, trace)
     write_atomically(out, text if kind == "scenario" else config_text(parsed, guessed))
     print(printable(f"Wrote {out}: {parsed.summary}."))
     if guesses:
         print("Guessed, for you to check:", *(f"- {printable(g)}" for g in guesses), sep="\n")
+    if tasks:
+        print(likeness(parsed, tasks))
     command = ["serve", "--config"] if kind == "config" else ["compare", "--scenario"]
     command.append(str(out))
     if trace and kind == "scenario":

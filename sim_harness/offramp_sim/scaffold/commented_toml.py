@@ -40,7 +40,7 @@ def with_unit(value: float, dimension: units.Dimension) -> str:
 def _value(value: Any, dimension: units.Dimension | None) -> str:
     if isinstance(value, Mapping):
         pairs = (
-            f"{_key(key)} = {_value(item, None if key == 'sigma' else dimension)}"
+            f"{_key(key)} = {_value(item, None if key in ('sigma', 'weights') else dimension)}"
             for key, item in value.items()
         )
         return f"{{ {', '.join(pairs)} }}"

@@ -12,7 +12,9 @@ from offramp.errors import OfframpError
 from offramp_controller.arrays import Array
 from offramp_controller.core import limits
 from offramp_sim.scaffold.commented_toml import with_unit
+from offramp_sim.scaffold.fitting import bursts, distribution, log_normal, rounded
 from offramp_sim.scaffold.log_profile import LogProfile, means_by
+from offramp_sim.scenario.distributions import Distribution
 from offramp_sim.traces.fields import names_column
 from offramp_sim.traces.request_log import RequestLog
 from offramp_sim.traces.tasks import LOCAL_WORD, OTHER_WORD, declared_cycles, work_field
@@ -48,17 +50,6 @@ _SIZE_BYTES, _WORK_CYCLES = 100e3, 100e6
 _NODES, _TERMINALS = 3, 10
 _BUSY_SHARE = 0.8
 _MAX_SLOTS = 1e6
-
-
-def _rounded(value: float, digits: int = 3) -> float:
-    return float(f"{value:.{digits}g}")
-
-
-def _distribution(values: Array, least: float) -> float | dict[str, float]:
-    """A number if the values hardly vary, or else a log-normal with their mean."""
-    values = np.maximum(values, least)
-    sigma = round(float(np.log(values).std()), 2)
-    return {"mean": _rounded(values.mean()), "sigma": sigma} if sigma else _rounded(values[0], 6)
 
 
 class DerivedScenario:
@@ -123,7 +114,7 @@ class DerivedScenario:
                 f"The middle node runs at {usual}, and run times give the rest. "
                 "Any other figure would change only the unit of work."
             )
-            speeds_hz = np.array([_rounded(_NODE_HZ * s) for s in profile.relative_speeds()])
+            speeds_hz = np.array([rounded(_NODE_HZ * s) for s in profile.relative_speeds()])
             return np.maximum(sample[field] * speeds_hz[sample["node"]], 1.0), speeds_hz
         if field:
             work = declared_cycles(sample, field)
@@ -131,9 +122,9 @@ class DerivedScenario:
             work = np.full(len(sample["time"]), _WORK_CYCLES)
             self._guess(f"Tasks take {with_unit(_WORK_CYCLES, units.WORK)}.", "tasks.work_cycles")
         if "run_time" in sample:
-            return work, np.array([_rounded(hz) for hz in profile.measured_speeds_hz(work)])
+            return work, np.array([rounded(hz) for hz in profile.measured_speeds_hz(work)])
         needed_hz = 3 * np.median(work / sample["deadline"]) if "deadline" in sample else 0.0
-        speeds_hz = np.full(len(profile.places), _rounded(max(_NODE_HZ, needed_hz), 2))
+        speeds_hz = np.full(len(profile.places), rounded(max(_NODE_HZ, needed_hz), 2))
         text = f"Nodes run at {with_unit(speeds_hz[0], units.SPEED)}; the log has no run times."
         self._guess(text, "nodes.speed_hz")
         return work, speeds_hz
@@ -145,12 +136,12 @@ class DerivedScenario:
             own = profile.sample["service"] == index
             deadline_s: Any = deadlines_s.get(name)
             if deadline_s is None and "deadline" in profile.sample:
-                deadline_s = _distribution(profile.sample["deadline"][own], 1e-9)
+                deadline_s = distribution(profile.sample["deadline"][own], 1e-9)
             elif deadline_s is None:
-                deadline_s = _rounded(2 * np.quantile(times_s[own], 0.95), 2)
+                deadline_s = rounded(2 * np.quantile(times_s[own], 0.95), 2)
                 guessed.append(f"{name} {with_unit(deadline_s, units.TIME)}")
                 self.guessed.add(f"services[{index}].deadline_s")
-            share = _rounded(profile.counts[index].sum() / len(self._log))
+            share = rounded(profile.counts[index].sum() / len(self._log))
             services.append({"name": name, "popularity": share, "deadline_s": deadline_s})
         if guessed:
             self._guess(
@@ -208,7 +199,7 @@ class DerivedScenario:
 
     def _uplink_bits_per_s(self) -> float:
         if (rates := self._profile.sample.get("uplink")) is not None and rates.any():
-            return _rounded(rates.mean())
+            return rounded(rates.mean())
         usual = with_unit(_UPLINK_BITS_PER_S, units.BIT_RATE)
         self._guess(f"Uplinks carry {usual}.", "links.uplink_bits_per_s")
         return _UPLINK_BITS_PER_S
@@ -229,22 +220,28 @@ class DerivedScenario:
             trace_keys["map"]["deadline"] = ""
         if self._work_field == "run_time":
             trace_keys["speeds_hz"] = {profile.places[i]: speeds_hz[i] for i in profile.nodes}
-            trace_keys["speeds_hz"][OTHER_WORD] = _rounded(median_hz)
+            trace_keys["speeds_hz"][OTHER_WORD] = rounded(median_hz)
             if profile.local is not None:
                 trace_keys["speeds_hz"][LOCAL_WORD] = speeds_hz[profile.local]
-        each_s = [(s["popularity"], s["deadline_s"]) for s in services]
-        each_s = [(share, d["mean"] if isinstance(d, dict) else d) for share, d in each_s]
+        each_s = [
+            (service["popularity"], Distribution.model_validate(service["deadline_s"]).expected)
+            for service in services
+        ]
+        tasks = {}
+        for key, values in (("size_bytes", sizes), ("work_cycles", work)):
+            least = 1e-9 if key == "work_cycles" and self._work_field != "run_time" else 1.0
+            tasks[key] = log_normal(values, least)
+            for index, service in enumerate(services):
+                own = distribution(values[profile.sample["service"] == index], least)
+                service |= {key: own} if own != tasks[key] else {}
         mean_s = sum(share * deadline_s for share, deadline_s in each_s)
         trace_keys |= self._ties(min(deadline_s for _, deadline_s in each_s))
         site = {
-            "duration_s": _rounded(min(log.duration_s, 600.0)),
-            "slot_s": _rounded(max(0.1, log.duration_s / _MAX_SLOTS), 1),
-            "arrivals": {"rate_per_s": _rounded((len(log) - 1) / log.duration_s)},
-            "tasks": {
-                "size_bytes": _distribution(sizes, 1.0),
-                "work_cycles": _distribution(work, 1e-9),
-                "deadline_s": _rounded(mean_s),
-            },
+            "duration_s": rounded(min(log.duration_s, 600.0)),
+            "slot_s": rounded(max(0.1, log.duration_s / _MAX_SLOTS), 1),
+            "arrivals": {"rate_per_s": rounded((len(log) - 1) / log.duration_s)}
+            | bursts(profile.arrivals, profile.window_s),
+            "tasks": tasks | {"deadline_s": rounded(mean_s)},
             "services": services,
             "links": {"uplink_bits_per_s": uplink},
             "terminals": [self._terminals(speeds_hz)],

@@ -1,5 +1,6 @@
 """Counts and samples a request log's rows, in one pass and in bounded memory."""
 
+import math
 from collections.abc import Mapping
 
 import numpy as np
@@ -10,6 +11,7 @@ from offramp_sim.traces.request_log import RequestLog
 from offramp_sim.traces.tasks import LOCAL_WORD, REJECT_WORD, folded
 
 _SAMPLE_ROWS = 100_000
+_MAX_WINDOWS = 2**20
 _FITTING_ROUNDS = 200
 
 
@@ -36,7 +38,8 @@ def means_by(groups: Array, values: Array, count: int) -> Array:
 
 class LogProfile:
     """`counts` counts the tasks by service and place, which is a value of the field `node`.
-    `sample` has evenly spaced rows, and the first row of each service at each place."""
+    `sample` has evenly spaced rows, and the first row of each service at each place.
+    `arrivals` counts the tasks in each window of `window_s`."""
 
     def __init__(self, log: RequestLog) -> None:
         self.services, of_service = _names(log, "service", limits.SERVICES, absent="default")
@@ -47,9 +50,16 @@ class LogProfile:
         ]
         self.local = words.index(LOCAL_WORD) if LOCAL_WORD in words else None
         self.counts = np.zeros((len(self.services), len(self.places)), np.int64)
+        # A window is whole steps of the log's clock, if that is coarse.
+        self.window_s = max(log.duration_s, 1e-6) / min(2 * len(log), _MAX_WINDOWS)
+        if step_s := log.tied_step_s:
+            self.window_s = step_s * math.ceil(self.window_s / step_s)
+        self.arrivals = np.zeros(int(log.duration_s / self.window_s + 1e-6) + 1)
         parts, seen, stride = [], 0, len(log) // _SAMPLE_ROWS + 1
         for block in log.blocks():
             rows = len(block["time"])
+            windows = (block["time"] / self.window_s + 1e-6).astype(np.int64)
+            self.arrivals += np.bincount(windows, minlength=len(self.arrivals))
             for field, indices in (("service", of_service), ("node", of_place)):
                 block[field] = indices[block.get(field, np.zeros(rows)).astype(np.int64)]
             pairs = block["service"] * len(self.places) + block["node"]

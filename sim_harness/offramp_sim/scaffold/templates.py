@@ -45,8 +45,10 @@ _SCENARIO_HELP = _NODE_HELP | {
     "arrivals": "A trace replaces the arrivals, and whatever it says of the tasks.",
     "arrivals.rate_per_s": "from all terminals together",
     "arrivals.pattern": "poisson, bursty or periodic",
-    "tasks": "Each is a number, uniform as { low, high }, or log-normal as { mean, sigma }.",
+    "tasks": "Each is a number, uniform as { low, high }, log-normal as { mean, sigma }, or "
+    "{ values, weights }.",
     "tasks.deadline_s": "for a service with none of its own",
+    "services": "A service's own size, work and deadline replace those of [tasks].",
     "services.popularity": "its weight among the arrivals",
     "links.uplink_bits_per_s": "from a terminal to a node",
     "terminals": "The devices that ask. Repeat the table for groups that differ.",

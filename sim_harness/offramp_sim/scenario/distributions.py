@@ -1,22 +1,25 @@
 """The quantities in a scenario that vary from task to task."""
 
-from typing import Any, Self
+from typing import Annotated, Any, Self
 
 import numpy as np
-from pydantic import model_validator
+from pydantic import Field, model_validator
 
 from offramp_controller.arrays import Array
 from offramp_controller.settings import Model, NonNegative, Positive
 
 
 class Distribution(Model):
-    """A number; uniform, as {low, high} with an optional step; or log-normal, as {mean, sigma}."""
+    """A number; uniform, as {low, high} with an optional step; log-normal, as {mean, sigma}; or
+    one of some {values}, with optional weights."""
 
     low: float | None = None
     high: float | None = None
     step: Positive | None = None
     mean: Positive | None = None
     sigma: NonNegative | None = None
+    values: Annotated[tuple[float, ...], Field(min_length=1)] | None = None
+    weights: tuple[Positive, ...] | None = None
 
     @model_validator(mode="before")
     @classmethod
@@ -24,14 +27,20 @@ class Distribution(Model):
         if isinstance(value, int | float) and not isinstance(value, bool):
             return {"low": value, "high": value}
         if not isinstance(value, dict | Distribution):
-            raise ValueError("expected a number, {low, high} or {mean, sigma}")
+            raise ValueError("expected a number, {low, high}, {mean, sigma} or {values, weights}")
         return value
 
     @model_validator(mode="after")
     def _one_form(self) -> Self:
         given = {key for key, value in self if value is not None}
-        if given not in ({"low", "high"}, {"low", "high", "step"}, {"mean", "sigma"}):
-            raise ValueError("give low and high (and perhaps step), or mean and sigma")
+        forms = "low high", "low high step", "mean sigma", "values", "values weights"
+        if given not in [set(form.split()) for form in forms]:
+            raise ValueError(
+                "give low and high (and perhaps step), or mean and sigma, "
+                "or values (and perhaps weights)"
+            )
+        if self.values and self.weights is not None and len(self.weights) != len(self.values):
+            raise ValueError(f"give one weight for each of the {len(self.values)} values")
         low, high = self.bounds
         if low > high:
             raise ValueError(f"low ({low:g}) is above high ({high:g})")
@@ -42,6 +51,8 @@ class Distribution(Model):
         """Its range; for a log-normal, from just above 0 to twice the mean."""
         if self.mean is not None:
             return 1e-9 * self.mean, 2.0 * self.mean
+        if self.values:
+            return min(self.values), max(self.values)
         return self.low or 0.0, self.high or 0.0
 
     @property
@@ -52,12 +63,17 @@ class Distribution(Model):
 
     @property
     def expected(self) -> float:
+        if self.values:
+            return float(np.average(self.values, weights=self.weights))
         low, high = self.bounds
         if self.step:
             return low + self.step * (self.steps - 1) / 2
         return self.mean or (low + high) / 2
 
     def draw(self, random: np.random.Generator, count: int) -> Array:
+        if self.values:
+            shares = np.divide(self.weights, sum(self.weights)) if self.weights else None
+            return random.choice(self.values, count, p=shares)
         low, high = self.bounds
         if self.mean is not None:
             return self.mean * unit_lognormal(random, self.sigma or 0.0, count)

@@ -1,7 +1,9 @@
 """The scenario format: a site, its tasks, and what the controller can know of them."""
 
+from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated, Literal, Self
+from statistics import fmean
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, Field, model_validator
 
@@ -38,7 +40,7 @@ def _within_unit(value: Distribution) -> Distribution:
 
 
 def _a_range(value: Distribution) -> Distribution:
-    if value.mean is not None:
+    if value.low is None:
         raise ValueError("must be a number or {low, high}")
     return value
 
@@ -92,7 +94,9 @@ class Service(Model):
     name: Name
     popularity: Positive = 1.0
     level: Fraction = 0.5  # its term in the priority score
-    deadline_s: Amount | None = None  # unset: that of [tasks]
+    deadline_s: Amount | None = None  # unset: that of [tasks], as with the next two
+    size_bytes: Amount | None = None
+    work_cycles: Amount | None = None
 
 
 class Processor(Model):
@@ -259,9 +263,28 @@ class Scenario(Model):
         """Declared cycles a second, of all the nodes together."""
         return sum(node.speed_hz * node.cores / node.work_factor for node in self.each_node)
 
+    def _mean(self, of: Callable[[Tasks], float]) -> float:
+        """Over the services, each with its own size and work in place of those of [tasks]."""
+        means = []
+        for service in self.services:
+            own: dict[str, Any] = {"size_bytes": service.size_bytes or self.tasks.size_bytes}
+            if service.work_cycles:
+                own |= {"work_cycles": service.work_cycles, "cycles_per_byte": None}
+            means.append(of(self.tasks.model_copy(update=own)))
+        weights = [service.popularity for service in self.services]
+        return fmean(means, weights) if len(set(means)) > 1 else means[0]
+
+    @property
+    def mean_size_bytes(self) -> float:
+        return self._mean(lambda tasks: tasks.size_bytes.expected)
+
+    @property
+    def mean_work_cycles(self) -> float:
+        return self._mean(lambda tasks: tasks.mean_work_cycles)
+
     @property
     def offered_load(self) -> float:
-        return self.arrivals.rate_per_s * self.tasks.mean_work_cycles / self.capacity_hz
+        return self.arrivals.rate_per_s * self.mean_work_cycles / self.capacity_hz
 
     @property
     def summary(self) -> str:

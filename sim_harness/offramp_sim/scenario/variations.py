@@ -84,7 +84,7 @@ def with_terminals(scenario: Scenario, count: int) -> Scenario:
 def _slow(value: Any, key: str, factor: float) -> Any:
     """Scale every quantity under `value` by the unit in its key."""
     if isinstance(value, dict):
-        within = {"low", "high", "step", "mean"}
+        within = {"low", "high", "step", "mean", "values"}
         return {k: _slow(v, key if k in within else k, factor) for k, v in value.items()}
     if isinstance(value, tuple):
         return [_slow(item, key, factor) for item in value]

@@ -79,12 +79,12 @@ def _fitted(trace: Trace, scenario: Scenario, path: Path) -> Trace:
     if trace.duration_s <= 0:
         raise OfframpError(f"--fit needs rows at different times, and {path} has only one time")
     rate = scenario.arrivals.rate_per_s
-    old_rate, old_work = (len(trace) - 1) / trace.duration_s, scenario.tasks.mean_work_cycles
+    old_rate, old_work = (len(trace) - 1) / trace.duration_s, scenario.mean_work_cycles
     factors = {"time": old_rate / rate}
     parts = [f"{old_rate:.4g} tasks/s became {rate:.4g}"]
     for field, unit, target in (
-        ("size", "bytes", scenario.tasks.size_bytes.expected),
-        ("work", "cycles", scenario.tasks.mean_work_cycles),
+        ("size", "bytes", scenario.mean_size_bytes),
+        ("work", "cycles", scenario.mean_work_cycles),
     ):
         if field in trace.fields:
             mean = sum(float(chunk[field].sum()) for chunk in trace.chunks()) / len(trace)

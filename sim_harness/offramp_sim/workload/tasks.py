@@ -77,6 +77,14 @@ def _complete(scenario: Scenario, given: Mapping[str, Array], seed: int, chunk: 
     def random(field: str) -> np.random.Generator:
         return generator(seed, field, str(chunk))
 
+    def by_service(key: str, field: str, usual: Array) -> Array:
+        """`usual`, but for the tasks of the services that have a distribution of their own."""
+        for index, service in enumerate(scenario.services):
+            if own := getattr(service, key):
+                drawn = own.draw(random(f"{field} of {service.name}"), count)
+                usual = np.where(tasks["service"] == index, drawn, usual)
+        return usual
+
     tasks = np.zeros(count, WORKLOAD)
     tasks["arrival_s"] = given["time"]
     terminals = random("terminal").integers(scenario.terminal_count, size=count)
@@ -84,15 +92,21 @@ def _complete(scenario: Scenario, given: Mapping[str, Array], seed: int, chunk: 
     popularity = np.array([service.popularity for service in scenario.services])
     services = random("service").choice(len(popularity), count, p=popularity / popularity.sum())
     tasks["service"] = given.get("service", services)
-    tasks["size_bytes"] = given.get("size", spec.size_bytes.draw(random("size"), count))
+    if "size" in given:
+        tasks["size_bytes"] = given["size"]
+    else:
+        sizes = spec.size_bytes.draw(random("size"), count)
+        tasks["size_bytes"] = by_service("size_bytes", "size", sizes)
     tasks["uplink_bits_per_s"] = given.get("uplink", 0.0)
     if "work" in given:
         tasks["work_cycles"] = given["work"]
     elif spec.cycles_per_byte:
         per_byte = spec.cycles_per_byte.draw(random("work"), count)
-        tasks["work_cycles"] = np.maximum(tasks["size_bytes"], 1.0) * per_byte
+        work = np.maximum(tasks["size_bytes"], 1.0) * per_byte
+        tasks["work_cycles"] = by_service("work_cycles", "work", work)
     elif spec.work_cycles:
-        tasks["work_cycles"] = spec.work_cycles.draw(random("work"), count)
+        work = spec.work_cycles.draw(random("work"), count)
+        tasks["work_cycles"] = by_service("work_cycles", "work", work)
     error = unit_lognormal(random("error"), spec.work_error, count)
     if spec.slow_share:
         error = error * np.where(
@@ -101,11 +115,7 @@ def _complete(scenario: Scenario, given: Mapping[str, Array], seed: int, chunk: 
     tasks["real_cycles"] = tasks["work_cycles"] * error
 
     deadlines = spec.deadline_s.draw(random("deadline"), count)
-    for index, service in enumerate(scenario.services):
-        if service.deadline_s:
-            own = service.deadline_s.draw(random(f"deadline of {service.name}"), count)
-            deadlines = np.where(tasks["service"] == index, own, deadlines)
-    tasks["deadline_s"] = given.get("deadline", deadlines)
+    tasks["deadline_s"] = given.get("deadline", by_service("deadline_s", "deadline", deadlines))
     if "priority" in given:
         tasks["priority"] = given["priority"]
     elif spec.priority:
