@@ -55,6 +55,14 @@ def test_compare_gives_means_and_paired_intervals(call):
     assert result["bound"]["drop_rate"]["mean"] < drop_rate["mean"]
 
 
+def test_compare_says_which_policies_cannot_be_told_apart(call):
+    line = "compare --policy two-choices --policy greedy --policy round-robin --duration 0.1"
+    differences = json.loads(call(f"{line} --json")[1])["differences"]
+    ties = [name for name, d in differences.items() if d["cost"]["low"] < 0 < d["cost"]["high"]]
+    assert len(ties) == 1
+    assert f"By cost, {ties[0]} cannot be told apart from two-choices with 5" in call(line)[1]
+
+
 def test_status_decide_drain_and_reload(call, serve):
     nodes = [{"name": "[bold]a\x1b", "services": ["blur"]}, {"name": "b", "services": ["blur"]}]
     target = f"--target {serve(policy='least-loaded', nodes=nodes).address}"

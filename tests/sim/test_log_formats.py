@@ -233,6 +233,15 @@ def test_what_a_site_appended_to_an_access_log_is_read_only_when_mapped():
     assert (fields["size"], fields["run_time"]) == (TASKS["size"], TASKS["run_time"])
 
 
+@pytest.mark.parametrize(
+    ("name", "column", "run_s"), [("HAProxy", "Ta", 0.051), ("Envoy and Istio", "duration", 0.044)]
+)
+def test_a_run_time_that_leaves_out_the_replys_body_is_pointed_out(name, column, run_s):
+    assert f"If replies are streamed, give --map run_time={column}." in init(LOGS[name][0])[1]
+    fields, said = read(flags=f"--map run_time={column}")
+    assert (fields["run_time"][0], "streamed" in said) == (run_s, False)
+
+
 def test_a_programs_other_columns_are_left_alone_where_a_map_gives_the_time():
     Path("log").write_text(LOGS["JMeter"][0])
     site = load_scenario("reference")

@@ -61,6 +61,9 @@ def compare(
         return
     print(printable(f"{run.scenario.name}: means of {seeds} seeds, ± their 95% intervals"))
     print_table(*comparison.table())
+    if ties := comparison.ties():
+        tied = f"{', '.join(ties)} cannot be told apart from {specs[0]}"
+        print(printable(f"By cost, {tied} with {seeds} seeds."))
     for name in tunings.values():
         print(f"Tuned: {name}")
     if bound_rate:

@@ -1,7 +1,9 @@
 """`offramp init`."""
 
+import os
 import shlex
 import tomllib
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -11,6 +13,7 @@ from offramp.errors import OfframpError, UsageError
 from offramp.files import write_atomically
 from offramp.output import note, printable
 from offramp_controller import toml_files
+from offramp_controller.service.config import Config
 from offramp_sim.commands.options import (
     Deadlines,
     DecimalMark,
@@ -24,18 +27,40 @@ from offramp_sim.commands.options import (
 )
 from offramp_sim.run import TRACE_FLAGS
 from offramp_sim.scaffold.derive import LIKELY_COLUMNS, DerivedScenario
+from offramp_sim.scaffold.gateway import DerivedGateway, is_access_log
 from offramp_sim.scaffold.likeness import excerpt, likeness
 from offramp_sim.scaffold.log_profile import LogProfile
-from offramp_sim.scaffold.templates import EXAMPLE_SITE, config_text, scenario_text
+from offramp_sim.scaffold.templates import (
+    EXAMPLE_SITE,
+    config_text,
+    gateway_config_text,
+    scenario_text,
+)
 from offramp_sim.scenario.model import Scenario, TraceFormat, load_scenario
 from offramp_sim.traces.fields import parse_map
 from offramp_sim.traces.request_log import open_log
 
 _FILES = {"scenario": Path("scenario.toml"), "config": Path("offramp.toml")}
+_GATEWAY_ALONE = (
+    "`offramp init config --trace LOG --out FILE` writes the gateway's routes and nodes."
+)
 
 
 def _parsed(text: str, trace: Path | None) -> Scenario:
     return toml_files.validate(Scenario, tomllib.loads(text), f"the site in {trace}")
+
+
+def _print_list(title: str, lines: Sequence[str]) -> None:
+    if lines:
+        print(title, *(f"- {printable(line)}" for line in lines), sep="\n")
+
+
+def _write_gateway(out: Path, gateway: DerivedGateway) -> None:
+    text = gateway_config_text(gateway.keys)
+    toml_files.validate(Config, tomllib.loads(text), "the log's routes and nodes")
+    write_atomically(out, text)
+    print(printable(f"Wrote {out}: {gateway.summary}."))
+    _print_list("Before you serve it:", gateway.advice)
 
 
 def init(
@@ -55,7 +80,10 @@ def init(
     ] = None,
     force: Annotated[bool, typer.Option("--force", help="Replace the file if it exists.")] = False,
 ) -> None:
-    """Write a commented scenario or configuration, derived from a request log if given one."""
+    """Write a commented scenario or configuration, derived from a request log if given one.
+
+    An access log also gives the gateway's routes and nodes, in offramp.toml.
+    """
     out = out or _FILES[kind]
     keys = trace_keys(decimal_mark, encoding, skip_bad_rows, spread)
     if trace is None and (map_ or deadline or keys):
@@ -68,7 +96,7 @@ def init(
             raise UsageError(f"--out {out} is the file to be read")
         if not force:
             raise OfframpError(f"{out} exists; give another --out, or --force to replace it")
-    site, guesses, guessed, tasks = EXAMPLE_SITE, [], set(), None
+    site, guesses, guessed, tasks, gateway = EXAMPLE_SITE, [], set(), None, None
     if trace:
         given = parse_map(map_ or [])
         with open_log(trace, TraceFormat(**keys), given, LIKELY_COLUMNS) as log:
@@ -79,16 +107,27 @@ def init(
             deadlines_s = parse_deadlines(deadline or [], profile.services)
             derived = DerivedScenario(log, profile, given, deadlines_s)
             site, guesses, guessed = derived.site, derived.guesses, derived.guessed
+            parsed = _parsed(scenario_text(site), trace)
+            if is_access_log(log):
+                gateway = DerivedGateway(log, profile, parsed, deadlines_s)
             if kind == "scenario":
-                tasks = excerpt(log, _parsed(scenario_text(site), trace), given, deadlines_s)
+                tasks = excerpt(log, parsed, given, deadlines_s)
     text = scenario_text(site, guessed)
-    parsed = load_scenario(scenario) if scenario else _parsed(text, trace)
-    write_atomically(out, text if kind == "scenario" else config_text(parsed, guessed))
-    print(printable(f"Wrote {out}: {parsed.summary}."))
-    if guesses:
-        print("Guessed, for you to check:", *(f"- {printable(g)}" for g in guesses), sep="\n")
+    if gateway and kind == "config":
+        _write_gateway(out, gateway)
+    else:
+        parsed = load_scenario(scenario) if scenario else _parsed(text, trace)
+        write_atomically(out, text if kind == "scenario" else config_text(parsed, guessed))
+        print(printable(f"Wrote {out}: {parsed.summary}."))
+        _print_list("Guessed, for you to check:", guesses)
     if tasks:
         print(likeness(parsed, tasks))
+    if gateway and kind == "scenario":
+        # --force speaks for the scenario alone, and this may be a running daemon's file.
+        if os.path.lexists(beside := out.with_name(_FILES["config"].name)):
+            print(printable(f"Left {beside} as it is. {_GATEWAY_ALONE}"))
+        else:
+            _write_gateway(beside, gateway)
     command = ["serve", "--config"] if kind == "config" else ["compare", "--scenario"]
     command.append(str(out))
     if trace and kind == "scenario":

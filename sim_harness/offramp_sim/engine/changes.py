@@ -15,7 +15,7 @@ class NodeChanges:
         self._attempts = attempts
         self._reporting = reporting
         self._duration_s = run.duration_s
-        self._mean_cycles = scenario.tasks.mean_work_cycles
+        self._mean_cycles = scenario.mean_work_cycles
         self._mean_deadline_s = scenario.tasks.deadline_s.expected
         self._random = generator(run.seed, "background")
         # Each has its time, a number that breaks ties, its node, its action and an amount.

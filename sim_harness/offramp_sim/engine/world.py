@@ -59,7 +59,7 @@ class World:
             for index, group in enumerate(scenario.each_node)
         ]
         self.plain_servers = [node for node in self.nodes if not node.has_agent]
-        cycles = run.expected_tasks / scenario.terminal_count * scenario.tasks.mean_work_cycles
+        cycles = run.expected_tasks / scenario.terminal_count * scenario.mean_work_cycles
         self.terminals = [
             SimTerminal(index, group, speed_hz, cycles)
             for index, (group, speed_hz) in enumerate(site_terminals(scenario))

@@ -75,6 +75,15 @@ class Comparison:
         pairs = zip(self.results[policy], self.results[self.baseline], strict=True)
         return interval([getattr(own, key) - getattr(base, key) for own, base in pairs])
 
+    def ties(self) -> list[str]:
+        """The policies whose interval for the cost's difference from the baseline's holds 0."""
+        differences = {p: self.difference(p, "cost") for p in self.results if p != self.baseline}
+        return [
+            policy
+            for policy, (mean, half_width) in differences.items()
+            if half_width is not None and abs(mean) <= half_width
+        ]
+
     def averaged(self, policy: str) -> dict[str, Any]:
         runs = self.results[policy]
         averages: dict[str, Any] = mean_of([asdict(figures) for figures in runs])

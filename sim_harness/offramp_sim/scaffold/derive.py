@@ -143,6 +143,11 @@ class DerivedScenario:
                 self.guessed.add(f"services[{index}].deadline_s")
             share = rounded(profile.counts[index].sum() / len(self._log))
             services.append({"name": name, "popularity": share, "deadline_s": deadline_s})
+        if profile.has_rare_paths:
+            self._guess(
+                "Only the busiest paths are services. Any other counts as the nearest above it, "
+                "which may be /."
+            )
         if guessed:
             self._guess(
                 f"Deadlines are twice what 95% of tasks need on an idle node: "
@@ -174,13 +179,11 @@ class DerivedScenario:
             alike = node(speeds_hz.max(), cycles.sum() / _NODES)
             return [{"name": "node", "count": _NODES} | alike | defaults]
         self._guess("Each node offers only the services that it ran.", "nodes.services")
-        names = np.array(profile.services, object)
         return [
-            {"name": profile.places[place]}
-            | node(speeds_hz[place], cycles[place])
-            | {"services": names[profile.counts[:, place] > 0].tolist()}
-            | defaults
-            for place in profile.nodes
+            {"name": name} | node(speeds_hz[place], cycles[place]) | {"services": ran} | defaults
+            for place, (name, ran) in zip(
+                profile.nodes, profile.services_by_node.items(), strict=True
+            )
         ]
 
     def _terminals(self, speeds_hz: Array) -> dict[str, Any]:

@@ -7,10 +7,12 @@ import numpy as np
 
 from offramp_controller.arrays import Array
 from offramp_controller.core import limits
+from offramp_sim.traces.paths import ROOT, covering
 from offramp_sim.traces.request_log import RequestLog
 from offramp_sim.traces.tasks import LOCAL_WORD, REJECT_WORD, folded
 
 _SAMPLE_ROWS = 100_000
+_MOST_PATHS = 50
 _MAX_WINDOWS = 2**20
 _FITTING_ROUNDS = 200
 
@@ -31,6 +33,19 @@ def _names(log: RequestLog, field: str, limit: int, absent: str) -> tuple[list[s
     return [spelling[key] for key in index], np.array([index[folded(name)] for name in names])
 
 
+def _busiest_paths(log: RequestLog) -> tuple[list[str], Array]:
+    """As `_names`, but each rarer path counts as the nearest of these above it."""
+    paths = list(log.names["service"].first_rows)
+    counts = sum(np.bincount(b["service"].astype(int), minlength=len(paths)) for b in log.blocks())
+    ranked = sorted(zip(-np.asarray(counts), paths, strict=True))
+    spelling = {folded(path): path for _, path in reversed(ranked[: _MOST_PATHS - 1])}
+    kept = dict.fromkeys(spelling, 0)
+    if any(covering(folded(path), kept) is None for path in paths):
+        spelling[ROOT] = ROOT
+    index = {key: i for i, key in enumerate(sorted(spelling))}
+    return [spelling[key] for key in index], np.array([covering(folded(p), index) for p in paths])
+
+
 def means_by(groups: Array, values: Array, count: int) -> Array:
     sizes = np.maximum(np.bincount(groups, minlength=count), 1)
     return np.asarray(np.bincount(groups, values, count) / sizes)
@@ -42,7 +57,14 @@ class LogProfile:
     `arrivals` counts the tasks in each window of `window_s`."""
 
     def __init__(self, log: RequestLog) -> None:
-        self.services, of_service = _names(log, "service", limits.SERVICES, absent="default")
+        self.has_rare_paths = (
+            log.columns.has_paths and len(log.names["service"].first_rows) > _MOST_PATHS
+        )
+        self.services, of_service = (
+            _busiest_paths(log)
+            if self.has_rare_paths
+            else _names(log, "service", limits.SERVICES, absent="default")
+        )
         self.places, of_place = _names(log, "node", limits.NODES, absent="")
         words = [place.casefold() for place in self.places]
         self.nodes = [
@@ -72,6 +94,12 @@ class LogProfile:
         self.sample: Mapping[str, Array] = {
             field: np.concatenate([part[field] for part in parts]) for field in parts[0]
         }
+
+    @property
+    def services_by_node(self) -> dict[str, list[str]]:
+        """Those that each node ran."""
+        names = np.array(self.services, object)
+        return {self.places[i]: names[self.counts[:, i] > 0].tolist() for i in self.nodes}
 
     def measured_speeds_hz(self, work_cycles: Array) -> Array:
         """Each place's speed, from the sample's work and run times."""

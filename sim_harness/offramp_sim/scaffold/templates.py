@@ -70,6 +70,15 @@ _CONFIG_HELP = _NODE_HELP | {
     "nodes.address": "what terminals are told",
     "nodes.probe": "the node is masked while this fails",
 }
+_GATEWAY_HELP = _CONFIG_HELP | {
+    "gateway": "where callers send their HTTP requests",
+    "default_deadline_s": "for a request with none from its route or its headers",
+    "routes": "The service of the requests under a path. The longest path wins.",
+    "routes.deadline_s": "a request that cannot meet it is refused",
+    "nodes": "The servers. The gateway learns their speeds, and how many tasks they run at once.",
+    "nodes.address": "where the gateway sends requests",
+}
+_CONFIG_TITLE = "An Offramp daemon's configuration. Flags and OFFRAMP_KEY variables override it."
 
 
 def scenario_text(site: Mapping[str, Any], guessed: Collection[str] = ()) -> str:
@@ -83,10 +92,8 @@ def _node(node: config.ConfiguredNode) -> dict[str, Any]:
     return {"name": node.name} | examples | stated | node.model_dump(exclude_defaults=True)
 
 
-def config_text(scenario: Scenario, guessed: Collection[str] = ()) -> str:
-    """`guessed` lists the scenario's keys whose values were guessed."""
-    daemon = scenario_config(scenario)
-    data: dict[str, Any] = {
+def _daemon_keys(daemon: config.Config) -> dict[str, Any]:
+    return {
         "version": config.FORMAT_VERSION,
         "policy": daemon.policy,
         "metrics": daemon.metrics,
@@ -96,6 +103,18 @@ def config_text(scenario: Scenario, guessed: Collection[str] = ()) -> str:
         "access_file": Example("access.toml"),
         "decision_log": Example("decisions.jsonl"),
     }
+
+
+def gateway_config_text(keys: Mapping[str, Any]) -> str:
+    defaults = config.Config()
+    data = _daemon_keys(defaults) | {"default_deadline_s": defaults.default_deadline_s, **keys}
+    return commented_toml(_CONFIG_TITLE, data, _GATEWAY_HELP, ())
+
+
+def config_text(scenario: Scenario, guessed: Collection[str] = ()) -> str:
+    """`guessed` lists the scenario's keys whose values were guessed."""
+    daemon = scenario_config(scenario)
+    data = _daemon_keys(daemon)
     if scenario.links.model == "fixed":
         data["default_uplink_bits_per_s"] = scenario.links.uplink_bits_per_s.expected
     data |= daemon.model_dump(include={"window_s", "temperature_bytes"}, exclude_defaults=True)
@@ -108,5 +127,4 @@ def config_text(scenario: Scenario, guessed: Collection[str] = ()) -> str:
     data["nodes"] = [_node(node) for node in daemon.nodes]
     if "links.uplink_bits_per_s" in guessed:
         guessed = [*guessed, "default_uplink_bits_per_s"]
-    title = "An Offramp daemon's configuration. Flags and OFFRAMP_KEY variables override it."
-    return commented_toml(title, data, _CONFIG_HELP, guessed)
+    return commented_toml(_CONFIG_TITLE, data, _CONFIG_HELP, guessed)

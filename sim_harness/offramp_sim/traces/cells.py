@@ -2,20 +2,13 @@
 
 from offramp_sim.traces.columns import Columns
 from offramp_sim.traces.fields import PATH, TIMES
+from offramp_sim.traces.paths import path_in
 from offramp_sim.traces.tables.database import literal
 from offramp_sim.traces.tables.table import Cell, Rows, Table, column_key
 
-_PATH = r"^\s*(?:[A-Z]+ )?(?:\w+://[^/\s]*)?(/[^?#;\s]*)"  # alone, in a URL, or in a request line
-_FROM_AN_ID = r"/(\d+|[[:xdigit:]-]{16,})([/.].*)?$"
 _TIME_OF_DAY = r"^[T\s]*\d\d?:\d\d"
-_NAME_LENGTH = 128
 
 UNANSWERED = "unanswered"  # a cell that is 1 if no server answered, so that it has no run time
-
-
-def _path(text: str) -> str:
-    path = f"regexp_replace(nullif(regexp_extract({text}, '{_PATH}', 1), ''), '{_FROM_AN_ID}', '')"
-    return f"left(CASE {path} WHEN '' THEN '/' ELSE coalesce({path}, {text}) END, {_NAME_LENGTH})"
 
 
 def _last_attempt(text: str) -> str:
@@ -45,7 +38,7 @@ def field_cells(table: Table, columns: Columns) -> tuple[Rows, dict[str, Cell]]:
             )
         if field == "node":
             text = f"CASE WHEN regexp_matches({text}, '^ *- *$|/<[A-Z]+>$') THEN '' ELSE {text} END"
-        cells[field] = Cell(_path(text) if source.unit == PATH else text, number)
+        cells[field] = Cell(path_in(text) if source.unit == PATH else text, number)
     if signs:
         unanswered = " OR ".join(
             f"regexp_full_match(coalesce({by_position[position].text}, ''), {literal(pattern)})"

@@ -95,6 +95,11 @@ class Columns:
         return self.sources.keys() >= {"time", "end"}
 
     @property
+    def has_paths(self) -> bool:
+        """Whether its services are requests' paths."""
+        return "service" in self.sources and self.sources["service"].unit == PATH
+
+    @property
     def clock(self) -> str:
         """The field from which the arrivals come."""
         return "time" if "time" in self.sources else "end"
@@ -140,6 +145,12 @@ class Columns:
     def notes(self, units_known: bool) -> list[str]:
         notes = [f"It is a log of {self.program.name}."] if self.program else []
         notes += self._time_notes()
+        whole = self.program.whole_time if self.program else ""
+        if whole and whole in self.unread and "run_time" in self.sources.keys() - self._given:
+            notes.append(
+                f"{self.name('run_time')!r} ends with the reply's headers. "
+                f"If replies are streamed, give --map run_time={whole}."
+            )
         sources = self.sources.items()
         if in_units := [f"{self.name(f)!r} in {s.unit}" for f, s in sources if s.scale]:
             notes.append(f"Read {', '.join(in_units)}.")
@@ -150,7 +161,7 @@ class Columns:
                 f"Plain numbers are assumed to be {assumed}; "
                 "--map FIELD=COLUMN:UNIT names another unit."
             )
-        if "service" in self.sources and self.sources["service"].unit == PATH:
+        if self.has_paths:
             notes.append("A service is a request's path, up to any query, number or long ID.")
         if unread := list(map(repr, self.unread)):
             notes.append(

@@ -13,6 +13,8 @@ class Program(NamedTuple):
     units: Mapping[str, str] = {}  # by column
     unanswered: Mapping[str, str] = {}  # by column, a pattern of requests that no server answered
     lists_attempts: bool = False  # a cell has a value for each server that was tried
+    whole_time: str = ""  # the column that runs to the reply's end, if the best one does not
+    is_server: bool = True  # its log is an access log
 
     def specs(self, field: str) -> list[str]:
         return [spec.strip("-") for spec in self.columns.get(field, "").split()]
@@ -30,6 +32,7 @@ _PROGRAMS = [
         {"time": "timeStamp", "size": "sentBytes -", "run_time": "elapsed", "service": "label"},
         {"elapsed": "ms", "Latency": "ms", "sentBytes": "B"},
         {"responseCode": "Non HTTP.*"},
+        is_server=False,
     ),
     Program(
         "HAProxy",
@@ -43,6 +46,7 @@ _PROGRAMS = [
         },
         {"Tw": "ms", "Tr": "ms", "Ta": "ms"},
         {"Tr": "-1", "server": "<.*>"},
+        whole_time="Ta",
     ),
     Program(
         "Envoy",
@@ -57,6 +61,7 @@ _PROGRAMS = [
         dict.fromkeys(["duration", "upstream_service_time", "x_envoy_upstream_service_time"], "ms")
         | {"bytes_received": "B"},
         dict.fromkeys(["upstream_service_time", "x_envoy_upstream_service_time"], "-?"),
+        whole_time="duration",
     ),
     Program(
         "Caddy",

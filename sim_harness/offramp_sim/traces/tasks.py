@@ -9,6 +9,7 @@ from offramp.errors import OfframpError, suggest
 from offramp_controller.arrays import Array
 from offramp_sim.scenario.model import Scenario
 from offramp_sim.traces.fields import WORK_FIELDS
+from offramp_sim.traces.paths import covering
 from offramp_sim.traces.request_log import RequestLog
 
 LOCAL_WORD, REJECT_WORD = "local", "reject"  # in the field `node`
@@ -100,8 +101,13 @@ class TaskConverter:
 
     def _services(self, first_rows: Mapping[str, int]) -> Array:
         known, indices = [service.name for service in self._scenario.services], []
+        by_path, covered = {folded(name): index for index, name in enumerate(known)}, 0
         for name, row in first_rows.items():
-            indices.append(find_name(name, known))
+            if self._log.columns.has_paths and folded(name) not in by_path:
+                indices.append(covering(folded(name), by_path))
+                covered += 1
+            else:
+                indices.append(find_name(name, known))
             if indices[-1] is None:
                 raise self._log.columns.error(
                     "service",
@@ -110,6 +116,10 @@ class TaskConverter:
                     f"{self._scenario.name} (`offramp init --trace` derives one that fits, and "
                     f"--map service= ignores the column); {suggest(name, known)}",
                 )
+        if covered:
+            self.notes.append(
+                f"Paths that the scenario lacks count as the nearest above: {covered:,}."
+            )
         return np.array(indices)
 
     def _terminals(self, first_rows: Mapping[str, int]) -> Array:

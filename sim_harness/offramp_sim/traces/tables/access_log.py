@@ -16,7 +16,8 @@ _QUOTED = r'(?:[^"\\]|\\.)*'
 _REQUEST = rf'"(?P<request>[A-Z]+ (?:/|\w+://){_QUOTED})'
 _ATTEMPTS = r"(?:, | : |\S)+"  # nginx lists a value for each server that it tried
 _COMMON = (
-    r"(?:\S+ )??(?P<remote_addr>\S+) \S+ \S.*? \[(?P<time_local>\d\d/\w{3}/\d{4}:[^\]]+)\] "
+    r"(?:.*? )??(?P<remote_addr>\S+) (?:-(?: \S+){1,4}?|\S+ \S+) "  # a user's name may have spaces
+    r"\[(?P<time_local>\d\d/\w{3}/\d{4}:[^\]]+)\] "
     rf'{_REQUEST}" (?P<status>\d{{3}}) (?P<bytes_sent>\S+)'
 )
 _AGENT = rf' "{_QUOTED}" "(?P<user_agent>{_QUOTED})"'
@@ -28,7 +29,7 @@ _PATTERNS = [
     rf"{_COMMON}{_AGENT} (?P<request_length>\d+) (?P<request_time>[\d.]+) "
     rf"\[(?P<proxy_upstream_name>[^\]]*)\] \[[^\]]*\] (?P<upstream_addr>{_ATTEMPTS}) {_ATTEMPTS} "
     rf"(?P<upstream_response_time>{_ATTEMPTS}){_REST}",
-    # The common and combined formats of nginx and Apache, with or without a virtual host first
+    # The common and combined formats of nginx and Apache, after any virtual host or syslog prefix
     rf"{_COMMON}(?:{_AGENT})?{_REST}",
     # HAProxy's `option httplog`, after whatever syslog put first
     r"(?:.*? )??(?P<client_ip>\S+):\d+ \[(?P<request_date>\d\d/\w{3}/\d{4}:[^\]]+)\] "

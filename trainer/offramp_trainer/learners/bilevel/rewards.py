@@ -50,6 +50,6 @@ def global_rewards(simulation: Simulation, tasks: Array) -> Array:
     per_cycle = [
         (1 - alpha) * t.energy_j_per_cycle + alpha / t.queue.speed_hz for t in world.terminals
     ]
-    unit = scenario.tasks.mean_work_cycles * np.mean(per_cycle)
+    unit = scenario.mean_work_cycles * np.mean(per_cycle)
     rewards: Array = np.bincount(epochs, each)[epochs] / unit
     return rewards
