@@ -196,6 +196,12 @@ def test_only_what_callers_send_is_a_route_and_only_a_host_and_port_an_address()
     assert "Add routes for the services with no known path: '/caf" in out
 
 
+def test_a_path_that_the_proxy_answered_itself_gets_no_route():
+    write_log(("/a", "rack.example:80"), ("/status", "-"))
+    assert call("init --trace log")[0] == 0
+    assert [route.path for route in load_config(Path("offramp.toml")).routes] == ["/a"]
+
+
 def test_a_log_with_no_paths_has_one_route():
     write_log(("/a", "rack.example:80"), ("/b", "rack.example:80"))
     assert [(r.path, r.service) for r in written("--map service=")[0].routes] == [("/", "default")]

@@ -12,6 +12,8 @@ import pytest
 
 from in_process import call, result
 from offramp_sim.scenario.model import load_scenario
+from offramp_sim.traces.tables import text
+from offramp_sim.traces.tables.database import open_database
 from offramp_sim.traces.trace import read_trace
 
 
@@ -92,6 +94,12 @@ LOGS = {
         'site.example:80 ::1 - ann [09/May/2026:08:30:01 +0200] "GET /scan HTTP/1.1" 200 -\n'
         'site.example:80 ::1 - - [09/May/2026:06:30:02 +0000] "GET /12 HTTP/1.1" 200 5\n',
         {"time": [0, 1], "service": ["/scan", "/"]},
+        "It is a log of nginx or Apache.",
+    ),
+    "combined with ISO times": (
+        '::1 - - [2026-05-09T08:30:01+02:00] "GET /scan HTTP/1.1" 200 5 "-" "-"\n'
+        '::1 - - [2026-05-09T08:30:03+02:00] "GET /users/ HTTP/1.1" 200 5 "-" "-"\n',
+        {"time": [0, 2], "service": TASKS["service"]},
         "It is a log of nginx or Apache.",
     ),
     "nginx with keys": (
@@ -208,6 +216,16 @@ LOGS = {
         {"time": [0, 1, 2], "size": [1, 2, 3]},
         "A quoted cell runs over several lines in row 3.",
     ),
+    "over a thousand columns": (
+        "time,size" + ",other" * 1200 + '\n0,1,"a\nb"' + ",1" * 1199 + "\n2,3" + ",1" * 1200,
+        {"time": [0, 2], "size": [1, 3]},
+        "A quoted cell runs over several lines in row 2.",
+    ),
+    "an accent in two forms": (
+        "time,service\n0,caf\u00e9\n1,cafe\u0301\n",
+        {"time": [0, 1], "service": ["caf\u00e9"] * 2},
+        "1 service,",
+    ),
     "a JSON array": (
         json.dumps(
             [{"time": 0, "input": {"size": 1.125}}, {"time": 2, "input": {"size": 3}}], indent=1
@@ -301,6 +319,26 @@ def test_an_encoding_is_found_however_late_it_shows_or_is_given(encoding, name, 
     assert words in said and ("Read as" in said) == bool(words)
 
 
+@pytest.mark.parametrize("ending", ["é", "検", "😀", "éééé", "検検検", "a😀😀"])
+def test_utf_8_is_found_though_a_character_spans_the_samples_end(ending, monkeypatch):
+    start = "time,service\n0,a"
+    monkeypatch.setattr(text, "_CHUNK", len(start) + 1)
+    Path("log").write_text(f"{start}{ending}\n", "utf-8")
+    with text.open_text(Path("log")) as lines:
+        assert "".join(lines) == f"{start}{ending}\n"
+
+
+def test_names_stay_text_and_duckdb_fetches_no_extension():
+    name, path = "a'b\"); --", Path("it's [a]*.log")
+    site = load_scenario("reference")
+    for content in (f"time,{name}\n0,7\n", lines({"time": 0, name: 7})):
+        path.write_text(content)
+        assert read_trace(path, site, {"size": name}).columns["size"].tolist() == [7]
+    with open_database(path) as database:
+        settings = "SELECT value FROM duckdb_settings() WHERE name LIKE 'auto%_known_extensions'"
+        assert database.run(settings) == [("false",)] * 2
+
+
 def test_a_wrong_encoding_is_said():
     content = "time,service\n0,a\n1,é\n".encode("cp1252")
     assert "Characters that are not utf-8 became" in init(content, "--encoding utf-8")[1]
@@ -376,6 +414,7 @@ def test_a_pipe_is_read_though_its_last_row_settles_the_first():
     [
         ("start,end\n5,4\n", "row 2, column 'end': found '4'; expected an end from 0"),
         ('<?xml version="1.0"?>\n<testResults/>\n', "is XML; save it as CSV"),
+        ("time size\n0 1\n", "each line is one cell, since it has no commas"),
         (bytes(range(256)), "is not text, Parquet or a workbook"),
         ('time,a\n0,"open\n1,b\n2,"c"\n3,d\n', "row 2: a quote opens here"),
         ('[{"time": 0}, {"time": ', "cannot read log"),

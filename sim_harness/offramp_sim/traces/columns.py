@@ -23,6 +23,10 @@ from offramp_sim.traces.tables.table import column_key
 Guesses = Mapping[str, Collection[str]]  # by field, the names that its column may have
 
 _PLAIN_UNITS = {"size": "bytes", "run_time": "seconds", "deadline": "seconds", "uplink": "bit/s"}
+_ONE_COLUMN = (
+    "; each line is one cell, since it has no commas, semicolons, tabs or bars, and is in no known "
+    "format of access log"
+)
 _STARTS, _ENDS = re.compile(r"start|begin"), re.compile(r"^end|end(ed)?(time|at|$)|finish|complet")
 
 
@@ -52,6 +56,8 @@ class Columns:
         except ValueError as error:
             numbered = list(header) == [str(i + 1) for i in range(len(header))]
             hint = "; it has no header, so its columns go by number" * numbered
+            if len(header) == 1 and (numbered or " " in header[0]):
+                hint += _ONE_COLUMN
             raise OfframpError(f"{path}: {error}{hint}") from None
         self._settle_times()
         for field, source in self.sources.items():

@@ -1,5 +1,6 @@
 """Turns a request log's rows into tasks of a scenario: its services, terminals and cycles."""
 
+import unicodedata
 from collections.abc import Iterator, Mapping, Sequence
 from statistics import fmean
 
@@ -19,8 +20,8 @@ _DRAWN = ("size", "work", "deadline", "service", "priority", "terminal")
 
 
 def folded(name: str) -> str:
-    """The same for names that differ only in letter case, or in the kind of their spaces."""
-    return " ".join(name.casefold().split())
+    """The same for names that differ only in letter case, spaces, or their form in Unicode."""
+    return " ".join(unicodedata.normalize("NFKC", name).casefold().split())
 
 
 def find_name(name: str, known: Sequence[str]) -> int | None:

@@ -17,7 +17,7 @@ _REQUEST = rf'"(?P<request>[A-Z]+ (?:/|\w+://){_QUOTED})'
 _ATTEMPTS = r"(?:, | : |\S)+"  # nginx lists a value for each server that it tried
 _COMMON = (
     r"(?:.*? )??(?P<remote_addr>\S+) (?:-(?: \S+){1,4}?|\S+ \S+) "  # a user's name may have spaces
-    r"\[(?P<time_local>\d\d/\w{3}/\d{4}:[^\]]+)\] "
+    r"\[(?P<time_local>(?:\d\d/\w{3}/\d{4}:|\d{4}-\d\d-\d\d[T ])[^\]]+)\] "
     rf'{_REQUEST}" (?P<status>\d{{3}}) (?P<bytes_sent>\S+)'
 )
 _AGENT = rf' "{_QUOTED}" "(?P<user_agent>{_QUOTED})"'

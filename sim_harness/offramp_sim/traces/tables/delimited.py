@@ -77,10 +77,7 @@ class DelimitedTable(Table):
             f" cells, but the {'header has' if self.has_header else 'first rows have'} {width}; "
             f"put quotes around a value that has {self.delimiter!r} in it"
         )
-        breaks = " + ".join(
-            f"CASE WHEN contains({c}, chr(10)) THEN len(string_split({c}, chr(10))) - 1 ELSE 0 END"
-            for c in columns
-        )
+        breaks = f"len(string_split({joined}, chr(10))) - 1"
         return Rows(
             f"(SELECT *, {kind} AS kind FROM {source})",
             [Cell(f"c{position}") for position in positions],

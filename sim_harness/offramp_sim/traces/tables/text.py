@@ -67,8 +67,9 @@ def _encoding_of(stream: IO[bytes]) -> str:
     start = stream.read(_CHUNK)
     chunks = chain([start], iter(lambda: stream.read(_CHUNK), b""))
     sample = next(filterfalse(bytes.isascii, chunks), start)  # ASCII fits most encodings
+    sample += stream.read(4)  # its only other character may be at its very end
     stream.seek(0)
-    found = chardet.detect(sample, max_bytes=_CHUNK, include_encodings=_DETECTED)
+    found = chardet.detect(sample, max_bytes=_CHUNK + 4, include_encodings=_DETECTED)
     return found["encoding"] or "utf-8"
 
 
