@@ -200,3 +200,5 @@ def test_raycloudsim_runs_in_its_own_units(public_data):
     figures = result(f"simulate --scenario scenario.toml {trace} --policy greedy")
     assert (figures["tasks"], figures["violations"]) == (800, 0)
     assert 5 < figures["mean_delay_s"] < 60
+    alone = result("simulate --scenario scenario.toml --policy greedy")
+    assert alone["drop_rate"] == pytest.approx(figures["drop_rate"], abs=0.03)
