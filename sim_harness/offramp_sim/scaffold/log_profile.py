@@ -1,30 +1,49 @@
 """Counts and samples a request log's rows, in one pass and in bounded memory."""
 
+import math
 from collections.abc import Mapping
 
 import numpy as np
 
 from offramp_controller.arrays import Array
 from offramp_controller.core import limits
+from offramp_sim.traces.paths import ROOT, covering
 from offramp_sim.traces.request_log import RequestLog
-from offramp_sim.traces.tasks import LOCAL_WORD, REJECT_WORD
+from offramp_sim.traces.tasks import LOCAL_WORD, REJECT_WORD, folded
 
 _SAMPLE_ROWS = 100_000
+_MOST_PATHS = 50
+_MAX_WINDOWS = 2**20
 _FITTING_ROUNDS = 200
 
 
 def _names(log: RequestLog, field: str, limit: int, absent: str) -> tuple[list[str], Array]:
     """A field's names, sorted, and an array that maps the log's name indices to that list.
 
-    Names that differ only in letter case are merged.
+    Names that differ only in letter case or in their spaces are merged.
     """
     names = list(log.names[field].first_rows) if field in log.names else [absent]
     if len(names) > limit:
         row = log.names[field].first_rows[names[limit]]
-        raise log.error(field, row, f"over {limit:,} names; --map {field}= ignores the column")
-    spelling = {name.casefold(): name for name in sorted(names)}
-    index = {folded: i for i, folded in enumerate(sorted(spelling))}
-    return [spelling[folded] for folded in index], np.array([index[n.casefold()] for n in names])
+        raise log.columns.error(
+            field, row, f"over {limit:,} names; --map {field}= ignores the column"
+        )
+    spelling = {folded(name): name for name in sorted(names)}
+    index = {key: i for i, key in enumerate(sorted(spelling))}
+    return [spelling[key] for key in index], np.array([index[folded(name)] for name in names])
+
+
+def _busiest_paths(log: RequestLog) -> tuple[list[str], Array]:
+    """As `_names`, but each rarer path counts as the nearest of these above it."""
+    paths = list(log.names["service"].first_rows)
+    counts = sum(np.bincount(b["service"].astype(int), minlength=len(paths)) for b in log.blocks())
+    ranked = sorted(zip(-np.asarray(counts), paths, strict=True))
+    spelling = {folded(path): path for _, path in reversed(ranked[: _MOST_PATHS - 1])}
+    kept = dict.fromkeys(spelling, 0)
+    if any(covering(folded(path), kept) is None for path in paths):
+        spelling[ROOT] = ROOT
+    index = {key: i for i, key in enumerate(sorted(spelling))}
+    return [spelling[key] for key in index], np.array([covering(folded(p), index) for p in paths])
 
 
 def means_by(groups: Array, values: Array, count: int) -> Array:
@@ -34,10 +53,18 @@ def means_by(groups: Array, values: Array, count: int) -> Array:
 
 class LogProfile:
     """`counts` counts the tasks by service and place, which is a value of the field `node`.
-    `sample` has evenly spaced rows, and the first row of each service at each place."""
+    `sample` has evenly spaced rows, and the first row of each service at each place.
+    `arrivals` counts the tasks in each window of `window_s`."""
 
     def __init__(self, log: RequestLog) -> None:
-        self.services, of_service = _names(log, "service", limits.SERVICES, absent="default")
+        self.has_rare_paths = (
+            log.columns.has_paths and len(log.names["service"].first_rows) > _MOST_PATHS
+        )
+        self.services, of_service = (
+            _busiest_paths(log)
+            if self.has_rare_paths
+            else _names(log, "service", limits.SERVICES, absent="default")
+        )
         self.places, of_place = _names(log, "node", limits.NODES, absent="")
         words = [place.casefold() for place in self.places]
         self.nodes = [
@@ -45,9 +72,16 @@ class LogProfile:
         ]
         self.local = words.index(LOCAL_WORD) if LOCAL_WORD in words else None
         self.counts = np.zeros((len(self.services), len(self.places)), np.int64)
+        # A window is whole steps of the log's clock, if that is coarse.
+        self.window_s = max(log.duration_s, 1e-6) / min(2 * len(log), _MAX_WINDOWS)
+        if step_s := log.tied_step_s:
+            self.window_s = step_s * math.ceil(self.window_s / step_s)
+        self.arrivals = np.zeros(int(log.duration_s / self.window_s + 1e-6) + 1)
         parts, seen, stride = [], 0, len(log) // _SAMPLE_ROWS + 1
         for block in log.blocks():
             rows = len(block["time"])
+            windows = (block["time"] / self.window_s + 1e-6).astype(np.int64)
+            self.arrivals += np.bincount(windows, minlength=len(self.arrivals))
             for field, indices in (("service", of_service), ("node", of_place)):
                 block[field] = indices[block.get(field, np.zeros(rows)).astype(np.int64)]
             pairs = block["service"] * len(self.places) + block["node"]
@@ -60,6 +94,12 @@ class LogProfile:
         self.sample: Mapping[str, Array] = {
             field: np.concatenate([part[field] for part in parts]) for field in parts[0]
         }
+
+    @property
+    def services_by_node(self) -> dict[str, list[str]]:
+        """Those that each node ran."""
+        names = np.array(self.services, object)
+        return {self.places[i]: names[self.counts[:, i] > 0].tolist() for i in self.nodes}
 
     def measured_speeds_hz(self, work_cycles: Array) -> Array:
         """Each place's speed, from the sample's work and run times."""

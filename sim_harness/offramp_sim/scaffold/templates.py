@@ -45,8 +45,10 @@ _SCENARIO_HELP = _NODE_HELP | {
     "arrivals": "A trace replaces the arrivals, and whatever it says of the tasks.",
     "arrivals.rate_per_s": "from all terminals together",
     "arrivals.pattern": "poisson, bursty or periodic",
-    "tasks": "Each is a number, uniform as { low, high }, or log-normal as { mean, sigma }.",
+    "tasks": "Each is a number, uniform as { low, high }, log-normal as { mean, sigma }, or "
+    "{ values, weights }.",
     "tasks.deadline_s": "for a service with none of its own",
+    "services": "A service's own size, work and deadline replace those of [tasks].",
     "services.popularity": "its weight among the arrivals",
     "links.uplink_bits_per_s": "from a terminal to a node",
     "terminals": "The devices that ask. Repeat the table for groups that differ.",
@@ -68,6 +70,15 @@ _CONFIG_HELP = _NODE_HELP | {
     "nodes.address": "what terminals are told",
     "nodes.probe": "the node is masked while this fails",
 }
+_GATEWAY_HELP = _CONFIG_HELP | {
+    "gateway": "where callers send their HTTP requests",
+    "default_deadline_s": "for a request with none from its route or its headers",
+    "routes": "The service of the requests under a path. The longest path wins.",
+    "routes.deadline_s": "a request that cannot meet it is refused",
+    "nodes": "The servers. The gateway learns their speeds, and how many tasks they run at once.",
+    "nodes.address": "where the gateway sends requests",
+}
+_CONFIG_TITLE = "An Offramp daemon's configuration. Flags and OFFRAMP_KEY variables override it."
 
 
 def scenario_text(site: Mapping[str, Any], guessed: Collection[str] = ()) -> str:
@@ -81,10 +92,8 @@ def _node(node: config.ConfiguredNode) -> dict[str, Any]:
     return {"name": node.name} | examples | stated | node.model_dump(exclude_defaults=True)
 
 
-def config_text(scenario: Scenario, guessed: Collection[str] = ()) -> str:
-    """`guessed` lists the scenario's keys whose values were guessed."""
-    daemon = scenario_config(scenario)
-    data: dict[str, Any] = {
+def _daemon_keys(daemon: config.Config) -> dict[str, Any]:
+    return {
         "version": config.FORMAT_VERSION,
         "policy": daemon.policy,
         "metrics": daemon.metrics,
@@ -94,6 +103,18 @@ def config_text(scenario: Scenario, guessed: Collection[str] = ()) -> str:
         "access_file": Example("access.toml"),
         "decision_log": Example("decisions.jsonl"),
     }
+
+
+def gateway_config_text(keys: Mapping[str, Any]) -> str:
+    defaults = config.Config()
+    data = _daemon_keys(defaults) | {"default_deadline_s": defaults.default_deadline_s, **keys}
+    return commented_toml(_CONFIG_TITLE, data, _GATEWAY_HELP, ())
+
+
+def config_text(scenario: Scenario, guessed: Collection[str] = ()) -> str:
+    """`guessed` lists the scenario's keys whose values were guessed."""
+    daemon = scenario_config(scenario)
+    data = _daemon_keys(daemon)
     if scenario.links.model == "fixed":
         data["default_uplink_bits_per_s"] = scenario.links.uplink_bits_per_s.expected
     data |= daemon.model_dump(include={"window_s", "temperature_bytes"}, exclude_defaults=True)
@@ -106,5 +127,4 @@ def config_text(scenario: Scenario, guessed: Collection[str] = ()) -> str:
     data["nodes"] = [_node(node) for node in daemon.nodes]
     if "links.uplink_bits_per_s" in guessed:
         guessed = [*guessed, "default_uplink_bits_per_s"]
-    title = "An Offramp daemon's configuration. Flags and OFFRAMP_KEY variables override it."
-    return commented_toml(title, data, _CONFIG_HELP, guessed)
+    return commented_toml(_CONFIG_TITLE, data, _CONFIG_HELP, guessed)

@@ -1,5 +1,6 @@
 """Turns a request log's rows into tasks of a scenario: its services, terminals and cycles."""
 
+import unicodedata
 from collections.abc import Iterator, Mapping, Sequence
 from statistics import fmean
 
@@ -8,21 +9,27 @@ import numpy as np
 from offramp.errors import OfframpError, suggest
 from offramp_controller.arrays import Array
 from offramp_sim.scenario.model import Scenario
+from offramp_sim.traces.fields import WORK_FIELDS
+from offramp_sim.traces.paths import covering
 from offramp_sim.traces.request_log import RequestLog
 
 LOCAL_WORD, REJECT_WORD = "local", "reject"  # in the field `node`
 OTHER_WORD = "other"  # in `speeds_hz`, for every place that it does not name
-WORK_FIELDS = ("work", "cycles_per_byte", "cycles_per_bit", "run_time")  # in order of preference
 
 _DRAWN = ("size", "work", "deadline", "service", "priority", "terminal")
 
 
+def folded(name: str) -> str:
+    """The same for names that differ only in letter case, spaces, or their form in Unicode."""
+    return " ".join(unicodedata.normalize("NFKC", name).casefold().split())
+
+
 def find_name(name: str, known: Sequence[str]) -> int | None:
-    """The index of `name` in `known`. Without an exact match, letter case is ignored."""
+    """The index of `name` in `known`. Without an exact match, folded names are compared."""
     if name in known:
         return known.index(name)
-    folded = [each.casefold() for each in known]
-    return folded.index(name.casefold()) if name.casefold() in folded else None
+    alike = list(map(folded, known))
+    return alike.index(folded(name)) if folded(name) in alike else None
 
 
 def traced_speeds_hz(scenario: Scenario) -> dict[str, float]:
@@ -40,7 +47,8 @@ def traced_speeds_hz(scenario: Scenario) -> dict[str, float]:
 def work_field(log: RequestLog, given: Mapping[str, str]) -> str | None:
     """The field that gives the work, preferring one that the user mapped."""
     present = [field for field in WORK_FIELDS if field in log.fields]
-    asked = [field for field in present if field in given]
+    mapped = {*given, "run_time"} if "end" in given and log.columns.measures_run_time else given
+    asked = [field for field in present if field in mapped]
     if len(set(asked) - {"run_time"}) > 1:
         raise OfframpError(f"{log.path}: give the work as {asked[0]} or as {asked[1]}, not both")
     field = next(iter(asked or present), None)
@@ -87,23 +95,32 @@ class TaskConverter:
                 "--map deadline= ignores them all"
             )
         if sum(field in log.fields for field in WORK_FIELDS) > 1 and self._work:
-            self.notes.append(f"The work comes from the column {log.column(self._work)!r}.")
+            self.notes.append(f"The work comes from the column {log.columns.name(self._work)!r}.")
         provided = {*self._kept, "work"} if self._work else self._kept
         if drawn := [field for field in _DRAWN if field not in provided]:
             self.notes.append(f"Drawn from the scenario: {', '.join(drawn)}.")
 
     def _services(self, first_rows: Mapping[str, int]) -> Array:
         known, indices = [service.name for service in self._scenario.services], []
+        by_path, covered = {folded(name): index for index, name in enumerate(known)}, 0
         for name, row in first_rows.items():
-            indices.append(find_name(name, known))
+            if self._log.columns.has_paths and folded(name) not in by_path:
+                indices.append(covering(folded(name), by_path))
+                covered += 1
+            else:
+                indices.append(find_name(name, known))
             if indices[-1] is None:
-                raise self._log.error(
+                raise self._log.columns.error(
                     "service",
                     row,
                     f"found {name[:80]!r}, which is no service of the scenario "
                     f"{self._scenario.name} (`offramp init --trace` derives one that fits, and "
                     f"--map service= ignores the column); {suggest(name, known)}",
                 )
+        if covered:
+            self.notes.append(
+                f"Paths that the scenario lacks count as the nearest above: {covered:,}."
+            )
         return np.array(indices)
 
     def _terminals(self, first_rows: Mapping[str, int]) -> Array:
