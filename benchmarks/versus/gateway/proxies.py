@@ -120,7 +120,7 @@ def _nginx_configuration(
         weight = round(server.node.speed_hz / 1e8)
         upstream.append(f"server {server.address} weight={weight} max_conns={most} max_fails=0;")
     return f"""
-        daemon off; master_process off; pid pid;
+        daemon off; pid pid;
         events {{ worker_connections 900; }}
         http {{
             access_log off; {" ".join(f"{kind}_temp_path {kind};" for kind in _NGINX_TEMPORARY)}
