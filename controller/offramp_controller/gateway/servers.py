@@ -45,7 +45,7 @@ class _Request(aiohttp.ClientRequest):
 
 
 async def _exchange_heads(
-    connector: aiohttp.TCPConnector, method: str, url: URL, headers: CIMultiDict[str], body: bytes
+    connector: aiohttp.BaseConnector, method: str, url: URL, headers: CIMultiDict[str], body: bytes
 ) -> aiohttp.ClientResponse:
     """A ClientSession would add headers, repeat a GET after an error, and cost a tenth more CPU."""
     lacks_some = "User-Agent" not in headers or "Content-Type" not in headers
@@ -99,7 +99,7 @@ class Server:
         name: str,
         origin: str,
         credentials: Mapping[str, str],
-        connector: aiohttp.TCPConnector,
+        connector: aiohttp.BaseConnector,
     ) -> None:
         self.name = name
         self.header_value = quote(name, safe=":/@[]")
@@ -136,7 +136,7 @@ class Server:
 
 
 def servers_by_name(
-    config: Config, credentials: Mapping[str, Mapping[str, str]], connector: aiohttp.TCPConnector
+    config: Config, credentials: Mapping[str, Mapping[str, str]], connector: aiohttp.BaseConnector
 ) -> dict[str, Server]:
     return {
         node.name: Server(node.name, origin, credentials[node.name], connector)

@@ -1,6 +1,7 @@
 """Derives a scenario from a request log, and keeps a list of what it had to guess."""
 
 import math
+import shlex
 from collections.abc import Mapping
 from typing import Any
 
@@ -11,43 +12,44 @@ from offramp.errors import OfframpError
 from offramp_controller.arrays import Array
 from offramp_controller.core import limits
 from offramp_sim.scaffold.commented_toml import with_unit
+from offramp_sim.scaffold.fitting import bursts, distribution, log_normal, rounded
 from offramp_sim.scaffold.log_profile import LogProfile, means_by
+from offramp_sim.scenario.distributions import Distribution
+from offramp_sim.traces.fields import names_column
 from offramp_sim.traces.request_log import RequestLog
 from offramp_sim.traces.tasks import LOCAL_WORD, OTHER_WORD, declared_cycles, work_field
+from offramp_sim.traces.trace import is_coarse
 
-# What other programs call each field. The field's own name is tried first.
+# Names that leave no doubt about the field. Its own name is tried first.
 LIKELY_COLUMNS = {
-    field: [field, *names.split()]
+    field: names.split()
     for field, names in {
-        "time": "timestamp @timestamp datetime arrival_time arrival generation_time"
-        " received received_at start_time start started_at created_at ts date",
-        "size": "bytes size_bytes input_size task_size request_size payload_size payload input",
+        "time": "timestamp @timestamp datetime arrival_time arrival generation_time received"
+        " received_at submit_time start_time start started_at start_timestamp created_at ts date",
+        "start": "start_time started_at start_timestamp",
+        "end": "end_time end_timestamp ended_at finish_time finished_at completed_at",
+        "size": "size_bytes input_size task_size request_size payload_size request_bytes",
         "work": "cycles cpu_cycles",
         "run_time": "cpu_time execution_time exec_time processing_time service_time duration",
         "deadline": "ddl timeout slo",
         "service": "endpoint function model operation application app",
-        "terminal": "client device camera sensor source src_name user",
-        "node": "server backend upstream worker host",
+        "terminal": "client device camera sensor src_name user",
+        "node": "server backend upstream worker",
     }.items()
 }
+# These may mean something else, such as the reply's size, or the host that a request names.
+_DOUBTFUL_COLUMNS = {
+    "size": "bytes payload input",
+    "run_time": "elapsed latency response_time",
+    "terminal": "source",
+    "node": "host",
+}
 
-_PLAIN_UNITS = {"size": "bytes", "run_time": "seconds", "deadline": "seconds"}
 _NODE_HZ, _TERMINAL_HZ, _UPLINK_BITS_PER_S = 3e9, 1e9, 100e6
 _SIZE_BYTES, _WORK_CYCLES = 100e3, 100e6
 _NODES, _TERMINALS = 3, 10
 _BUSY_SHARE = 0.8
 _MAX_SLOTS = 1e6
-
-
-def _rounded(value: float, digits: int = 3) -> float:
-    return float(f"{value:.{digits}g}")
-
-
-def _distribution(values: Array, least: float) -> float | dict[str, float]:
-    """A number if the values hardly vary, or else a log-normal with their mean."""
-    values = np.maximum(values, least)
-    sigma = round(float(np.log(values).std()), 2)
-    return {"mean": _rounded(values.mean()), "sigma": sigma} if sigma else _rounded(values[0], 6)
 
 
 class DerivedScenario:
@@ -74,17 +76,28 @@ class DerivedScenario:
 
     def _columns(self) -> dict[str, str]:
         """The scenario's `trace.map`: the column of each field in this log."""
-        log, columns = self._log, dict(self._given)
-        for field, source in log.sources.items():
-            if field not in columns and not log.has_own_name(field):
-                columns[field] = log.column(field)
-                self._guess(f"The {field} is in the column {columns[field]!r}.")
-            if field in _PLAIN_UNITS and source.scale is None and not log.is_decision_log:
-                self._guess(
-                    f"The column {log.column(field)!r} is in {_PLAIN_UNITS[field]}. "
-                    f"--map {field}=COLUMN:UNIT names another unit."
-                )
+        found, columns = self._log.columns, dict(self._given)
+        for field in found.sources:
+            if field not in columns and (spec := found.spec(field)):
+                columns[field] = spec
+                self._guess(f"The {field} is in the column {found.name(field)!r}.")
+        for field, names in _DOUBTFUL_COLUMNS.items():
+            doubtful = (c for c in found.unread for n in names.split() if names_column(field, n, c))
+            if field not in (*self._log.fields, *columns) and (name := next(doubtful, None)):
+                flag = shlex.quote(f"{field}={name}")
+                self._guess(f"{name!r} is not the {field}. If it is, give --map {flag}.")
         return columns
+
+    def _ties(self, deadline_s: float) -> dict[str, str]:
+        """Ties at whole seconds or minutes come from the clock, and seldom from the tasks."""
+        if not is_coarse(step_s := self._log.tied_step_s, deadline_s):
+            return {}
+        steps = f"The times go in steps of {with_unit(step_s, units.TIME)}, which is too coarse for"
+        if step_s not in (1, 60):
+            self._guess(f"{steps} the deadlines, unless tasks do coincide. --spread spreads them.")
+            return {}
+        self._guess(f"{steps} the deadlines, so tasks are spread over each step.", "trace.ties")
+        return {"ties": "spread"}
 
     def _sizes(self) -> Array:
         if "size" in self._profile.sample:
@@ -101,7 +114,7 @@ class DerivedScenario:
                 f"The middle node runs at {usual}, and run times give the rest. "
                 "Any other figure would change only the unit of work."
             )
-            speeds_hz = np.array([_rounded(_NODE_HZ * s) for s in profile.relative_speeds()])
+            speeds_hz = np.array([rounded(_NODE_HZ * s) for s in profile.relative_speeds()])
             return np.maximum(sample[field] * speeds_hz[sample["node"]], 1.0), speeds_hz
         if field:
             work = declared_cycles(sample, field)
@@ -109,9 +122,9 @@ class DerivedScenario:
             work = np.full(len(sample["time"]), _WORK_CYCLES)
             self._guess(f"Tasks take {with_unit(_WORK_CYCLES, units.WORK)}.", "tasks.work_cycles")
         if "run_time" in sample:
-            return work, np.array([_rounded(hz) for hz in profile.measured_speeds_hz(work)])
+            return work, np.array([rounded(hz) for hz in profile.measured_speeds_hz(work)])
         needed_hz = 3 * np.median(work / sample["deadline"]) if "deadline" in sample else 0.0
-        speeds_hz = np.full(len(profile.places), _rounded(max(_NODE_HZ, needed_hz), 2))
+        speeds_hz = np.full(len(profile.places), rounded(max(_NODE_HZ, needed_hz), 2))
         text = f"Nodes run at {with_unit(speeds_hz[0], units.SPEED)}; the log has no run times."
         self._guess(text, "nodes.speed_hz")
         return work, speeds_hz
@@ -123,13 +136,18 @@ class DerivedScenario:
             own = profile.sample["service"] == index
             deadline_s: Any = deadlines_s.get(name)
             if deadline_s is None and "deadline" in profile.sample:
-                deadline_s = _distribution(profile.sample["deadline"][own], 1e-9)
+                deadline_s = distribution(profile.sample["deadline"][own], 1e-9)
             elif deadline_s is None:
-                deadline_s = _rounded(2 * np.quantile(times_s[own], 0.95), 2)
+                deadline_s = rounded(2 * np.quantile(times_s[own], 0.95), 2)
                 guessed.append(f"{name} {with_unit(deadline_s, units.TIME)}")
                 self.guessed.add(f"services[{index}].deadline_s")
-            share = _rounded(profile.counts[index].sum() / len(self._log))
+            share = rounded(profile.counts[index].sum() / len(self._log))
             services.append({"name": name, "popularity": share, "deadline_s": deadline_s})
+        if profile.has_rare_paths:
+            self._guess(
+                "Only the busiest paths are services. Any other counts as the nearest above it, "
+                "which may be /."
+            )
         if guessed:
             self._guess(
                 f"Deadlines are twice what 95% of tasks need on an idle node: "
@@ -161,13 +179,11 @@ class DerivedScenario:
             alike = node(speeds_hz.max(), cycles.sum() / _NODES)
             return [{"name": "node", "count": _NODES} | alike | defaults]
         self._guess("Each node offers only the services that it ran.", "nodes.services")
-        names = np.array(profile.services, object)
         return [
-            {"name": profile.places[place]}
-            | node(speeds_hz[place], cycles[place])
-            | {"services": names[profile.counts[:, place] > 0].tolist()}
-            | defaults
-            for place in profile.nodes
+            {"name": name} | node(speeds_hz[place], cycles[place]) | {"services": ran} | defaults
+            for place, (name, ran) in zip(
+                profile.nodes, profile.services_by_node.items(), strict=True
+            )
         ]
 
     def _terminals(self, speeds_hz: Array) -> dict[str, Any]:
@@ -186,14 +202,16 @@ class DerivedScenario:
 
     def _uplink_bits_per_s(self) -> float:
         if (rates := self._profile.sample.get("uplink")) is not None and rates.any():
-            return _rounded(rates.mean())
+            return rounded(rates.mean())
         usual = with_unit(_UPLINK_BITS_PER_S, units.BIT_RATE)
         self._guess(f"Uplinks carry {usual}.", "links.uplink_bits_per_s")
         return _UPLINK_BITS_PER_S
 
     def _site(self, deadlines_s: Mapping[str, float]) -> dict[str, Any]:
         log, profile = self._log, self._profile
-        trace_keys: dict[str, Any] = {"map": self._columns(), "decimal_mark": log.form.decimal_mark}
+        trace_keys: dict[str, Any] = {"map": self._columns()} | log.form.model_dump(
+            exclude_defaults=True
+        )
         sizes, (work, speeds_hz) = self._sizes(), self._work_and_speeds()
         uplink, median_hz = self._uplink_bits_per_s(), np.median(speeds_hz[profile.nodes or [0]])
         services = self._services(8 * sizes / uplink + work / median_hz, deadlines_s)
@@ -205,20 +223,28 @@ class DerivedScenario:
             trace_keys["map"]["deadline"] = ""
         if self._work_field == "run_time":
             trace_keys["speeds_hz"] = {profile.places[i]: speeds_hz[i] for i in profile.nodes}
-            trace_keys["speeds_hz"][OTHER_WORD] = _rounded(median_hz)
+            trace_keys["speeds_hz"][OTHER_WORD] = rounded(median_hz)
             if profile.local is not None:
                 trace_keys["speeds_hz"][LOCAL_WORD] = speeds_hz[profile.local]
-        each_s = [(s["popularity"], s["deadline_s"]) for s in services]
-        mean_s = sum(share * (d["mean"] if isinstance(d, dict) else d) for share, d in each_s)
+        each_s = [
+            (service["popularity"], Distribution.model_validate(service["deadline_s"]).expected)
+            for service in services
+        ]
+        tasks = {}
+        for key, values in (("size_bytes", sizes), ("work_cycles", work)):
+            least = 1e-9 if key == "work_cycles" and self._work_field != "run_time" else 1.0
+            tasks[key] = log_normal(values, least)
+            for index, service in enumerate(services):
+                own = distribution(values[profile.sample["service"] == index], least)
+                service |= {key: own} if own != tasks[key] else {}
+        mean_s = sum(share * deadline_s for share, deadline_s in each_s)
+        trace_keys |= self._ties(min(deadline_s for _, deadline_s in each_s))
         site = {
-            "duration_s": _rounded(min(log.duration_s, 600.0)),
-            "slot_s": _rounded(max(0.1, log.duration_s / _MAX_SLOTS), 1),
-            "arrivals": {"rate_per_s": _rounded((len(log) - 1) / log.duration_s)},
-            "tasks": {
-                "size_bytes": _distribution(sizes, 1.0),
-                "work_cycles": _distribution(work, 1e-9),
-                "deadline_s": _rounded(mean_s),
-            },
+            "duration_s": rounded(min(log.duration_s, 600.0)),
+            "slot_s": rounded(max(0.1, log.duration_s / _MAX_SLOTS), 1),
+            "arrivals": {"rate_per_s": rounded((len(log) - 1) / log.duration_s)}
+            | bursts(profile.arrivals, profile.window_s),
+            "tasks": tasks | {"deadline_s": rounded(mean_s)},
             "services": services,
             "links": {"uplink_bits_per_s": uplink},
             "terminals": [self._terminals(speeds_hz)],

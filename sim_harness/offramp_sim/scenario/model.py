@@ -1,7 +1,9 @@
 """The scenario format: a site, its tasks, and what the controller can know of them."""
 
+from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated, Literal, Self
+from statistics import fmean
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, Field, model_validator
 
@@ -20,6 +22,7 @@ from offramp_controller.settings import (
 )
 from offramp_sim.scenario.distributions import Distribution
 from offramp_sim.traces.fields import check_field
+from offramp_sim.traces.tables.text import check_encoding
 
 FORMAT_VERSION = 1
 BUILT_IN = {path.stem: path for path in sorted(Path(__file__).parent.glob("built_in/*.toml"))}
@@ -38,7 +41,7 @@ def _within_unit(value: Distribution) -> Distribution:
 
 
 def _a_range(value: Distribution) -> Distribution:
-    if value.mean is not None:
+    if value.low is None:
         raise ValueError("must be a number or {low, high}")
     return value
 
@@ -92,7 +95,9 @@ class Service(Model):
     name: Name
     popularity: Positive = 1.0
     level: Fraction = 0.5  # its term in the priority score
-    deadline_s: Amount | None = None  # unset: that of [tasks]
+    deadline_s: Amount | None = None  # unset: that of [tasks], as with the next two
+    size_bytes: Amount | None = None
+    work_cycles: Amount | None = None
 
 
 class Processor(Model):
@@ -183,7 +188,9 @@ class TraceFormat(Model):
     map: dict[Annotated[str, AfterValidator(check_field)], str] = {}  # COLUMN[:UNIT] by field
     speeds_hz: dict[str, Positive] = {}  # at which run times were measured; unset: as they are now
     decimal_mark: Literal["point", "comma"] | None = None  # unset: as the file shows
-    ties: Literal["content", "file"] = "content"  # what orders rows of one time
+    encoding: Annotated[str, AfterValidator(check_encoding)] | None = None  # unset: detected
+    skip_bad_rows: bool = False
+    ties: Literal["content", "file", "spread"] = "content"  # what becomes of rows of one time
 
 
 class Control(Model):
@@ -259,9 +266,28 @@ class Scenario(Model):
         """Declared cycles a second, of all the nodes together."""
         return sum(node.speed_hz * node.cores / node.work_factor for node in self.each_node)
 
+    def _mean(self, of: Callable[[Tasks], float]) -> float:
+        """Over the services, each with its own size and work in place of those of [tasks]."""
+        means = []
+        for service in self.services:
+            own: dict[str, Any] = {"size_bytes": service.size_bytes or self.tasks.size_bytes}
+            if service.work_cycles:
+                own |= {"work_cycles": service.work_cycles, "cycles_per_byte": None}
+            means.append(of(self.tasks.model_copy(update=own)))
+        weights = [service.popularity for service in self.services]
+        return fmean(means, weights) if len(set(means)) > 1 else means[0]
+
+    @property
+    def mean_size_bytes(self) -> float:
+        return self._mean(lambda tasks: tasks.size_bytes.expected)
+
+    @property
+    def mean_work_cycles(self) -> float:
+        return self._mean(lambda tasks: tasks.mean_work_cycles)
+
     @property
     def offered_load(self) -> float:
-        return self.arrivals.rate_per_s * self.tasks.mean_work_cycles / self.capacity_hz
+        return self.arrivals.rate_per_s * self.mean_work_cycles / self.capacity_hz
 
     @property
     def summary(self) -> str:
