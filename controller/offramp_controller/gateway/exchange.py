@@ -84,9 +84,11 @@ class Exchange:
     async def serve(self) -> web.StreamResponse:
         connection = self._call.connection
         connection.on_leave = self._abandon
+        self._site.tasks.exchanges += 1
         try:
             return await self._relay(await self._fetch())
         finally:
+            self._site.tasks.exchanges -= 1
             connection.on_leave = None
             self._timer.cancel()
             self._site.abandoned.discard(self._handler)

@@ -33,7 +33,6 @@ from offramp_controller.service.daemon import Daemon
 
 _LINK_BITS_PER_S = 1e15  # so that the transfer is learned as part of the run time
 _REFRESH_S = 1.0
-_ALONE_S = 0.002  # after the last task, a new one is submitted without waiting for others
 _SENDER = "gateway"
 
 
@@ -45,12 +44,13 @@ class Tasks:
         self.loop = asyncio.get_running_loop()
         self.thread = threading.get_ident()
         self.patience_s = daemon.config.grace_s / 2  # well within the controller's own
+        self.exchanges = 0  # in progress. The task of a lone one need not wait for others
         self._servers = list(servers)
         self._incarnation = secrets.randbits(62)
         self._ids, self._sequence = itertools.count(1), itertools.count(1)
         self._terminal = TerminalState()
         self._links = Uplinks([], vec[float]())
-        self._refresh_s = self._flushed_s = 0.0
+        self._refresh_s = 0.0
         self._unsubmitted: list[GatewayTask] = []
         self._unsent: list[Report] = []
         self._will_flush = False
@@ -80,7 +80,7 @@ class Tasks:
 
     def submit(self, task: "GatewayTask") -> None:
         self._unsubmitted.append(task)
-        if self.loop.time() > self._flushed_s + _ALONE_S:
+        if self.exchanges == 1:
             self.flush()
         else:
             self._flush_soon()
@@ -106,7 +106,6 @@ class Tasks:
                 for task, assignment in answers:
                     if assignment is not None and assignment.placement is not Placement.DEFERRED:
                         task.receive(assignment)
-            self._flushed_s = self.loop.time()
 
     def ready_nodes(self, service: str) -> list[NodeState]:
         """For a request that needs no slot. Raises GatewayError if there is none."""
