@@ -97,14 +97,14 @@ class Gateway(Collector):
         credentials = headers_by_node(config)
         listening = None if config.gateway == "off" else stack.enter_context(_bind(config.gateway))
         tls = Credentials(config.tls_ca).https if config.tls_ca else None
-        connector = await stack.enter_async_context(servers.new_connector(tls))
-        own = aiohttp.ClientSession(
-            connector=connector, connector_owner=False, cookie_jar=aiohttp.DummyCookieJar()
-        )
+        # Discovery asks servers to close its connections, so no caller's request may get one.
+        unpooled = aiohttp.TCPConnector(limit=0, force_close=True, ssl=tls or True)
+        own = aiohttp.ClientSession(connector=unpooled, cookie_jar=aiohttp.DummyCookieJar())
         discovery = Discovery(self._daemon, await stack.enter_async_context(own), credentials)
         stack.push_async_callback(discovery.close)
         await discovery.start()
         if listening is not None:
+            connector = await stack.enter_async_context(servers.new_connector(tls))
             by_name = servers.servers_by_name(config, credentials, connector)
             site = Site(by_name, Tasks(self._daemon, by_name), discovery, set())
             await self._serve(stack, site, listening)

@@ -80,7 +80,7 @@ def test_connections_are_kept_both_ways_and_a_head_has_no_body(gateway, web_serv
             assert (reply.read(), reply.headers["Content-Length"]) == (expected, "5")
             sockets.add(connection.sock)
     assert len(sockets) == 1 and None not in sockets
-    assert len({seen.port for seen in server.seen}) < 3  # discovery shares the pool
+    assert len({seen.port for seen in server.seen}) == 1
 
 
 def test_a_chunked_body_is_invited_and_a_host_in_the_request_line_is_ignored(gateway, web_server):

@@ -2,6 +2,7 @@
 
 import json
 import socket
+import threading
 
 import aiohttp
 import pytest
@@ -43,6 +44,12 @@ def test_no_method_is_repeated_on_a_kept_connection_that_breaks(gateway, web_ser
     site.call()
     assert site.call("/breaks", method=method).error == (502, "server_failed")
     assert len(server.seen) == 2
+
+
+def test_no_request_goes_on_a_connection_that_discovery_asked_to_close(gateway, web_server):
+    server = web_server()  # whose replies do not say that it will close
+    server.shutdown_request = lambda connection: threading.Timer(0.5, connection.close).start()
+    assert gateway(server).call().status == 200
 
 
 @pytest.mark.parametrize("status", [429, 503])
