@@ -97,10 +97,10 @@ def nodes_services_and_drains(frontend: Frontend) -> None:
     ask = decoding.decide(request(0, service="0", can_run_locally=False))
     expect(frontend.decide(ask, 0.0).node is not None, True)
     for name in list(frontend.site.nodes.by_name):
-        frontend.drain(name, True)
+        frontend.drain(name, True, 0.0)
     frontend.leave("last", last.incarnation, 0.0)
     register(frontend, "more", "0")
-    frontend.drain("more", True)
+    frontend.drain("more", True, 0.0)
     expect(sum(bool(node.masked) for node in frontend.status(0.0).nodes), limits.DRAINED_NAMES)
 
 

@@ -92,17 +92,23 @@ def random_trouble(seed, run, start_s, end_s):
 
 
 def flows(nodes, *senders, duration_s=100, deadline_s=1.0, seed=0, **changes):
-    """Poisson senders, each with a `rate`; and optionally a terminal, service, work and priority.
+    """Poisson senders, each with a `rate`; and optionally any other field of a trace.
 
     A sender's terminal is by default its own. Its work is in multiples of WORK.
     """
     random, rows = np.random.default_rng(seed), []
     for index, sender in enumerate(senders):
-        sender = {"terminal": index, "service": 0, "work": 1, "priority": 0.5} | sender
+        sender = {
+            "terminal": index,
+            "service": 0,
+            "work": 1,
+            "priority": 0.5,
+            "size": 1000,
+        } | sender
         times = random.uniform(0, duration_s, random.poisson(sender["rate"] * duration_s))
         fields = sender["terminal"], sender["service"], sender["work"] * WORK, sender["priority"]
-        rows += [(time, *fields) for time in times]
-    names = ("time", "terminal", "service", "work", "priority")
+        rows += [(time, *fields, sender["size"]) for time in times]
+    names = ("time", "terminal", "service", "work", "priority", "size")
     columns = dict(zip(names, np.array(sorted(rows)).T, strict=True))
     terminals = [{"count": len(senders), "speed_hz": 1e9, "cpu": "none"}]
     services = [{"name": "a"}, {"name": "b"}]

@@ -34,6 +34,13 @@ def test_a_light_tenant_is_served_beside_a_heavy_one_whatever_their_priorities(k
 
 
 @any_node
+def test_tasks_that_are_lost_to_their_own_uploads_cost_other_tenants_nothing(kind):
+    tasks, done = on_time(kind, {"rate": 7}, {"rate": 5, "size": 1e9})
+    assert not done[tasks["terminal"] == 1].any()
+    assert done[tasks["terminal"] == 0].mean() > 0.98
+
+
+@any_node
 def test_heavy_tenants_share_by_weight(kind):
     weights = {"tenants": {"terminal-0": 2}}
     tasks, done = on_time(kind, {"rate": 10}, {"rate": 30}, shares=weights)

@@ -303,8 +303,10 @@ class Controller:
             server.node.probe_fails = not healthy
             self._room.look_at(name, now_s)
 
-    def drain(self, name: str, draining: bool) -> None:
+    def drain(self, name: str, draining: bool, now_s: float) -> None:
+        self.advance(now_s)
         self.site.nodes.drain(name, draining)
+        self._room.look_at(name, now_s)
 
     # Time
 
@@ -314,12 +316,15 @@ class Controller:
         return min(self._scheduler.closes_s, self._room.next_s)
 
     def _run_timers(self, now_s: float) -> None:
+        if self.next_release_s > now_s:
+            return
         while (due_s := self.next_release_s) <= now_s and due_s < math.inf:
             if due_s == self._scheduler.closes_s:
                 for context in self._scheduler.close():
                     self._release(context, due_s)
             else:
                 self._room.act()
+        self._room.settle()
 
     def advance(self, now_s: float) -> None:
         """Let time pass. Each request, report and heartbeat does this first."""

@@ -93,6 +93,7 @@ class TaskRequest:
         self.tenant = ""  # with whose other tasks it shares the site; by default its terminal's
         self.explain = False
         self.will_not_report = False
+        self.always_reports = False  # its caller is in this process, so no report can be lost
         self.place_only = False  # its terminal would use neither a predicted delay nor fallbacks
 
 

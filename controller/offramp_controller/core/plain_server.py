@@ -117,6 +117,8 @@ class PlainServer:
         task, queue = sent.task, self.node.queue
         if sent.unreported or reported_s == -math.inf:
             end_s = task.started_s + self._total_s(sent, sent.alive_s)
+        elif task.always_reports:
+            end_s = math.inf
         else:
             end_s = task.started_s + _OVERDUE * sent.job.work_cycles / queue.speed_hz
             end_s = min(end_s, task.due_s + self._total_s(sent, task.due_s))

@@ -167,7 +167,7 @@ class Daemon(Listener):
 
     def submit(self, request: TaskRequest, deliver: Callable[[Assignment], None]) -> Assignment:
         """For a caller in this process. `deliver` gets a DEFERRED one later, under the lock."""
-        began_s = time.perf_counter()
+        began_s, request.always_reports = time.perf_counter(), True
         with self.locked() as (frontend, now_s):
             assignment = frontend.decide(DecideCall(request, None, None), now_s)
             if assignment.placement is Placement.DEFERRED:

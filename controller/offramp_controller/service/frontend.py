@@ -131,8 +131,8 @@ class Frontend:
 
     # Operators
 
-    def drain(self, name: str, draining: bool) -> None:
-        self.controller.drain(decoding.name("node", name), draining)
+    def drain(self, name: str, draining: bool, now_s: float) -> None:
+        self.controller.drain(decoding.name("node", name), draining, now_s)
 
     def status(self, now_s: float) -> operator_pb2.StatusResponse:
         loads = self.controller.snapshot(now_s)

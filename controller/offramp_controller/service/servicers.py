@@ -82,8 +82,8 @@ class Operators(operator_pb2_grpc.OperatorServiceServicer):
     def DrainNode(
         self, request: operator_pb2.DrainNodeRequest, context: Context
     ) -> operator_pb2.DrainNodeResponse:
-        with self._daemon.locked() as (frontend, _):
-            frontend.drain(request.node, not request.resume)
+        with self._daemon.locked() as (frontend, now_s):
+            frontend.drain(request.node, not request.resume, now_s)
         return operator_pb2.DrainNodeResponse()
 
 

@@ -66,7 +66,7 @@ def test_a_refusal_names_the_node_that_came_closest():
     assert reason(story.decide(1, **NO_LOCAL)) == "service"
     story.register(spec("far"))
     assert reason(story.decide(2, links=[{"node": "other"}], **NO_LOCAL)) == "unreachable"
-    story.controller.drain("far", True)
+    story.controller.drain("far", True, story.now)
     assert reason(story.decide(3, **NO_LOCAL)) == "draining"
     story.register(spec("small", queue_limit_cycles=5))
     assert reason(story.decide(4, **NO_LOCAL)) == "full"

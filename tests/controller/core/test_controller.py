@@ -85,7 +85,7 @@ def test_each_reason_for_a_mask_is_explained():
     for name in ("ok", "drained", "far", "down", "full"):
         story.beat(name)
     story.beat("bare", node=spec("bare", services=["other"]))
-    story.controller.drain("drained", True)
+    story.controller.drain("drained", True, story.now)
     links = [Link(node=name) for name in ("ok", "silent", "drained", "bare", "full", "unknown")]
     reply = story.decide(1, explain=True, links=[*links, Link(node="down", uplink_bits_per_s=0)])
     assert (reply.node, reply.address) == ("ok", "ok:1")
@@ -111,11 +111,11 @@ def test_a_silent_node_is_masked_after_three_missed_heartbeats_and_taken_back():
 
 def test_a_drain_outlasts_heartbeats_and_restarts_until_it_is_ended():
     story = Story("a")
-    story.controller.drain("a", True)
+    story.controller.drain("a", True, story.now)
     story.register(spec("a"))
     story.beat("a", node=spec("a", cores=2))
     assert story.decide(1).placement == LOCAL
-    story.controller.drain("a", False)
+    story.controller.drain("a", False, story.now)
     assert story.decide(2).placement == EDGE
     story.beat("a", node=spec("a", draining=True))
     assert story.decide(3).placement == LOCAL

@@ -9,7 +9,7 @@ from offramp.v1 import task_pb2
 from offramp_controller.core.enums import Outcome, Placement
 from offramp_controller.core.events import Report, Reports, TaskKey
 from offramp_controller.service import decoding
-from stories import DEFERRED, EDGE, MISSED, REJECT, Story, spec
+from stories import DEFERRED, EDGE, MISSED, REJECT, Story, held, spec
 
 
 def server(name="a", **fields):
@@ -132,7 +132,55 @@ def test_a_task_that_gets_no_slot_goes_to_an_agent_that_admits_it():
     site.ask("first", links=[{"node": "a"}], deadline_s=1000)
     site.ask("busy", links=[{"node": "agent"}], work_cycles=100)
     assert site.ask("x").placement == DEFERRED
-    assert site.wait(90) == [("x", "agent")]
+    assert site.wait(47) == []
+    assert site.wait(47.5) == [("x", "agent")]  # half of the 95 s that it had to spare there
+
+
+@pytest.mark.parametrize("busy_s, sent_s", [(20, 40), (75, 40), (85, None)])
+def test_an_agent_that_is_slower_than_the_server_is_tried_in_time(busy_s, sent_s):
+    site = Site(agents=[spec("agent", speed_hz=0.5)], policy="greedy")
+    site.ask("first", links=[{"node": "a"}], deadline_s=1000)
+    site.ask("busy", links=[{"node": "agent"}], work_cycles=busy_s / 2)
+    assert site.ask("x").placement == DEFERRED
+    assert site.wait(sent_s or 90) == [("x", "agent" if sent_s else REJECT)]
+
+
+def test_an_agent_that_was_full_is_tried_again():
+    site = Site(agents=[spec("agent", queue_limit_tasks=1)], policy="greedy")
+    site.ask("first", links=[{"node": "a"}], deadline_s=1000)
+    site.ask("busy", links=[{"node": "agent"}], work_cycles=60)
+    assert site.ask("x").placement == DEFERRED
+    assert site.wait(67) == []
+    assert site.wait(67.5) == [("x", "agent")]
+
+
+def test_a_task_that_its_terminal_took_to_an_agent_is_not_booked_again():
+    site = Site(agents=[spec("agent", speed_hz=0.2)], policy="greedy")
+    site.ask("first", links=[{"node": "a"}])
+    assert site.ask("x").placement == DEFERRED
+    site.beat("agent", held=[held("x")])
+    assert site.end("first", 10) == [("x", "agent")]
+    assert site.booked() == {"a": 0, "agent": 1}
+
+
+def test_a_drained_server_takes_a_held_task_as_soon_as_it_resumes():
+    site = Site()
+    site.ask("first")
+    site.ask("x")
+    site.core.drain("a", True, 1.0)
+    assert site.end("first", 10) == []
+    site.core.drain("a", False, 11.0)
+    assert site.released() == [("x", "a")]
+
+
+def test_tasks_that_stop_waiting_together_leave_the_believed_queue():
+    site = Site()
+    site.ask("first", work_cycles=500, deadline_s=1000)
+    for task_id in range(5):
+        site.ask(task_id)
+    assert site.booked() == {"a": 6}
+    assert len(site.wait(90)) == 5
+    assert site.booked() == {"a": 1}
 
 
 @pytest.mark.parametrize("lead", [{"round_trip_s": 2.0}, {"size_bytes": 25e6}])

@@ -125,12 +125,12 @@ def task_of(service):
 def test_the_drains_of_absent_nodes_give_way_to_new_ones(monkeypatch):
     monkeypatch.setattr(limits, "DRAINED_NAMES", 3)
     story = Story("stays")
-    story.controller.drain("stays", True)
+    story.controller.drain("stays", True, story.now)
     for name in "abc":
         story.register(spec(name))
-        story.controller.drain(name, True)
+        story.controller.drain(name, True, story.now)
         story.controller.leave(name, story.incarnations[name], story.now)
-    story.controller.drain("c", False)
+    story.controller.drain("c", False, story.now)
     for name in ("stays", *"abc"):
         story.register(spec(name))
     assert {n.node.name for n in story.status().nodes if n.masked} == {"stays", "b"}

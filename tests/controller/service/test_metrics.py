@@ -76,8 +76,8 @@ def test_a_masked_node_has_its_reason_and_the_daemon_its_version(serve):
     server = serve(nodes=[{"name": "a", "services": ["detect"]}])
     value = server.registry.get_sample_value
     for draining, masked, available in ((True, 1, 0), (False, None, 1)):
-        with server.daemon.locked() as (controller, _):
-            controller.drain("a", draining)
+        with server.daemon.locked() as (controller, now_s):
+            controller.drain("a", draining, now_s)
         assert value("offramp_node_masked", {"node": "a", "reason": "draining"}) == masked
         assert value("offramp_node_available", {"node": "a"}) == available
     assert value("offramp_build_info", {"version": version("offramp")}) == 1

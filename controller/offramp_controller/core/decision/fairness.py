@@ -42,7 +42,9 @@ def record(context: Context, taken: bool) -> None:
         node = candidate.node
         if node.ledger is not None and node.ledger.is_stale(time):
             node.ledger = None
-        if (taken and node.ledger is None) or candidate.run_s > context.deadline_s:
+        if taken and node.ledger is None:
+            continue
+        if candidate.upload_s + candidate.run_s > context.deadline_s:  # even if the node were idle
             continue
         ledger = node.ledger = node.ledger or Ledger(time)
         if not taken:

@@ -7,12 +7,13 @@ from offramp_controller.core.decision.context import Candidate, Context
 from offramp_controller.core.enums import MaskReason
 from offramp_controller.core.heap import Item
 
-_LOCAL_PATIENCE: Final = 0.5  # of the time that it would have to spare on its terminal
+_PATIENCE: Final = 0.5  # of the time that it would have to spare on its terminal, or on an agent
+_LEAST_PATIENCE: Final = 0.02  # of its deadline
 _USUAL_PRIORITY: Final = 0.5
 
 
 class HeldTask(Item):
-    """As an Item, it ranks by when it stops waiting."""
+    """As an Item, it ranks by when it next tries another place."""
 
     def __init__(self, context: Context, expected: Candidate, number: int) -> None:
         super().__init__(0)
@@ -21,6 +22,7 @@ class HeldTask(Item):
         self.due_s = context.task.due_s
         self.expected = expected  # the server in whose believed queue it stands meanwhile
         self.servers = [each for each in context.capable if each.holds]
+        self.agents = [each for each in context.capable if each.node.incarnation and not each.trial]
         # A scored priority favours large tasks, so only a stated one counts here.
         stated = context.request.priority
         self.priority = _USUAL_PRIORITY if stated is None else stated
@@ -59,5 +61,13 @@ class HeldTask(Item):
                 last_s = max(last_s, self.due_s - server.upload_s - run_s)
         spare_s = context.deadline_s - context.local_delay_s(1.0)
         if context.can_run_locally and spare_s > 0.0:
-            return min(last_s, context.arrival_s + _LOCAL_PATIENCE * spare_s)
+            return min(last_s, context.arrival_s + _PATIENCE * spare_s)
         return last_s
+
+    def tries_agents_s(self, now_s: float) -> float:
+        """After half the time that it has to spare on the quickest, each time anew."""
+        spare_s = 0.0
+        for agent in self.agents:
+            spare_s = max(spare_s, self.due_s - now_s - agent.upload_s - agent.run_s)
+        wait_s = _PATIENCE * spare_s
+        return now_s + wait_s if wait_s > _LEAST_PATIENCE * self.context.deadline_s else math.inf

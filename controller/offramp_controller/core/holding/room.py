@@ -5,8 +5,8 @@ The rules that it keeps:
 - A server is sent no more held tasks than it has slots, but for those that are still uploading.
 - A task stands in the believed queue of the server that the policy chose, so that later decisions
   see it. Whichever server can first take it gets it.
-- A task stops waiting by its deadline. It then goes to an agent that admits it, or to its
-  terminal, or is refused.
+- A task that has waited long goes to an agent, if one admits it.
+- A task stops waiting by its deadline. It then goes to its terminal, or is refused.
 """
 
 import math
@@ -24,6 +24,7 @@ from offramp_controller.core.site import SiteState
 
 # A task is sent ahead of a slot only if the time that saves is not small beside the doubt about it.
 _SPREAD_PER_LEAD: Final = 4.0
+_IDLE_LOOK: Final = 0.25  # deadlines between looks at a free slot that no task could use
 
 
 class _Line(Item):
@@ -47,6 +48,7 @@ class WaitingRoom:
         self._lines: dict[str, _Line] = {}
         self._looks = Heap()
         self._timeouts = Heap()
+        self._stale: dict[str, None] = {}  # servers whose believed queues list tasks that have left
 
     def must_wait(self, chosen: Candidate) -> bool:
         name = chosen.node.name
@@ -61,18 +63,20 @@ class WaitingRoom:
             if (line := self._lines.get(server.node.name)) is None:
                 line = self._lines[server.node.name] = _Line(server.node.name, server.node.handle)
             line.waiting[task] = server
-        self._timeouts.put(task, max(task.stops_waiting_s(now_s), now_s))
+        self._timeouts.put(
+            task, max(min(task.stops_waiting_s(now_s), task.tries_agents_s(now_s)), now_s)
+        )
         for server in [chosen, *sorted(task.servers, key=_run_s)]:
             line = self._lines.get(name := server.node.name)
             if line is not None and (line.index < 0 or site.servers[name].has_free_slot()):
                 self._fill(line, now_s)
-        self._set_timer()
+        self.settle()
 
     def look_at(self, name: str, now_s: float) -> None:
         """Something has changed on this node."""
         if (line := self._lines.get(name)) is not None:
             self._fill(line, now_s)
-            self._set_timer()
+            self.settle()
 
     def withdraw(self, key: TaskKey, now_s: float) -> bool:
         """Nobody waits for this task any more. False: it is not here."""
@@ -81,22 +85,28 @@ class WaitingRoom:
         self._remove(task)
         self._refuse(task, now_s)
         self._on_release(task.context, now_s)
-        self._set_timer()
+        self.settle()
         return True
 
     def act(self) -> None:
-        """Do what falls due at `next_s`."""
+        """Do what falls due at `next_s`. Call `settle` after the last of a series."""
         now_s, looks = self.next_s, self._looks.items
         if looks and looks[0].rank <= now_s:
             self._fill(cast(_Line, looks[0]), now_s)
         else:
             task = cast(HeldTask, self._timeouts.items[0])
-            if (later_s := task.stops_waiting_s(now_s)) > now_s:
-                self._timeouts.put(task, later_s)
+            agent, stops_s = self._admitting_agent(task, now_s), task.stops_waiting_s(now_s)
+            if agent is None and stops_s > now_s:
+                self._timeouts.put(task, min(stops_s, task.tries_agents_s(now_s)))
             else:
-                self._remove(task)
-                self._place_elsewhere(task, now_s)
-                self._on_release(task.context, now_s)
+                self._release(task, agent, now_s)
+        self._set_timer()
+
+    def settle(self) -> None:
+        """Take the tasks that have left out of the believed queues, once for all of them."""
+        while self._stale:
+            if (server := self._site.servers.get(self._stale.popitem()[0])) is not None:
+                self._site.catch_up(server.node, server.node.queue.clock_s)
         self._set_timer()
 
     def _set_timer(self) -> None:
@@ -120,21 +130,38 @@ class WaitingRoom:
                 elif spread_s < _SPREAD_PER_LEAD * lead_s:
                     send_s = free_s - lead_s
             if task is None or send_s > now_s:
-                if not server.has_free_slot():
+                if server.has_free_slot():  # it may be set aside, or seem slow, only for now
+                    deadlines_s = [each.context.deadline_s for each in line.waiting]
+                    send_s = now_s + _IDLE_LOOK * min(deadlines_s)
+                else:
                     send_s = min(send_s, self._site.next_unreported_end_s(server, now_s))
-                    self._looks.put(line, send_s)
+                self._looks.put(line, send_s)
                 return
-            candidate = line.waiting[task]
-            self._remove(task)
-            self._send(task, candidate, now_s)
-            self._on_release(task.context, now_s)
+            self._release(task, line.waiting[task], now_s)
+
+    def _release(self, task: HeldTask, place: Candidate | None, now_s: float) -> None:
+        context, node = task.context, task.context.task.node
+        self._remove(task)
+        if node is not None and node.current:  # its terminal stopped waiting, and took it there
+            context.assignment.place(node, 1.0, 0.0)
+        elif place is not None and place.holds:
+            self._send(task, place, now_s)
+        elif place is not None:
+            commit.book_on(context, place, now_s, 1.0)
+            context.assignment.place(place.node, 1.0, place.upload_s + place.node.queue.backlog_s)
+        elif context.can_run_locally:
+            context.assignment.place(None, 1.0, context.local_delay_s(1.0))
+            context.found_no_node = True
+        else:
+            self._refuse(task, now_s)
+        self._on_release(context, now_s)
 
     def _remove(self, task: HeldTask) -> None:
         del self.tasks[task.context.task.key]
         self._timeouts.remove(task)
         if (expected := self._site.servers.get(task.expected.node.name)) is not None:
             expected.held.pop(task.context.task, None)
-            self._site.catch_up(expected.node, expected.node.queue.clock_s)
+            self._stale[expected.node.name] = None
         for server in task.servers:
             line = self._lines[server.node.name]
             del line.waiting[task]
@@ -150,22 +177,14 @@ class WaitingRoom:
         commit.book_on(context, server, now_s, 1.0)
         context.assignment.place(server.node, 1.0, server.upload_s + server.run_s)
 
-    def _place_elsewhere(self, task: HeldTask, now_s: float) -> None:
-        context = task.context
-        for other in context.candidates:
-            if not other.holds and task.obstacle(other, now_s) is MaskReason.ELIGIBLE:
-                self._site.catch_up(other.node, now_s)
-                other.reason = admission.verdict(context, other, other.node.queue, now_s)
-                if other.reason is MaskReason.ELIGIBLE:
-                    commit.book_on(context, other, now_s, 1.0)
-                    delay_s = other.upload_s + other.node.queue.backlog_s
-                    context.assignment.place(other.node, 1.0, delay_s)
-                    return
-        if context.can_run_locally:
-            context.assignment.place(None, 1.0, context.local_delay_s(1.0))
-            context.found_no_node = True
-        else:
-            self._refuse(task, now_s)
+    def _admitting_agent(self, task: HeldTask, now_s: float) -> Candidate | None:
+        for agent in sorted(task.agents, key=_run_s):
+            if task.obstacle(agent, now_s) is MaskReason.ELIGIBLE:
+                self._site.catch_up(agent.node, now_s)
+                agent.reason = admission.verdict(task.context, agent, agent.node.queue, now_s)
+                if agent.reason is MaskReason.ELIGIBLE:
+                    return agent
+        return None
 
     def _refuse(self, task: HeldTask, now_s: float) -> None:
         for each in task.context.capable:

@@ -59,7 +59,7 @@ class Task(Item):
         self.size_bytes = -1.0  # until it is known
         self.declared_cycles = 0.0
         self.terminal_hz = 0.0  # as declared
-        self.will_not_report = False
+        self.will_not_report = self.always_reports = False
         # From its admission:
         self.chance = 0.0  # of being on time; 0 if that was not asked
         self.wait_share = 0.0  # of its deadline
@@ -143,6 +143,7 @@ class TaskTable:
         key = request.key
         task = self.by_key.get(key) or self._add(key, label, now_s, request.deadline_s)
         task.assignment, task.will_not_report = assignment, request.will_not_report
+        task.always_reports = request.always_reports
         task.service, task.size_bytes = request.service, request.size_bytes
         task.declared_cycles, task.terminal_hz = request.work_cycles, request.terminal.speed_hz
         task.arrival_s, task.deadline_s = now_s, request.deadline_s
