@@ -15,6 +15,7 @@ from pathlib import Path
 
 from speed import (
     footprint,
+    gateway,
     large_site,
     long_trace,
     overload,
@@ -31,6 +32,7 @@ from offramp.output import note
 GROUPS = {
     "unary": transport.unary,
     "batch": transport.batch,
+    "gateway": gateway.overhead,
     "replay": replay.full_speed,
     "nodes": large_site.decision_time,
     "queues": large_site.queue_growth,

@@ -3,13 +3,15 @@
 - A request that a server may have begun goes to another only if its route allows.
 - The deadline ends the wait for a reply, but never cuts one that has begun.
 - A server that cannot cancel is read to the end, even for nobody, so that its slot stays booked.
+  The caller's connection is closed meanwhile, after a 504 too.
 - The task is reported as soon as the server has finished, before the caller has read it all.
 - What a caller can bring about (a 4xx, leaving, reading slowly) is not held against a node.
 """
 
 import asyncio
 from collections.abc import Mapping
-from typing import NamedTuple
+from contextlib import suppress
+from typing import Any, NamedTuple, cast
 
 import aiohttp
 from aiohttp import web
@@ -21,16 +23,19 @@ from offramp_controller.core.nodes.node import NodeState
 from offramp_controller.gateway import headers, limits
 from offramp_controller.gateway.bodies import Body
 from offramp_controller.gateway.connections import Connection
+from offramp_controller.gateway.credentials import Redactor
 from offramp_controller.gateway.discovery import Discovery
 from offramp_controller.gateway.discovery.site import Token
 from offramp_controller.gateway.errors import GatewayError
 from offramp_controller.gateway.servers import Server, ServerFailed
 from offramp_controller.gateway.tasks import GatewayTask, Tasks
 
-_DECLINED = 503
+# By these a server says that it has not begun. A 429 may be for the caller's own key.
+_DECLINED = {503: Outcome.REFUSED, 429: Outcome.UNSPECIFIED}
 _NO_ANSWER = (502, 504)  # from a proxy in front of the server
 _CALLERS_OWN = (501, 505)  # a method or a version that the server lacks
 _SLOW_READER = 0.1  # of a reply's time spent waiting for the caller
+_LAST_PART_S = 0.05  # A caller may leave at `data: [DONE]`, just ahead of the reply's end.
 
 
 class Site(NamedTuple):
@@ -39,7 +44,7 @@ class Site(NamedTuple):
     servers: Mapping[str, Server]
     tasks: Tasks
     discovery: Discovery
-    abandoned: set["asyncio.Task[None]"]
+    abandoned: set["asyncio.Task[Any]"]
 
 
 class Call(NamedTuple):
@@ -66,33 +71,53 @@ class Exchange:
         self._loop = site.tasks.loop
         self._node: NodeState | None = None  # while it has the request
         self._node_header = ""
+        self._secrets: tuple[str, ...] = ()  # that were sent to it
         self._sample: Token = None  # by which discovery knows that request
         self._sent_s = 0.0
         self._reply: aiohttp.ClientResponse | None = None
+        self._handler = cast("asyncio.Task[Any]", asyncio.current_task(self._loop))
+        self._timer = self._loop.call_at(call.due_s, self._miss_deadline)
         self._is_relayed = False  # the reply's headers have gone to the caller
         self._is_abandoned = False
         self._overdue: asyncio.TimerHandle | None = None
 
     async def serve(self) -> web.StreamResponse:
-        """It is cancelled when the caller leaves."""
-        fetching = self._loop.create_task(self._fetch())
+        connection = self._call.connection
+        connection.on_leave = self._abandon
+        self._site.tasks.exchanges += 1
         try:
-            async with asyncio.timeout_at(self._call.due_s):
-                reply = await asyncio.shield(fetching)
-            return await self._relay(reply)
-        except TimeoutError:
-            deadline_s = self._call.due_s - self._call.arrived_s
-            problem = f"{self._call.service!r} missed its deadline of {deadline_s:.3g} s"
-            raise GatewayError("deadline", problem, self._node_header) from None
+            return await self._relay(await self._fetch())
         finally:
-            if self._node is None:
-                fetching.cancel()
-                self._call.body.release()
-            else:
-                self._is_abandoned = True
-                waiting = self._loop.create_task(self._wait_out(fetching))
-                self._site.abandoned.add(waiting)
-                waiting.add_done_callback(self._site.abandoned.discard)
+            self._site.tasks.exchanges -= 1
+            connection.on_leave = None
+            self._timer.cancel()
+            self._site.abandoned.discard(self._handler)
+            self._call.body.release()
+            if self._node is not None:
+                if self._reply is not None:
+                    self._reply.close()
+                self._end(Outcome.MISSED, judged=self._is_late() and not self._caller_was_slow())
+
+    def _miss_deadline(self) -> None:
+        deadline_s = self._call.due_s - self._call.arrived_s
+        problem = f"{self._call.service!r} missed its deadline of {deadline_s:.3g} s"
+        self._call.connection.refuse(GatewayError("deadline", problem, self._node_header))
+        self._abandon()
+
+    def _abandon(self) -> None:
+        """Nobody waits for the request any more."""
+        if self._is_abandoned:
+            return
+        self._is_abandoned = True
+        self._site.abandoned.add(self._handler)
+        self._timer.cancel()
+        stops = self._node is None or self._task is None or self._node.spec.cancels_running
+        if stops and not self._is_relayed:
+            self._handler.cancel()
+        else:
+            patience_s = _LAST_PART_S if stops else limits.ABANDONED_S
+            self._timer = self._loop.call_later(patience_s, self._handler.cancel)
+            self._watch_deadline()
 
     # To the server
 
@@ -111,16 +136,14 @@ class Exchange:
                 if self._is_abandoned or (failure.begun and not call.resend):
                     break
                 continue
-            again = reply.status == _DECLINED or (call.resend and reply.status in _NO_ANSWER)
+            again = reply.status in _DECLINED or (call.resend and reply.status in _NO_ANSWER)
             if not again or node is nodes[-1] or self._is_abandoned:
                 call.body.release()
                 self._reply = reply
-                if reply.content.is_eof():
-                    self._answered(reply.status)
                 return reply
             reply.release()
             problems.append(f"{node.name!r} answered {reply.status}")
-            self._give_up(Outcome.REFUSED if reply.status == _DECLINED else Outcome.FAILED)
+            self._give_up(_DECLINED.get(reply.status, Outcome.FAILED))
         if task:
             task.end(Outcome.FAILED)
         problem = f"no node could run {call.service!r}: {'; '.join(problems)}"
@@ -129,6 +152,7 @@ class Exchange:
     async def _send(self, node: NodeState, server: Server) -> aiohttp.ClientResponse:
         call = self._call
         self._node, self._node_header, self._sent_s = node, server.header_value, self._loop.time()
+        self._secrets = server.secrets
         if self._task:
             self._sample = self._site.discovery.sent(node.name, call.service, len(call.body.data))
         if node.incarnation:
@@ -139,12 +163,18 @@ class Exchange:
 
     async def _relay(self, reply: aiohttp.ClientResponse) -> web.StreamResponse:
         call, content = self._call, reply.content
+        if self._is_abandoned:
+            return await self._read_out(reply)
+        self._timer.cancel()
         queue_s, server_s = self._sent_s - call.arrived_s, self._loop.time() - self._sent_s
-        fields = headers.for_caller(reply, self._node_header, queue_s, server_s)
+        fields = headers.for_caller(reply, self._node_header, self._secrets, queue_s, server_s)
+        redactor = Redactor(self._secrets) if self._secrets and reply.status >= 300 else None
         self._is_relayed = True
         if content.is_eof() and content.exception() is None:
             self._answered(reply.status)
-            return web.Response(status=reply.status, headers=fields, body=content.read_nowait())
+            body = content.read_nowait()
+            body = redactor.redact(body, True) if redactor else body
+            return web.Response(status=reply.status, headers=fields, body=body)
         self._watch_deadline()
         response = web.StreamResponse(status=reply.status, headers=fields)
         if response.content_length is None and call.request.version < aiohttp.HttpVersion11:
@@ -152,9 +182,14 @@ class Exchange:
         try:
             await response.prepare(call.request)
             while chunk := await self._read(reply):
-                await response.write(chunk)
-        except (ServerFailed, ConnectionError):
+                await response.write(redactor.redact(chunk, False) if redactor else chunk)
+            if redactor:
+                await response.write(redactor.redact(b"", True))
+        except ServerFailed:
             call.connection.force_close()  # with no last chunk, so the caller sees that it was cut
+        except ConnectionError:
+            self._abandon()
+            await self._read_out(reply)
         return response
 
     async def _read(self, reply: aiohttp.ClientResponse) -> bytes:
@@ -172,22 +207,12 @@ class Exchange:
             self._answered(reply.status)
         return chunk
 
-    async def _wait_out(self, fetching: "asyncio.Task[aiohttp.ClientResponse]") -> None:
-        """Nobody waits for the request that the server has."""
-        stops = self._task is None or self._node is None or self._node.spec.cancels_running
-        self._watch_deadline()
-        try:
-            async with asyncio.timeout(0.0 if stops else limits.ABANDONED_S):
-                reply = await fetching
-                while await self._read(reply):
-                    pass
-        except (TimeoutError, GatewayError, ServerFailed):
-            pass
-        finally:
-            if self._reply is not None:
-                self._reply.close()
-            self._call.body.release()
-            self._end(Outcome.MISSED, judged=self._is_late() and not self._caller_was_slow())
+    async def _read_out(self, reply: aiohttp.ClientResponse) -> web.StreamResponse:
+        """For nobody."""
+        with suppress(ServerFailed):
+            while await self._read(reply):
+                pass
+        return web.Response()
 
     # To the controller
 
@@ -210,8 +235,8 @@ class Exchange:
         """The server's reply is whole."""
         if self._node is None:
             return
-        if status == _DECLINED:
-            self._end(Outcome.REFUSED, judged=True)
+        if status in _DECLINED:
+            self._end(Outcome.REFUSED, judged=_DECLINED[status] is Outcome.REFUSED)
         elif status >= 500 and status not in _CALLERS_OWN:
             self._end(Outcome.FAILED, judged=True)
         else:
