@@ -160,7 +160,8 @@ def test_llama_cpp_streams_to_the_openai_package(site, client):
     assert len(words) > 3 and "Paris" in "".join(words)
     with pytest.raises(openai.APIStatusError, match="503") as refusal:
         ask(client, "Hello", model="absent")
-    assert "no node offers the service" in refusal.value.response.text
+    assert refusal.value.code == "service"
+    assert "no node offers the service" in refusal.value.body["message"]
 
 
 def test_words_come_while_llama_cpp_writes_and_it_stops_when_the_caller_leaves(client, llama):

@@ -80,6 +80,7 @@ class Connection(web.RequestHandler):
         self._event_loop = loop
         self._is_surplus = False
         self._serving = False
+        self._target = ""  # of the latest request
         self._body: StreamReader | None = None  # of a request that has not been answered
         self._head_bytes = 0
         self._head_timer: asyncio.TimerHandle | None = None
@@ -138,12 +139,13 @@ class Connection(web.RequestHandler):
         """Answer and close, when there is no request for aiohttp to answer, or it must go on."""
         if self.transport is not None:
             self._connections.errors[error.reason] += 1
+            body = error.body(self._target)
             head = (
                 f"HTTP/1.1 {error.status} {HTTPStatus(error.status).phrase}\r\n"
                 + "".join(f"{name}: {value}\r\n" for name, value in error.headers().items())
-                + f"Content-Length: {len(error.body())}\r\nConnection: close\r\n\r\n"
+                + f"Content-Length: {len(body)}\r\nConnection: close\r\n\r\n"
             )
-            self.transport.write(head.encode() + error.body())
+            self.transport.write(head.encode() + body)
             self.force_close()
 
     def pause_writing(self) -> None:
@@ -173,6 +175,7 @@ class Connection(web.RequestHandler):
     async def serve(self, request: web.BaseRequest) -> web.StreamResponse:
         may_be_large = self._head_bytes > limits.HEAD_BYTES
         self._begin()
+        self._target = request.raw_path
         if self.transport is None:
             raise asyncio.CancelledError
         self._body, self._handling = request.content, asyncio.current_task(self._event_loop)
@@ -198,7 +201,7 @@ class Connection(web.RequestHandler):
 
     def _response_to(self, error: GatewayError) -> web.StreamResponse:
         self._connections.errors[error.reason] += self.transport is not None
-        return error.response()
+        return error.response(self._target)
 
     def handle_error(
         self,

@@ -34,8 +34,12 @@ class GatewayError(Exception):
         self.status = _STATUSES[reason]
         self.node = node
 
-    def body(self) -> bytes:
-        return json.dumps({"error": str(self), "reason": self.reason}).encode() + b"\n"
+    def body(self, target: str) -> bytes:
+        """`error` has the form that the clients of the request's protocol expect."""
+        error: object = str(self)
+        if target.startswith("/v1/"):
+            error = {"message": error, "type": "offramp", "code": self.reason}
+        return json.dumps({"error": error, "reason": self.reason}).encode() + b"\n"
 
     def headers(self) -> dict[str, str]:
         headers = {"Content-Type": "application/json", "Server": "offramp"}
@@ -45,5 +49,5 @@ class GatewayError(Exception):
             headers["WWW-Authenticate"] = "Bearer"
         return headers
 
-    def response(self) -> web.Response:
-        return web.Response(status=self.status, body=self.body(), headers=self.headers())
+    def response(self, target: str) -> web.Response:
+        return web.Response(status=self.status, body=self.body(target), headers=self.headers())

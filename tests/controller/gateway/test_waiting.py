@@ -34,6 +34,21 @@ def test_a_server_gets_only_its_slots_and_then_the_most_urgent_request(gateway, 
     assert site.outcomes() == {"on_time": 4}
 
 
+def test_a_request_keeps_its_slot_however_much_slower_it_is_than_the_last(gateway, web_server):
+    server = web_server(waits)
+    site = gateway(server)
+    server.go.set()
+    for _ in range(4):
+        with site.begin("/quick") as caller:
+            read_reply(caller)
+    server.go.clear()
+    with site.begin("/slow"), site.begin("/next") as caller:
+        time.sleep(1)
+        assert targets(server)[4:] == ["/slow"]
+        server.go.set()
+        assert read_reply(caller).status == 200
+
+
 def test_a_routes_priority_orders_its_callers_requests(gateway, web_server):
     server = web_server(waits)
     routes = [{"path": "/", "service": "app"}, {"path": "/vip", "service": "app", "priority": 1}]
