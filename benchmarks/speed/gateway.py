@@ -59,30 +59,33 @@ def overhead(requests: int = 4000, rounds: int = 5) -> list[Line]:
     with (
         http_server() as server,
         http_server(server.url) as bare,
+        http_server(server.url, "sessionless") as tuned,
         gateway(server, CONNECTIONS) as (served, ours),
     ):
 
-        def rates(connections: int) -> tuple[float, float]:
+        def rates(connections: int, baseline: Proxy = bare) -> tuple[float, float]:
             return side_by_side(
                 lambda: ours.send(requests, connections).calls_per_s,
-                lambda: bare.send(requests, connections).calls_per_s,
+                lambda: baseline.send(requests, connections).calls_per_s,
                 rounds,
             )
 
         def light_us(proxy: Proxy) -> float:
             return 1e6 * proxy.send(requests // 10, 1, LIGHT_PER_S).median_s
 
-        for proxy in (ours, bare):
+        for proxy in (ours, bare, tuned):
             proxy.send(requests, CONNECTIONS)
         pairs = sorted([(light_us(ours), light_us(bare)) for _ in range(rounds)], key=_difference)
         light = pairs[rounds // 2]
         free, held = rates(CONNECTIONS), rates(4 * CONNECTIONS)
+        beside_tuned = rates(CONNECTIONS, tuned)
         cpu = side_by_side(lambda: ours.cpu_us(requests), lambda: bare.cpu_us(requests), rounds)
-        _check(served, requests + rounds * (requests // 10 + 3 * requests))
+        _check(served, requests + rounds * (requests // 10 + 4 * requests))
     medians = f"the medians were {light[0]:,.0f} and {light[1]:,.0f} µs"
     return [
         Line("Gateway: added latency", "µs", _difference(light), None, "under", 1000, medians),
         Line("Gateway: requests", "/s", *free, "at least", 0.5),
+        Line("Gateway: requests, to a proxy with no session", "/s", *beside_tuned),
         Line("Gateway: requests that wait for a slot", "/s", *held),
         Line("Gateway: CPU for a request", "µs", *cpu),
     ]

@@ -1,6 +1,6 @@
 """A model server that does no work; or, given its address, a bare proxy on the gateway's library.
 
-python -m speed.http_servers [URL]
+python -m speed.http_servers [URL [sessionless]]
 """
 
 import asyncio
@@ -10,6 +10,9 @@ from collections.abc import Awaitable, Callable
 
 import aiohttp
 from aiohttp import web
+from yarl import URL
+
+from offramp_controller.gateway.servers import exchange_heads, new_connector
 
 MODEL = "echo"
 
@@ -49,8 +52,21 @@ def bare_proxy(origin: str) -> Callable[[web.BaseRequest], Awaitable[web.Respons
     return forward
 
 
+def sessionless_proxy(origin: str) -> Callable[[web.BaseRequest], Awaitable[web.Response]]:
+    """It sends as the gateway does, which is quicker than aiohttp's usual way."""
+    connector, base = new_connector(None), URL(origin)
+
+    async def forward(request: web.BaseRequest) -> web.Response:
+        url, body = base.with_path(request.raw_path, encoded=True), await request.read()
+        reply = await exchange_heads(connector, request.method, url, request.headers.copy(), body)
+        return web.Response(status=reply.status, headers=reply.headers, body=await reply.read())
+
+    return forward
+
+
 async def main() -> None:
-    handler = bare_proxy(sys.argv[1]) if sys.argv[1:] else model_server
+    proxy = sessionless_proxy if sys.argv[2:] else bare_proxy
+    handler = proxy(sys.argv[1]) if sys.argv[1:] else model_server
     protocol = web.Server(handler, access_log=None, handler_cancellation=True)
     server = await asyncio.get_running_loop().create_server(protocol, "127.0.0.1", 0)
     gc.freeze()  # as the daemon does

@@ -99,7 +99,7 @@ class Controller:
     def decide(self, request: TaskRequest, now_s: float) -> Assignment:
         """An assignment that is DEFERRED is completed in place, when it is released."""
         self.advance(now_s)
-        known = self.site.tasks.by_key.get(request.key)
+        known = None if request.resent else self.site.tasks.by_key.get(request.key)
         if known is not None and (answer := self._answer_again(known, request, now_s)):
             return answer
         context = self.mask(request, now_s)
@@ -156,7 +156,8 @@ class Controller:
 
     def _release(self, context: Context, now_s: float) -> None:
         commit.conclude(context, now_s)
-        self._listener.decided(context)
+        if not context.request.resent:
+            self._listener.decided(context)
         if context is not self._asking:
             self._listener.released(context.assignment, now_s)
 

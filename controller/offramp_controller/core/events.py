@@ -94,6 +94,7 @@ class TaskRequest:
         self.explain = False
         self.will_not_report = False
         self.always_reports = False  # its caller is in this process, so no report can be lost
+        self.resent = False  # it has given up a node, and asks for another
         self.place_only = False  # its terminal would use neither a predicted delay nor fallbacks
 
 
@@ -114,6 +115,7 @@ class Report:
         self.size_bytes: float | None = None
         self.given_up: tuple[tuple[str, Outcome], ...] = ()
         self.answered_late = False  # it missed, and its plain server has now finished it
+        self.still_running = False  # it missed, and another report will say when it ends
 
 
 class Reports:

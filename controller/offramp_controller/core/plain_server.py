@@ -5,7 +5,8 @@ It is taken to serve tasks in the order in which they were sent. The rules that 
 - A task runs from when a core is free for it until its terminal reports its end. So its run time
   is known even if it had to wait, and a task that overruns keeps its core.
 - A task ends by its estimate alone where no report will say when: it has missed its deadline, its
-  terminal does not report, a later task has overtaken it, or it is absurdly overdue.
+  terminal does not report, a later task has overtaken it, or it is absurdly overdue. The gateway's
+  requests never do, since it watches each until its server has finished.
 - A run time is not learned from a task whose start rests on such an estimate, unless it was late.
 """
 
@@ -115,10 +116,10 @@ class PlainServer:
     def _unreported_end_s(self, sent: _Sent, reported_s: float) -> float:
         """When a running task is taken to end if no report says so."""
         task, queue = sent.task, self.node.queue
+        if task.always_reports:
+            return math.inf
         if sent.unreported or reported_s == -math.inf:
             end_s = task.started_s + self._total_s(sent, sent.alive_s)
-        elif task.always_reports:
-            end_s = math.inf
         else:
             end_s = task.started_s + _OVERDUE * sent.job.work_cycles / queue.speed_hz
             end_s = min(end_s, task.due_s + self._total_s(sent, task.due_s))
@@ -175,7 +176,8 @@ class PlainServer:
         )
         queue.add(job)
         if sent.running and (served_s := queue.clock_s - sent.task.started_s) >= 0.0:
-            total_s = self._total_s(sent, sent.alive_s if sent.unreported else queue.clock_s)
+            is_alive = sent.task.always_reports or not sent.unreported
+            total_s = self._total_s(sent, queue.clock_s if is_alive else sent.alive_s)
             job.left_cycles = max(total_s - served_s, 0.0) * queue.speed_hz
             queue.start(job)
 

@@ -3,6 +3,8 @@
 import asyncio
 import logging
 import math
+import socket
+import struct
 from collections import Counter
 from collections.abc import Awaitable, Callable
 from http import HTTPStatus
@@ -147,6 +149,13 @@ class Connection(web.RequestHandler):
             )
             self.transport.write(head.encode() + body)
             self.force_close()
+
+    def reset(self) -> None:
+        """For a caller that would take an orderly close for the end of its reply."""
+        if self.transport is not None:
+            connection = self.transport.get_extra_info("socket")
+            connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+            self.transport.abort()
 
     def pause_writing(self) -> None:
         super().pause_writing()

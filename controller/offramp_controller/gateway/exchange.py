@@ -123,9 +123,12 @@ class Exchange:
 
     async def _fetch(self) -> aiohttp.ClientResponse:
         """The reply to pass on, once its headers have come."""
-        call, task, problems = self._call, self._task, []
-        nodes = await task.place() if task else self._site.tasks.ready_nodes(call.service)
-        for node in nodes:
+        call, task, tasks = self._call, self._task, self._site.tasks
+        tried: list[str] = []
+        problems: list[str] = []
+        while True:
+            node = await task.place(tried) if task else tasks.ready_node(call.service, tried)
+            tried.append(node.name)
             server = self._site.servers[node.name]
             try:
                 reply = await self._send(node, server)
@@ -133,11 +136,11 @@ class Exchange:
                 server.log_failure(str(failure))
                 problems.append(f"{node.name!r} {failure}")
                 self._give_up(Outcome.FAILED)
-                if self._is_abandoned or (failure.begun and not call.resend):
-                    break
-                continue
+                if (call.resend or not failure.begun) and self._may_go_on(tried):
+                    continue
+                break
             again = reply.status in _DECLINED or (call.resend and reply.status in _NO_ANSWER)
-            if not again or node is nodes[-1] or self._is_abandoned:
+            if not (again and self._may_go_on(tried)):
                 call.body.release()
                 self._reply = reply
                 return reply
@@ -148,6 +151,9 @@ class Exchange:
             task.end(Outcome.FAILED)
         problem = f"no node could run {call.service!r}: {'; '.join(problems)}"
         raise GatewayError("server_failed", problem, self._node_header)
+
+    def _may_go_on(self, tried: list[str]) -> bool:
+        return not self._is_abandoned and self._site.tasks.has_other_node(self._call.service, tried)
 
     async def _send(self, node: NodeState, server: Server) -> aiohttp.ClientResponse:
         call = self._call
@@ -170,6 +176,11 @@ class Exchange:
         fields = headers.for_caller(reply, self._node_header, self._secrets, queue_s, server_s)
         redactor = Redactor(self._secrets) if self._secrets and reply.status >= 300 else None
         self._is_relayed = True
+        if redactor and fields.get("Content-Encoding", "identity").lower() != "identity":
+            await self._read_out(reply)  # it cannot be searched for credentials
+            for name in ("Content-Encoding", "Content-Length"):
+                fields.popall(name, None)
+            return web.Response(status=reply.status, headers=fields)
         if content.is_eof() and content.exception() is None:
             self._answered(reply.status)
             body = content.read_nowait()
@@ -177,7 +188,8 @@ class Exchange:
             return web.Response(status=reply.status, headers=fields, body=body)
         self._watch_deadline()
         response = web.StreamResponse(status=reply.status, headers=fields)
-        if response.content_length is None and call.request.version < aiohttp.HttpVersion11:
+        is_old = call.request.version < aiohttp.HttpVersion11
+        if ends_by_closing := is_old and response.content_length is None:
             response.force_close()
         try:
             await response.prepare(call.request)
@@ -186,6 +198,8 @@ class Exchange:
             if redactor:
                 await response.write(redactor.redact(b"", True))
         except ServerFailed:
+            if ends_by_closing:
+                call.connection.reset()
             call.connection.force_close()  # with no last chunk, so the caller sees that it was cut
         except ConnectionError:
             self._abandon()
@@ -229,7 +243,7 @@ class Exchange:
 
     def _report_overdue(self) -> None:
         if self._task is not None:
-            self._task.end(Outcome.MISSED, None if self._caller_was_slow() else self._node)
+            self._task.miss(None if self._caller_was_slow() else self._node)
 
     def _answered(self, status: int) -> None:
         """The server's reply is whole."""

@@ -13,6 +13,7 @@ from offramp_controller.service import ownership
 
 # A tunnel has no end to wait for, and TRACE would show the caller a server's credentials.
 _UNSUPPORTED_METHODS = ("CONNECT", "TRACE")
+_PREFLIGHT = "Access-Control-Request-Method"  # a browser's question, which any server can answer
 
 
 def _target(request: web.BaseRequest) -> str:
@@ -49,6 +50,8 @@ class Proxy:
 
     def _model(self, method: str, path: str, body: bytes) -> str:
         if (model := self.site.discovery.service_of(method, path, body)) is None:
+            if method in ("GET", "HEAD") and self.site.discovery.is_awaiting_servers():
+                raise GatewayError("unhealthy", "no model server has answered the gateway yet")
             raise GatewayError(
                 "no_route",
                 f"{method} {path:.200} names no model, and no route gives it a service; "
@@ -60,14 +63,15 @@ class Proxy:
         site, arrived_s = self.site, self.site.tasks.loop.time()
         tenant, target, method = self._tenant(request), _target(request), request.method
         path = target.partition("?")[0]
-        terms = self._routes.terms(method, path, request.headers)
+        preflight = request.headers.get(_PREFLIGHT) if method == "OPTIONS" else None
+        terms = self._routes.terms(preflight or method, path, request.headers)
         answer = site.discovery.answer(method, path)
         if answer is not None and terms.service is None:
             return web.Response(status=answer[0], body=answer[1], content_type="application/json")
         body, due_s = Body(self.held, tenant), arrived_s + terms.deadline_s
         try:
             await body.read(request, due_s)
-            service = terms.service or self._model(method, path, body.data)
+            service = terms.service or ("" if preflight else self._model(method, path, body.data))
             fields = headers.for_server(request, has_our_token=self._access is not None)
             task = None
             if not (answer or method == "OPTIONS" or site.discovery.is_light(method, path)):

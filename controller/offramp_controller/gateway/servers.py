@@ -44,7 +44,7 @@ class _Request(aiohttp.ClientRequest):
     DEFAULT_HEADERS = {}
 
 
-async def _exchange_heads(
+async def exchange_heads(
     connector: aiohttp.BaseConnector, method: str, url: URL, headers: CIMultiDict[str], body: bytes
 ) -> aiohttp.ClientResponse:
     """A ClientSession would add headers, repeat a GET after an error, and cost a tenth more CPU."""
@@ -64,6 +64,8 @@ async def _exchange_heads(
             read_until_eof=True,
             auto_decompress=False,
             read_bufsize=limits.BUFFER_BYTES,
+            max_line_size=limits.HEAD_BYTES,
+            max_field_size=limits.HEAD_BYTES,
         )
         reply = await request.send(connection)
         try:
@@ -89,7 +91,9 @@ def _failure(error: Exception) -> ServerFailed:
     if isinstance(error, TimeoutError) and error.errno is None:
         return ServerFailed(f"took no connection within {limits.CONNECT_S:g} s", False)
     if isinstance(error, aiohttp.ClientResponseError):
-        return ServerFailed("sent a reply that is not valid HTTP", True)
+        return ServerFailed(
+            "sent a reply that is not valid HTTP, or whose headers are too large", True
+        )
     return ServerFailed("closed the connection without a reply", True)
 
 
@@ -105,6 +109,7 @@ class Server:
         self.header_value = quote(name, safe=":/@[]")
         self._origin = URL(origin)
         self.secrets = secrets_in(credentials)
+        self._has_authorization = "Authorization" in CIMultiDict(credentials)
         self._credentials = credentials
         self._connector = connector
         self._logged_s = -math.inf
@@ -116,12 +121,13 @@ class Server:
         if self._credentials:
             headers = headers.copy()
             headers.update(self._credentials)
+            headers.popall("Accept-Encoding", None)  # so that an error can be searched for them
         url = self._origin.with_path(target, encoded=True)  # with the query, to leave it as is
         try:
-            reply = await _exchange_heads(self._connector, method, url, headers, body)
+            reply = await exchange_heads(self._connector, method, url, headers, body)
         except (aiohttp.ClientError, OSError) as error:
             raise _failure(error) from None
-        if reply.status == 401 and self._credentials:  # which is not the caller's fault
+        if reply.status == 401 and self._has_authorization:  # which is not the caller's fault
             reply.close()
             raise ServerFailed("rejected the gateway's credentials", False)
         if not 200 <= reply.status < 600:

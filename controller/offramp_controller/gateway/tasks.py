@@ -7,7 +7,6 @@ processor's caches.
 
 import asyncio
 import itertools
-import math
 import secrets
 import threading
 from collections.abc import Iterable
@@ -33,7 +32,12 @@ from offramp_controller.service.daemon import Daemon
 
 _LINK_BITS_PER_S = 1e15  # so that the transfer is learned as part of the run time
 _REFRESH_S = 1.0
+_PATIENCE_S = 5.0  # for a late reply, which tells more of a server than a bare miss
 _SENDER = "gateway"
+
+
+def _links(names: list[str]) -> Uplinks:
+    return Uplinks(names, vec[float]([_LINK_BITS_PER_S] * len(names)))
 
 
 class Tasks:
@@ -43,13 +47,12 @@ class Tasks:
         self.daemon = daemon
         self.loop = asyncio.get_running_loop()
         self.thread = threading.get_ident()
-        self.patience_s = daemon.config.grace_s / 2  # well within the controller's own
         self.exchanges = 0  # in progress. The task of a lone one need not wait for others
         self._servers = list(servers)
         self._incarnation = secrets.randbits(62)
         self._ids, self._sequence = itertools.count(1), itertools.count(1)
         self._terminal = TerminalState()
-        self._links = Uplinks([], vec[float]())
+        self._links = _links([])
         self._refresh_s = 0.0
         self._unsubmitted: list[GatewayTask] = []
         self._unsent: list[Report] = []
@@ -62,7 +65,7 @@ class Tasks:
             nodes = frontend.site.nodes.by_name
             names = [name for name in self._servers if not nodes[name].incarnation]
         if names != self._links.nodes:
-            self._links = Uplinks(names, vec[float]([_LINK_BITS_PER_S] * len(names)))
+            self._links = _links(names)
 
     def new(
         self, tenant: str, service: str, size_bytes: int, due_s: float, priority: float | None
@@ -73,6 +76,7 @@ class Tasks:
         left_s = max(due_s - now_s, 1e-6)
         request = TaskRequest(key, service, float(size_bytes), left_s, self._terminal, self._links)
         request.hold, request.can_run_locally, request.priority = True, False, priority
+        request.place_only = True
         return GatewayTask(self, request)
 
     def new_report(self, request: TaskRequest, outcome: Outcome) -> Report:
@@ -107,15 +111,26 @@ class Tasks:
                     if assignment is not None and assignment.placement is not Placement.DEFERRED:
                         task.receive(assignment)
 
-    def ready_nodes(self, service: str) -> list[NodeState]:
-        """For a request that needs no slot. Raises GatewayError if there is none."""
+    def _health(self, service: str, tried: list[str]) -> dict[NodeState, MaskReason]:
+        """Of the other servers that offer a service. Every server offers ""."""
         with self.daemon.locked() as (frontend, now_s):
-            nodes = [frontend.site.nodes.by_name[name] for name in self._servers]
-            offering = [node for node in nodes if service in node.offers and not node.incarnation]
-            reasons = [node.health(now_s) for node in offering]
-        if MaskReason.ELIGIBLE not in reasons:
-            raise _refusal(service, reasons[0] if reasons else MaskReason.SERVICE, 0.0)
-        return [n for n, why in zip(offering, reasons, strict=True) if why is MaskReason.ELIGIBLE]
+            nodes = [frontend.site.nodes.by_name[n] for n in self._servers if n not in tried]
+            return {
+                node: node.health(now_s)
+                for node in nodes
+                if (service in node.offers or not service) and not node.incarnation
+            }
+
+    def has_other_node(self, service: str, tried: list[str]) -> bool:
+        return MaskReason.ELIGIBLE in self._health(service, tried).values()
+
+    def ready_node(self, service: str, tried: list[str]) -> NodeState:
+        """For a request that needs no slot. Raises GatewayError if there is none."""
+        healths = self._health(service, tried)
+        for node, health in healths.items():
+            if health is MaskReason.ELIGIBLE:
+                return node
+        raise _refusal(service, next(iter(healths.values()), MaskReason.SERVICE), 0.0)
 
 
 def _refusal(service: str, why: MaskReason, predicted_delay_s: float) -> GatewayError:
@@ -133,10 +148,18 @@ class GatewayTask:
         self._submitted_s = 0.0
         self._released: asyncio.Future[Assignment] = tasks.loop.create_future()
         self._given_up: tuple[tuple[str, Outcome], ...] = ()
-        self._reports_until_s = -math.inf  # while the controller will know the task
+        self._is_open = False  # the controller waits for its outcome
 
-    async def place(self) -> list[NodeState]:
-        """Wait for a slot. Returns its node and then the fallbacks, or raises GatewayError."""
+    def _ask_again(self, tried: list[str]) -> None:
+        request, now_s = self.request, self._tasks.loop.time()
+        request.links = _links([name for name in request.links.nodes if name not in tried])
+        request.deadline_s = max(self._submitted_s + request.deadline_s - now_s, 1e-6)
+        request.resent, self._released = True, self._tasks.loop.create_future()
+
+    async def place(self, tried: list[str]) -> NodeState:
+        """Wait for a slot on a node that it has not tried. Raises GatewayError if it gets none."""
+        if tried:
+            self._ask_again(tried)
         released = self._released
         self._tasks.submit(self)
         try:
@@ -147,16 +170,18 @@ class GatewayTask:
             if not released.cancelled() and released.exception() is None:
                 self._leave_unused(released.result())
             elif self._tasks.daemon.withdraw(self.request.key):
-                self._reports_until_s = -math.inf
+                self._is_open = False
             raise
         if assignment.node is None:
             self.end(Outcome.REFUSED)
             raise _refusal(self.request.service, assignment.refusal, assignment.predicted_delay_s)
-        return [assignment.node, *filter(None, assignment.fallbacks)]
+        return assignment.node
 
     def submit(self) -> Assignment | None:
         """None: its caller has left, or has been given the controller's error."""
         if self._released.cancelled():
+            if self.request.resent:
+                self.end(Outcome.REFUSED)
             return None
         self._submitted_s = self._tasks.loop.time()
         try:
@@ -164,7 +189,7 @@ class GatewayTask:
         except Exception as error:
             self._released.set_exception(error)
             return None
-        self._reports_until_s = math.inf
+        self._is_open = True
         return assignment
 
     def _deliver(self, assignment: Assignment) -> None:
@@ -184,7 +209,7 @@ class GatewayTask:
             self._released.set_result(assignment)
 
     def _leave_unused(self, assignment: Assignment) -> None:
-        if self._reports_until_s == math.inf:
+        if self._is_open:
             self.end_unjudged(Outcome.REFUSED, assignment.node)
 
     def give_up(self, node: NodeState, outcome: Outcome) -> None:
@@ -195,21 +220,25 @@ class GatewayTask:
         self._tasks.send(report)
 
     def end(self, outcome: Outcome, node: NodeState | None = None, answered: bool = False) -> None:
-        """With a node, the outcome and the time taken are evidence about that node.
+        """With a node, the outcome and the time taken are evidence about that node."""
+        report = self._outcome_report(outcome, node)
+        report.answered_late = answered and outcome is Outcome.MISSED
+        self._tasks.send(report)
 
-        Only the first outcome is counted. A later one frees the slot of a task that was overdue.
-        """
-        if (now_s := self._tasks.loop.time()) > self._reports_until_s:
-            outcome = Outcome.UNSPECIFIED  # it would be counted again, as a new task's
-            self._given_up += ((node.name, outcome),) if node else ()
-        self._reports_until_s = min(self._reports_until_s, now_s + self._tasks.patience_s)
+    def miss(self, node: NodeState | None) -> None:
+        """Count an overdue task. It keeps its slot until `end`, which counts nothing more."""
+        report = self._outcome_report(Outcome.MISSED, node)
+        report.still_running = True
+        self._tasks.send(report)
+
+    def _outcome_report(self, outcome: Outcome, node: NodeState | None) -> Report:
+        self._is_open = False
         report = self._tasks.new_report(self.request, outcome)
-        report.delay_s = now_s - self._submitted_s
+        report.delay_s = self._tasks.loop.time() - self._submitted_s
         report.given_up = self._given_up
         if node is not None:
             report.placement, report.node = Placement.EDGE, node.name
-            report.answered_late = answered and outcome is Outcome.MISSED
-        self._tasks.send(report)
+        return report
 
     def end_unjudged(self, outcome: Outcome, node: NodeState | None) -> None:
         """Free the node's slot. How the task ended says nothing of its speed or its health."""
@@ -220,4 +249,4 @@ class GatewayTask:
     def overdue_s(self) -> float:
         """When to report a miss without waiting any longer for the server to finish."""
         deadline_s = self.request.deadline_s
-        return self._submitted_s + deadline_s + min(deadline_s, self._tasks.patience_s)
+        return self._submitted_s + deadline_s + min(deadline_s, _PATIENCE_S)

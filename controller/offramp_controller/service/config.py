@@ -46,6 +46,10 @@ def _servable(policy: str) -> str:
 
 def _node_address(value: str) -> str:
     check_brackets(value)
+    if (origin := http_origin(value)) is not None:
+        host = urlsplit(origin).hostname or ""
+        if not re.fullmatch(r"[\w:%-]{1,63}(\.[\w:%-]{1,63})*\.?", host):
+            raise ValueError(f"{host!a} is not a host name or an IP address")
     return value
 
 

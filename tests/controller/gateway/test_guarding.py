@@ -1,5 +1,6 @@
 """Who may call the gateway, whom it calls, and where servers' credentials go."""
 
+import gzip
 import json
 import logging
 import ssl
@@ -208,6 +209,22 @@ def test_a_server_that_quotes_them_shows_no_caller_and_no_log(
     statuses = {"403": 403, "422": 422, "500": 500, "in parts": 400, "header": 200}
     assert reply.status == statuses.get(how, 502)
     assert how != "in parts" or reply.body == b"Bearer **************is wrong"
+
+
+def test_a_compressed_error_cannot_carry_them(gateway, web_server, secret):
+    def answer(call):
+        call.reply(500, gzip.compress(str(call.headers).encode()), [("Content-Encoding", "gzip")])
+
+    server = web_server(answer)
+    reply = gateway(server, node=secret).call(headers={"Accept-Encoding": "gzip"})
+    assert (reply.status, reply.body, reply.headers["Content-Encoding"]) == (500, b"", None)
+    assert "Accept-Encoding" not in server.seen[0].headers
+
+
+@pytest.mark.parametrize("host", ["127.0.0.1\u200b:80", "127.0.0.1\\v1", "é..b", "127.0.0.1 :80"])
+def test_an_address_whose_host_cannot_be_one_is_refused(host):
+    with pytest.raises(ValueError, match="is not a host name or an IP address"):
+        Config(nodes=[{"name": "n", "address": f"http://{host}"}])
 
 
 def read_credentials(tmp_path, content):

@@ -10,6 +10,7 @@ from contextlib import closing
 import pytest
 
 from http_site import read_reply
+from real_site import dead_address
 
 
 def test_methods_paths_and_bodies_are_unchanged(gateway, web_server, monkeypatch):
@@ -195,3 +196,33 @@ def test_replies_with_no_body_or_no_length_and_pipelined_requests(gateway, web_s
     request = b"GET /%d HTTP/1.1\r\nHost: x\r\n%b\r\n"
     with site.send(request % (204, b"") + request % (304, b"Connection: close\r\n")) as caller:
         assert re.findall(rb"HTTP/1.1 (\d+)", caller.makefile("rb").read()) == [b"204", b"304"]
+
+
+def test_a_browsers_preflight_reaches_a_server(gateway, web_server):
+    server = web_server(lambda call: call.reply(204, headers=[("Access-Control-Max-Age", "9")]))
+    site = gateway(server, routes=[{"path": "/app", "service": "app", "methods": ["POST"]}])
+    for path in ("/app", "/v1/chat/completions"):
+        reply = site.call(path, headers={"Access-Control-Request-Method": "POST"}, method="OPTIONS")
+        assert (reply.status, reply.headers["Access-Control-Max-Age"]) == (204, "9")
+
+
+def test_a_cut_reply_does_not_look_whole_to_an_http_1_0_caller(gateway, web_server):
+    server = web_server(
+        lambda call: (call.begin(), call.chunk(b"half"), call.wait(), call.hang_up())
+    )
+    with gateway(server).send(b"GET / HTTP/1.0\r\n\r\n") as caller:
+        assert caller.recv(1)
+        server.go.set()
+        with pytest.raises(ConnectionResetError):
+            caller.makefile("rb").read()
+
+
+def test_a_long_header_of_a_reply_passes(gateway, web_server):
+    server = web_server(lambda call: call.reply(headers=[("Set-Cookie", "x" * 20_000)]))
+    assert len(gateway(server).call().headers["Set-Cookie"]) == 20_000
+
+
+def test_listing_models_before_any_server_has_answered_is_no_fault_of_the_routes(gateway):
+    with dead_address() as dead:
+        site = gateway(f"http://{dead}", node={"services": []}, routes=[])
+        assert site.call("/v1/models", method="GET").error == (503, "unhealthy")

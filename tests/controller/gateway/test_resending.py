@@ -3,11 +3,12 @@
 import json
 import socket
 import threading
+from contextlib import ExitStack
 
 import aiohttp
 import pytest
 
-from http_site import waits
+from http_site import read_reply, waits
 from offramp_controller.gateway import servers
 from real_site import dead_address, until
 
@@ -112,3 +113,27 @@ def test_nothing_is_resent_for_a_caller_that_has_left(gateway, web_server):
     until(lambda: site.served.gateway.proxy.site.abandoned)
     first.go.set()
     assert (site.outcomes(), second.seen) == ({"failed": 1}, [])
+
+
+def test_a_resent_request_waits_for_a_slot_and_is_counted_once(gateway, web_server, tmp_path):
+    first, second = web_server(lambda call: call.reply(429)), web_server(waits)
+    site = gateway(first, second, decision_log=tmp_path / "log")
+    with ExitStack() as stack:
+        callers = [stack.enter_context(site.begin()) for _ in range(6)]
+        until(lambda: len(first.seen) >= 5 and site.metric("held_tasks") == 5)
+        assert until(lambda: len(second.seen)) == 1
+        callers.pop().close()
+        until(lambda: site.metric("held_tasks") == 4)
+        second.go.set()
+        assert {read_reply(caller).status for caller in callers} == {200}
+    assert site.outcomes() == {"on_time": 5, "refused": 1}
+    assert site.metric("decisions_total") == 6
+    site.served.close()
+    assert len((tmp_path / "log").read_text().splitlines()) == 6
+
+
+def test_an_apps_own_401_is_passed_back(gateway, web_server, tmp_path):
+    (tmp_path / "key").write_text("X-Api-Key: a-long-secret")
+    first, second = web_server(lambda call: call.reply(401, b"wrong password")), web_server()
+    reply = gateway(first, second, node={"credentials_file": tmp_path / "key"}).call()
+    assert (reply.status, reply.body, second.seen) == (401, b"wrong password", [])

@@ -39,8 +39,8 @@ def test_a_request_keeps_its_slot_however_much_slower_it_is_than_the_last(gatewa
     site = gateway(server)
     server.go.set()
     for _ in range(4):
-        with site.begin("/quick") as caller:
-            read_reply(caller)
+        site.call("/quick")
+    site.outcomes()
     server.go.clear()
     with site.begin("/slow"), site.begin("/next") as caller:
         time.sleep(1)
@@ -165,6 +165,21 @@ def test_a_reply_that_has_begun_outlasts_its_deadline(gateway, web_server):
     assert site.outcomes() == {"missed": 1}
 
 
+@pytest.mark.parametrize("cancels", [False, True])
+def test_a_reply_keeps_its_slot_long_past_its_deadline(gateway, web_server, cancels):
+    server = web_server(streams_and_waits)
+    site = gateway(server, node={"cancels_running": cancels}, grace_s=0.1)
+    with site.begin(headers={"Offramp-Deadline": "100ms"}) as first:
+        until(lambda: site.metric("tasks_total", outcome="missed"))
+        with site.begin() as second:
+            time.sleep(1)
+            assert len(server.seen) == 1
+            server.go.set()
+            assert read_reply(first).body == read_reply(second).body == b"first"
+    assert site.outcomes() == {"missed": 1, "on_time": 1}
+    until(lambda: not site.served.daemon.frontend.site.tasks.by_key)
+
+
 def test_a_request_that_cannot_be_on_time_gets_503_with_the_reason(gateway, web_server):
     server = web_server(lambda call: (time.sleep(0.1), call.reply()))
     site = gateway(server)
@@ -174,8 +189,8 @@ def test_a_request_that_cannot_be_on_time_gets_503_with_the_reason(gateway, web_
     assert reply.error == (503, "late") and len(server.seen) == 5
     assert json.loads(reply.body)["error"].startswith("no node took 'app': ")
     assert site.call(headers={"Offramp-Service": "other"}).error == (503, "service")
-    with site.served.daemon.locked() as (frontend, _):
-        frontend.drain("0", True)
+    with site.served.daemon.locked() as (frontend, now_s):
+        frontend.drain("0", True, now_s)
     assert site.call().error == (503, "draining")
     assert site.outcomes() == {"on_time": 5, "refused": 3}
     for reason in ("late", "service", "draining"):

@@ -132,6 +132,6 @@ def conclude(context: Context, now_s: float) -> None:
             fairness.record(context, False)
     elif site.lost_time > -math.inf:
         fairness.record(context, True)
-    add_to(site.totals.decisions, assignment.placement, 1)
+    add_to(site.totals.decisions, assignment.placement, int(not context.request.resent))
     site.totals.overruled += int(assignment.overruled)
     site.tasks.decided(task, assignment.placement, now_s)

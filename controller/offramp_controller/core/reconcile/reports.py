@@ -57,6 +57,9 @@ class TerminalReports:
                     self._learn_of_server(site.servers[node.name], task, report, now_s)
         elif report.answered_late and node is not None and node.current and not node.incarnation:
             self._learn_of_server(site.servers[node.name], task, report, now_s)
+        if report.still_running:
+            return
+        task.always_reports = False
         if task.node is not node:
             if report.outcome is Outcome.MISSED and now_s >= task.due_s and not report.given_up:
                 return

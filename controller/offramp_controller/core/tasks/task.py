@@ -192,10 +192,12 @@ class TaskTable:
         if task.state is not TaskState.ENDED and not (observed and task.node is None):
             if task.due_s + self._grace_s >= now_s:
                 return task.due_s + self._grace_s
-            if not observed:
+            if not observed and not (task.always_reports and task.node is not None):
                 self._end_unreported(task, now_s)
         if task.node is None:
             return -math.inf
+        if task.always_reports:
+            return now_s + self._grace_s
         return task.listed_s + max(self._grace_s, MISSED_HEARTBEATS * task.node.interval_s)
 
     def _end_unreported(self, task: Task, now_s: float) -> None:

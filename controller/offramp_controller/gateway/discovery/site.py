@@ -57,6 +57,11 @@ class Discovery:
             watcher.cancel()
         await asyncio.gather(*self._watchers, return_exceptions=True)
 
+    def is_awaiting_servers(self) -> bool:
+        """Some were given no services, and none of those has yet said which models it has."""
+        to_discover = [server for server in self._servers.values() if not server.node.services]
+        return bool(to_discover) and not any(server.identity for server in to_discover)
+
     def sent(self, node_name: str, service: str, size_bytes: int) -> Token:
         """Give its result to `ended`, exactly once."""
         server = self._servers.get(node_name)
