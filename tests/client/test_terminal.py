@@ -66,10 +66,10 @@ def site(serve):
 def watch_batches(server, delay_s=0.0):
     batches, decide_batch = [], server.daemon.decide_batch
 
-    def watching(requests, deliver):
+    def watching(requests, *rest):
         batches.append(requests)
         time.sleep(delay_s)
-        return decide_batch(requests, deliver)
+        return decide_batch(requests, *rest)
 
     server.daemon.decide_batch = watching
     return batches

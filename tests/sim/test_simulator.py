@@ -51,7 +51,10 @@ def test_with_exact_knowledge_no_limit_is_passed(run, policy):
         assert all(len(queue.jobs) <= queue.limit_jobs for queue in queues)
         nodes = [candidate.node for candidate in simulation.context.candidates]
         # The mask brought the eligible nodes up to now; the truth is at the last event.
-        assert all(n.queue.backlog_cycles <= queues[n.handle].backlog_cycles + 1e-9 for n in nodes)
+        # With admission on, only a heartbeat shows that an agent has given up a task.
+        assert run.scenario.control.admission or all(
+            n.queue.backlog_cycles <= queues[n.handle].backlog_cycles + 1e-9 for n in nodes
+        )
         choice = nodes[random.integers(len(nodes))].handle if nodes else LOCAL
 
 

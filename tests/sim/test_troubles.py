@@ -22,7 +22,8 @@ def dropped(run, policy="d3qn"):
 
 
 def without_admission(run):
-    return replace(run, scenario=changed(run.scenario, control={"admission": False}))
+    control = {"admission": False, "hold": False}
+    return replace(run, scenario=changed(run.scenario, control=control))
 
 
 def mean_dropped(run, policy="d3qn", seeds=3):
@@ -43,7 +44,7 @@ def outcomes(node=None, times=(0, 0, 0), deadline=100, **changes):
 
 def test_a_plain_server_works_through_abandoned_requests():
     tasks = {"times": (0, 0, 0, 0), "deadline": (1, 1, 1, 100)}
-    assert outcomes({"agent": False}, **tasks) == ["MISSED"] * 3 + [8]
+    assert outcomes({"agent": False}, control={"hold": False}, **tasks) == ["MISSED"] * 3 + [8]
     assert outcomes({"cancels_running": False}, **tasks) == ["MISSED"] * 3 + [4]
 
 

@@ -97,6 +97,7 @@ class ResetRequest(_message.Message):
     NODES_FIELD_NUMBER: _builtins.int
     TENANT_WEIGHTS_FIELD_NUMBER: _builtins.int
     SERVICE_WEIGHTS_FIELD_NUMBER: _builtins.int
+    PRIORITY_FIELD_NUMBER: _builtins.int
     seed: _builtins.int
     window_s: _builtins.float
     heartbeat_interval_s: _builtins.float
@@ -118,6 +119,10 @@ class ResetRequest(_message.Message):
 
     @_builtins.property
     def service_weights(self) -> _containers.ScalarMap[_builtins.str, _builtins.float]: ...
+    @_builtins.property
+    def priority(self) -> Global___PriorityScore:
+        """For the tasks that state no priority."""
+
     def __init__(
         self,
         *,
@@ -130,10 +135,11 @@ class ResetRequest(_message.Message):
         nodes: _abc.Iterable[_node_pb2.NodeSpec] | None = ...,
         tenant_weights: _abc.Mapping[_builtins.str, _builtins.float] | None = ...,
         service_weights: _abc.Mapping[_builtins.str, _builtins.float] | None = ...,
+        priority: Global___PriorityScore | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_heartbeat_interval_s", b"_heartbeat_interval_s", "_temperature_bytes", b"_temperature_bytes", "_window_s", b"_window_s", "heartbeat_interval_s", b"heartbeat_interval_s", "temperature_bytes", b"temperature_bytes", "weights", b"weights", "window_s", b"window_s"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_heartbeat_interval_s", b"_heartbeat_interval_s", "_temperature_bytes", b"_temperature_bytes", "_window_s", b"_window_s", "heartbeat_interval_s", b"heartbeat_interval_s", "priority", b"priority", "temperature_bytes", b"temperature_bytes", "weights", b"weights", "window_s", b"window_s"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_heartbeat_interval_s", b"_heartbeat_interval_s", "_temperature_bytes", b"_temperature_bytes", "_window_s", b"_window_s", "heartbeat_interval_s", b"heartbeat_interval_s", "nodes", b"nodes", "rule_parameters", b"rule_parameters", "seed", b"seed", "service_weights", b"service_weights", "temperature_bytes", b"temperature_bytes", "tenant_weights", b"tenant_weights", "weights", b"weights", "window_s", b"window_s"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_heartbeat_interval_s", b"_heartbeat_interval_s", "_temperature_bytes", b"_temperature_bytes", "_window_s", b"_window_s", "heartbeat_interval_s", b"heartbeat_interval_s", "nodes", b"nodes", "priority", b"priority", "rule_parameters", b"rule_parameters", "seed", b"seed", "service_weights", b"service_weights", "temperature_bytes", b"temperature_bytes", "tenant_weights", b"tenant_weights", "weights", b"weights", "window_s", b"window_s"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__heartbeat_interval_s: _TypeAlias = _typing.Literal["heartbeat_interval_s"]  # noqa: Y015
     _WhichOneofArgType__heartbeat_interval_s: _TypeAlias = _typing.Literal["_heartbeat_interval_s", b"_heartbeat_interval_s"]  # noqa: Y015
@@ -149,6 +155,65 @@ class ResetRequest(_message.Message):
     def WhichOneof(self, oneof_group: _WhichOneofArgType__window_s) -> _WhichOneofReturnType__window_s | None: ...
 
 Global___ResetRequest: _TypeAlias = ResetRequest  # noqa: Y015
+
+@_typing.final
+class PriorityScore(_message.Message):
+    """As in the configuration's `priority`. A range is empty, or has its low and its high end."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    @_typing.final
+    class LevelsEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.float
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.float = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    SERVICE_FIELD_NUMBER: _builtins.int
+    SIZE_FIELD_NUMBER: _builtins.int
+    URGENCY_FIELD_NUMBER: _builtins.int
+    LEVELS_FIELD_NUMBER: _builtins.int
+    SIZE_RANGE_BYTES_FIELD_NUMBER: _builtins.int
+    DEADLINE_RANGE_S_FIELD_NUMBER: _builtins.int
+    service: _builtins.float
+    size: _builtins.float
+    urgency: _builtins.float
+    @_builtins.property
+    def levels(self) -> _containers.ScalarMap[_builtins.str, _builtins.float]: ...
+    @_builtins.property
+    def size_range_bytes(self) -> _containers.RepeatedScalarFieldContainer[_builtins.float]: ...
+    @_builtins.property
+    def deadline_range_s(self) -> _containers.RepeatedScalarFieldContainer[_builtins.float]: ...
+    def __init__(
+        self,
+        *,
+        service: _builtins.float = ...,
+        size: _builtins.float = ...,
+        urgency: _builtins.float = ...,
+        levels: _abc.Mapping[_builtins.str, _builtins.float] | None = ...,
+        size_range_bytes: _abc.Iterable[_builtins.float] | None = ...,
+        deadline_range_s: _abc.Iterable[_builtins.float] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["deadline_range_s", b"deadline_range_s", "levels", b"levels", "service", b"service", "size", b"size", "size_range_bytes", b"size_range_bytes", "urgency", b"urgency"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___PriorityScore: _TypeAlias = PriorityScore  # noqa: Y015
 
 @_typing.final
 class CostWeights(_message.Message):

@@ -12,7 +12,6 @@ from offramp.errors import OfframpError
 from offramp.v1 import replay_pb2
 from offramp.v1.node_pb2 import HeartbeatRequest, HeartbeatResponse, NodeSpec
 from offramp.v1.terminal_pb2 import DecideBatchResponse, DecideRequest, DecideResponse
-from offramp_controller import toml_files
 from offramp_controller.core.controller import Listener
 from offramp_controller.core.decision.context import Context
 from offramp_controller.core.decision.result import Assignment
@@ -30,6 +29,7 @@ from offramp_controller.service.decoding import DecideCall
 from offramp_controller.service.frontend import DecisionBatch, Frontend
 from offramp_controller.service.heartbeat_rate import HeartbeatRate
 from offramp_controller.service.overload import CallQueue
+from offramp_controller.service.replay_config import replay_config
 from offramp_controller.service.waiters import Deliver, Waiters
 
 log = logging.getLogger("offramp")
@@ -325,19 +325,7 @@ class Daemon(Listener):
         """Start a replay from nothing. Returns the new epoch."""
         if not self.replaying:
             raise WrongState(_NOT_REPLAY)
-        changes: dict[str, object] = {"seed": request.seed, "nodes": ()}
-        for field in ("window_s", "heartbeat_interval_s"):
-            if request.HasField(field):
-                changes[field] = getattr(request, field)
-        if request.HasField("temperature_bytes"):
-            changes["temperature_bytes"] = request.temperature_bytes or None
-        if request.HasField("weights"):
-            names = request.weights.DESCRIPTOR.fields_by_name
-            changes["weights"] = {name: getattr(request.weights, name) for name in names}
-        if request.tenant_weights or request.service_weights:
-            tenants, services = dict(request.tenant_weights), dict(request.service_weights)
-            changes["shares"] = {"tenants": tenants, "services": services}
-        config = toml_files.validate(Config, self.config.model_dump() | changes, "reset")
+        config = replay_config(self.config, request)
         policy = self._policy
         if request.rule_parameters:
             if policy.rule is None:

@@ -16,7 +16,7 @@ from offramp_sim.replay.metrics import HarnessMetrics
 from offramp_sim.replay.reporter import CALL_TIMEOUT_S, Reporter
 from offramp_sim.replay.site import Site
 from offramp_sim.run import Run
-from offramp_sim.scenario.site import site_nodes
+from offramp_sim.scenario.site import priority_score, site_nodes
 
 _BATCH_LINKS = 8192  # tasks times nodes
 
@@ -32,6 +32,7 @@ def reset(channel: grpc.Channel, run: Run, rule_parameters: Mapping[str, float])
         rule_parameters=rule_parameters,
         tenant_weights=scenario.shares.tenants,
         service_weights=scenario.shares.services,
+        priority=replay_pb2.PriorityScore(**priority_score(scenario).model_dump()),
         nodes=[
             node.spec()
             for group, node in zip(scenario.each_node, site_nodes(scenario, run.seed), strict=True)
@@ -103,7 +104,7 @@ class Lockstep:
             self._advance(now_s)
             if event == Event.REPORTS:
                 self._send(world.take_round())
-        self._advance(end_s := world.run_out())
-        for gathered in world.last_rounds(end_s):
+        # The daemon's clock stays, or it could give up on these reports before they came.
+        for gathered in world.last_rounds(world.run_out()):
             self._send(gathered)
         return world.finish()

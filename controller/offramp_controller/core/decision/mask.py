@@ -156,7 +156,8 @@ def apply_mask(context: Context) -> None:
 
 def _is_hopeless(context: Context, candidate: Candidate) -> bool:
     """Such a task never runs on that node, so its work is no part of the demand there."""
-    return candidate.reason is not MaskReason.ELIGIBLE and candidate.run_s > context.deadline_s
+    masked = candidate.reason is not MaskReason.ELIGIBLE and not context.best_effort
+    return masked and candidate.run_s > context.deadline_s
 
 
 def _observe_demand(context: Context) -> None:
