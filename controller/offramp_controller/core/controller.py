@@ -216,7 +216,7 @@ class Controller:
             task = self.site.tasks.by_key.get(report.key)
             if task is not None and task.node is not None:
                 names.append(task.node.name)
-        return list(dict.fromkeys(names))
+        return list(dict.fromkeys(names, True))
 
     def _pass_on_warnings(self) -> None:
         warnings = self.site.run_times.warnings

@@ -45,7 +45,8 @@ class Server:
             stack.callback(self.daemon.stop)
             self.registry = registry or CollectorRegistry()
             self.registry.register(DaemonMetrics(self.daemon))
-            self.metrics_address = self.gateway_address = None
+            self.metrics_address = None
+            self.gateway_address: str | None = None
             self._start_grpc(stack, guard)
             if config.metrics != "off":
                 ProcessCollector(namespace="offramp", registry=self.registry)

@@ -17,7 +17,7 @@ def check_scenario(name: str) -> CheckResult | None:
         if len(keys & set(Scenario.model_fields)) <= len(keys & set(Config.model_fields)):
             return None
     scenario = Run(load_scenario(name)).scenario  # a run reads the files of measured links
-    offered = {service for node in site_nodes(scenario, seed=0) for service in node.services}
+    offered = {name for node in site_nodes(scenario, seed=0) for name in node.services or ()}
     warnings = [
         f"no node offers the service {service.name!r}"
         for service in scenario.services
