@@ -35,6 +35,7 @@ class _Sent:
         self.job = job
         self.speed = speed
         self.running = False
+        self.is_watched = task.always_reports  # as it was sent
         self.unreported = task.will_not_report  # no report will say when it ends
         self.alive_s = -math.inf  # when it was last known not to have ended
 
@@ -44,6 +45,7 @@ class PlainServer:
         self.node = node
         self._sent: list[_Sent] = []  # those that it is believed to hold, the running ones first
         self.held: dict[Task, Job] = {}  # in the controller, and expected to come here
+        self._queues = True  # it lets a request wait that comes just before a slot is free
         self._outside = 0  # the requests of other callers that it holds,
         self._counts = [0, 0, 0]  # as each of its last counts alone showed,
         self._outside_until_s = -math.inf
@@ -73,7 +75,7 @@ class PlainServer:
         cores, sent = self.node.spec.cores, len(self._sent)
         if self.has_free_slot():
             return now_s + max(self._outside - cores + 1, 0) * self.node.demand.task_s / cores, 0.0
-        if sent < 2 * cores and not self._outside:
+        if sent < 2 * cores and self._queues and not self._outside:
             ends = sorted([self._expected_end(each) for each in self._sent[:cores]])
             if now_s < ends[sent - cores][0]:
                 return ends[sent - cores]
@@ -133,6 +135,7 @@ class PlainServer:
         if now_s > self._outside_until_s:
             self._outside = 0
         for sent in [sent for sent in self._sent if sent.task.node is not self.node]:
+            self._queues = self._queues and (sent.running or not sent.is_watched)
             self._remove(sent, self._free_s, self._free_is_known)
             if not self._sent:
                 self._busy_until_s = min(self._busy_until_s, now_s)

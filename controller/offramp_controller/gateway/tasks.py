@@ -33,6 +33,7 @@ from offramp_controller.service.daemon import Daemon
 _LINK_BITS_PER_S = 1e15  # so that the transfer is learned as part of the run time
 _REFRESH_S = 1.0
 _PATIENCE_S = 5.0  # for a late reply, which tells more of a server than a bare miss
+_TURNAROUND_S = 0.004  # allowed from the end of a reply until the next request reaches its server
 _SENDER = "gateway"
 
 
@@ -76,7 +77,7 @@ class Tasks:
         left_s = max(due_s - now_s, 1e-6)
         request = TaskRequest(key, service, float(size_bytes), left_s, self._terminal, self._links)
         request.hold, request.can_run_locally, request.priority = True, False, priority
-        request.place_only = True
+        request.place_only, request.round_trip_s = True, _TURNAROUND_S
         return GatewayTask(self, request)
 
     def new_report(self, request: TaskRequest, outcome: Outcome) -> Report:

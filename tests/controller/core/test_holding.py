@@ -9,7 +9,7 @@ from offramp.v1 import task_pb2
 from offramp_controller.core.enums import Outcome, Placement
 from offramp_controller.core.events import Report, Reports, TaskKey
 from offramp_controller.service import decoding
-from stories import DEFERRED, EDGE, MISSED, REJECT, Story, held, spec
+from stories import DEFERRED, EDGE, MISSED, REJECT, Story, held, request, spec
 
 
 def server(name="a", **fields):
@@ -194,6 +194,25 @@ def test_a_task_is_sent_so_that_it_arrives_as_the_slot_frees(lead):
     assert site.wait(17.9) == []
     assert site.wait(18) == [("x", "a")]
     assert site.wait(25) == []  # the first has overrun, so nothing more is sent ahead
+
+
+def test_the_gateway_sends_a_little_early_until_a_server_turns_such_a_request_away():
+    site = Site()
+
+    def submit(task_id):
+        asked = decoding.decide(request(task_id, hold=True, round_trip_s=5.0)).request
+        asked.always_reports, asked.can_run_locally = True, False
+        site._arrived[task_id] = site.now
+        site.core.decide(asked, site.now)
+
+    for task_id in ("first", "second", "x", "y"):
+        submit(task_id)
+    assert site.end("first", 10) == [("second", "a")]
+    assert site.wait(17.9) == []
+    assert site.wait(18) == [("x", "a")]  # a fifth of its run ahead, at most
+    assert site.end("x", 18, outcome=task_pb2.OUTCOME_REFUSED) == []
+    assert site.wait(19.9) == []
+    assert site.end("second", 20) == [("y", "a")]
 
 
 def test_a_task_whose_caller_has_left_frees_its_place():

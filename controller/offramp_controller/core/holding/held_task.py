@@ -9,6 +9,7 @@ from offramp_controller.core.heap import Item
 
 _PATIENCE: Final = 0.5  # of the time that it would have to spare on its terminal, or on an agent
 _LEAST_PATIENCE: Final = 0.02  # of its deadline
+_MOST_OVERLAP: Final = 0.2  # of a run; more would look like a second slot
 _USUAL_PRIORITY: Final = 0.5
 
 
@@ -31,6 +32,13 @@ class HeldTask(Item):
         """As it is estimated now. The server may have changed while the task waited."""
         node = server.node
         return self.context.site.work_on(self.context.task, node) / node.queue.speed_hz
+
+    def lead_s(self, server: Candidate) -> float:
+        """How long before a slot frees it must be released, to arrive just then."""
+        round_trip_s = self.context.request.round_trip_s
+        if self.context.request.always_reports:  # the gateway's is only an allowance
+            round_trip_s = min(round_trip_s, _MOST_OVERLAP * self.run_s(server))
+        return server.upload_s + round_trip_s
 
     def obstacle(self, server: Candidate, now_s: float) -> MaskReason:
         """Why a server takes no task of this service and terminal now, or ELIGIBLE."""

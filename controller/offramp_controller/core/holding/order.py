@@ -1,9 +1,9 @@
 """Which waiting task a free slot takes.
 
 It is the one with the lowest deadline plus twice its run time, among those that this server would
-finish with one standard deviation to spare. Failing that, it is one that would finish with less.
-A tenant's priorities, and the standing of its services, choose among its own tasks alone. The
-tenant's own standing moves its turn (see `nodes.shares`).
+finish with time to spare: a standard deviation, and a little more. Failing that, it is one that
+would finish with less. A tenant's priorities, and the standing of its services, choose among its
+own tasks alone. The tenant's own standing moves its turn (see `nodes.shares`).
 """
 
 import math
@@ -13,7 +13,10 @@ from offramp_controller.core.decision.context import RUN_WEIGHT, Candidate
 from offramp_controller.core.holding.held_task import HeldTask
 from offramp_controller.core.nodes.node import NodeState
 
-_STANDING_WEIGHT: Final = 4.0  # deadlines, for a flow that has had twice its share
+_SPARE: Final = 0.015  # of its deadline, for delays that no run time shows
+_SERVICE_FLOOR: Final = 0.9  # of its share, above which the order that finishes most tasks stands
+_SERVICE_WEIGHT: Final = 16.0  # deadlines, for each whole share that a service is below that
+_STANDING_WEIGHT: Final = 4.0  # deadlines, for a tenant that has had twice its share
 _HEAVY_WEIGHT: Final = 0.5  # deadlines, for a tenant that asks for more than its share
 
 
@@ -33,6 +36,7 @@ def _first(
     for task, server in waiting.items():
         context, run_s = task.context, task.run_s(server)
         end_s = max(now_s + server.upload_s, free_s) + run_s * (1.0 + margin * server.speed.spread)
+        end_s += margin * _SPARE * context.deadline_s
         fits = end_s <= task.due_s or (context.best_effort and not margin)
         if not (fits and task.may_use(server, now_s)):
             continue
@@ -44,7 +48,8 @@ def _first(
                 heavy = _HEAVY_WEIGHT if tenant.is_heavy else 0.0
                 rank_s += (_STANDING_WEIGHT * (tenant.standing - 1.0) + heavy) * unit_s
             if service is not None:
-                task_rank_s += _STANDING_WEIGHT * (service.standing - 1.0) * unit_s
+                short = min(service.standing - _SERVICE_FLOOR, 0.0)
+                task_rank_s += _SERVICE_WEIGHT * short * unit_s
         if (turn := turns.get(context.tenant)) is None:
             turn = turns[context.tenant] = _Turn(task)
         turn.rank_s = min(turn.rank_s, rank_s)

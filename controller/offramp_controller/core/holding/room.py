@@ -124,7 +124,7 @@ class WaitingRoom:
             if free_s < math.inf:
                 task = order.next_task(server.node, line.waiting, now_s, free_s)
             if task is not None:
-                lead_s = line.waiting[task].upload_s + task.context.request.round_trip_s
+                lead_s = task.lead_s(line.waiting[task])
                 if server.has_free_slot():
                     send_s = now_s
                 elif spread_s < _SPREAD_PER_LEAD * lead_s:

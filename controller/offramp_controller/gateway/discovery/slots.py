@@ -73,7 +73,8 @@ class SlotFinder:
     def sent(self, service: str, size_bytes: int, now_s: float) -> Request:
         self._advance(now_s)
         kind = service, size_bytes.bit_length() // 2
-        request = Request(kind, now_s, len(self._running) + 1, self._request_seconds)
+        at_once = min(len(self._running) + 1, self.slots)  # one more is sent just ahead of a slot
+        request = Request(kind, now_s, at_once, self._request_seconds)
         self._running[id(request)] = request
         return request
 
