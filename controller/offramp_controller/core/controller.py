@@ -230,13 +230,14 @@ class Controller:
         self._configured[spec.name] = spec
         self.site.add_node(spec, 0, now_s)
 
-    def redescribe(self, spec: NodeSpec, now_s: float) -> None:
+    def redescribe(self, spec: NodeSpec, now_s: float, trial_slots: int = 0) -> None:
         """Change a configured node's services or slots. It keeps its tasks and its estimates."""
         self.advance(now_s)
         self.site.nodes.check_room(spec)
         self._configured[spec.name] = spec
         if (server := self.site.servers.get(spec.name)) is not None:
             self.site.describe(server.node, spec)
+            server.trial_slots = trial_slots
             server.start_waiting()
             self._room.look_at(spec.name, now_s)
 

@@ -45,7 +45,10 @@ class PlainServer:
         self.node = node
         self._sent: list[_Sent] = []  # those that it is believed to hold, the running ones first
         self.held: dict[Task, Job] = {}  # in the controller, and expected to come here
-        self._queues = True  # it lets a request wait that comes just before a slot is free
+        self.trial_slots = (
+            0  # beyond its cores. Until they prove real, their tasks count as waiting
+        )
+        self.takes_early = True  # the gateway may send it a request just before a slot is free
         self._outside = 0  # the requests of other callers that it holds,
         self._counts = [0, 0, 0]  # as each of its last counts alone showed,
         self._outside_until_s = -math.inf
@@ -68,18 +71,19 @@ class PlainServer:
 
     def has_free_slot(self) -> bool:
         """We keep one slot however many other callers there are, or they would keep us out."""
-        return len(self._sent) < max(self.node.spec.cores - self._outside, 1)
+        return len(self._sent) < max(self.node.spec.cores + self.trial_slots - self._outside, 1)
 
     def next_slot(self, now_s: float) -> tuple[float, float]:
         """When a task that is sent next could start, and that time's standard deviation."""
         cores, sent = self.node.spec.cores, len(self._sent)
-        if self.has_free_slot():
+        is_free = self.has_free_slot()
+        if is_free and sent < cores:
             return now_s + max(self._outside - cores + 1, 0) * self.node.demand.task_s / cores, 0.0
-        if sent < 2 * cores and self._queues and not self._outside:
+        if sent < 2 * cores and (is_free or not self._outside):
             ends = sorted([self._expected_end(each) for each in self._sent[:cores]])
             if now_s < ends[sent - cores][0]:
                 return ends[sent - cores]
-        return math.inf, math.inf
+        return (now_s, 0.0) if is_free else (math.inf, math.inf)
 
     def _expected_end(self, sent: _Sent) -> tuple[float, float]:
         """Of a running task, with its standard deviation."""
@@ -135,7 +139,7 @@ class PlainServer:
         if now_s > self._outside_until_s:
             self._outside = 0
         for sent in [sent for sent in self._sent if sent.task.node is not self.node]:
-            self._queues = self._queues and (sent.running or not sent.is_watched)
+            self.takes_early = self.takes_early and (sent.running or not sent.is_watched)
             self._remove(sent, self._free_s, self._free_is_known)
             if not self._sent:
                 self._busy_until_s = min(self._busy_until_s, now_s)
@@ -202,7 +206,8 @@ class PlainServer:
             index = self._sent.index(sent)
             ahead, behind = self._sent[:index], self._sent[index + 1 :]
             task.start_is_known = self._free_is_known and not any(each.unreported for each in ahead)
-            self._sent = [each for each in ahead if not each.unreported] + behind
+            kept = [each for each in ahead if each.task.always_reports or not each.unreported]
+            self._sent = kept + behind
             for each in ahead[:1]:
                 each.unreported = True
             self._restart_running(end_s)

@@ -264,6 +264,15 @@ def test_a_server_that_gains_a_slot_takes_a_task_at_once():
     assert site.released() == [("x", "a")]
 
 
+def test_a_slot_on_trial_takes_only_a_task_that_could_wait_its_turn_there():
+    site = Site()
+    site.ask("first")
+    site.ask("hurried", deadline_s=19)
+    site.ask("patient", deadline_s=25)
+    site.core.redescribe(decoding.node_spec(server()), 0.0, trial_slots=1)
+    assert site.released() == [("patient", "a")]
+
+
 def test_other_callers_take_all_of_a_servers_slots_but_one():
     site = Site(server(cores=3))
     for _ in range(2):

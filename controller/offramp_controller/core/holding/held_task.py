@@ -37,6 +37,8 @@ class HeldTask(Item):
         """How long before a slot frees it must be released, to arrive just then."""
         round_trip_s = self.context.request.round_trip_s
         if self.context.request.always_reports:  # the gateway's is only an allowance
+            if not self.context.site.servers[server.node.name].takes_early:
+                return 0.0
             round_trip_s = min(round_trip_s, _MOST_OVERLAP * self.run_s(server))
         return server.upload_s + round_trip_s
 

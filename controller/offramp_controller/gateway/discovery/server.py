@@ -48,7 +48,11 @@ class WatchedServer:
         self._once_listed: set[str] = set()  # of the configured services
         self._own_slots: int | None = None  # as it says itself
         self._finder = None if "cores" in node.model_fields_set else SlotFinder()
-        self._described = self._services, node.cores, node.cancels_running
+        self._described = self._services, node.cores, node.cores, node.cancels_running
+        if self._finder is None:  # `cores` is then a limit, which no request may pass
+            with daemon.locked() as (frontend, _):
+                if (server := frontend.site.servers.get(node.name)) is not None:
+                    server.takes_early = False
         self._ours = self._most_ours = 0  # requests there now, and at most during this reading
         self._used_s = -math.inf
         self._has_queue = False  # it has shown one, ever
@@ -69,7 +73,7 @@ class WatchedServer:
         if (finder := self._finder) is not None and request is not None:
             slots, found = finder.slots, finder.found
             finder.ended(request, ok, time.monotonic())
-            if finder.slots != slots:
+            if (finder.slots, finder.found) != (slots, found):
                 self._describe()
             if finder.found != found:
                 self._say("slots", f"is found to run requests {finder.found} at a time")
@@ -186,18 +190,21 @@ class WatchedServer:
 
     def _describe(self) -> None:
         node, product = self.node, self.identity.product if self.identity else ""
-        cores = (self._own_slots or self._finder.slots) if self._finder else node.cores
+        cores = slots = node.cores
+        if (finder := self._finder) is not None:
+            slots = self._own_slots or finder.slots
+            cores = self._own_slots or min(finder.found, slots)
         cancels = node.cancels_running
         if "cancels_running" not in node.model_fields_set:
             cancels = product == "vllm" or self._own_slots is not None
-        if (described := (self._services, cores, cancels)) == self._described:
+        if (described := (self._services, cores, slots, cancels)) == self._described:
             return
         changes = {"services": self._services, "cores": cores, "cancels_running": cancels}
         try:
             spec = decoding.node_spec(node.model_copy(update=changes).spec())
             with self._daemon.locked() as (frontend, now_s):
                 frontend.site.nodes.check_room(spec)
-                frontend.controller.redescribe(spec, now_s)
+                frontend.controller.redescribe(spec, now_s, slots - cores)
         except OfframpError as error:
             self._say("limit", f"keeps the services that it had: {error}", logging.WARNING)
         else:
