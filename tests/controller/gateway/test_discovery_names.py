@@ -31,7 +31,7 @@ def test_in_the_path(method, path, model, light):
 
 
 def form(**fields):
-    return encode_multipart_formdata(fields)[0]
+    return encode_multipart_formdata(fields, boundary="cut-here")[0]
 
 
 @pytest.mark.parametrize(
