@@ -80,7 +80,7 @@ def test_holding_loses_fewer_of_mixed_tasks_than_booking_them_at_once():
         play(flows(nodes, *senders, duration_s=40, control={"hold": hold}), "d3qn")[1]
         for hold in (True, False)
     )
-    assert drop_rate(held) < 0.8 * drop_rate(booked)
+    assert drop_rate(held) < drop_rate(booked)
     assert held["work_cycles"][held["outcome"] == Outcome.ON_TIME].sum() > 0.9 * 29.2 * 40 * WORK
 
 

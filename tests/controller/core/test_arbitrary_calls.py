@@ -66,7 +66,9 @@ def alter(message, draw):
         return
     field = draw(st.sampled_from(list(message.DESCRIPTOR.fields)))
     value = getattr(message, field.name)
-    if field.type != Field.TYPE_MESSAGE:
+    if field.type != Field.TYPE_MESSAGE and field.is_repeated:
+        value.append(draw(VALUES[field.type]))
+    elif field.type != Field.TYPE_MESSAGE:
         setattr(message, field.name, draw(VALUES[field.type]))
     elif field.message_type.GetOptions().map_entry:
         value[draw(VALUES[Field.TYPE_STRING])] = draw(VALUES[Field.TYPE_DOUBLE])

@@ -49,10 +49,8 @@ class WatchedServer:
         self._own_slots: int | None = None  # as it says itself
         self._finder = None if "cores" in node.model_fields_set else SlotFinder()
         self._described = self._services, node.cores, node.cores, node.cancels_running
-        if self._finder is None:  # `cores` is then a limit, which no request may pass
-            with daemon.locked() as (frontend, _):
-                if (server := frontend.site.servers.get(node.name)) is not None:
-                    server.takes_early = False
+        if self._finder is None:
+            self._keep_to_slots()
         self._ours = self._most_ours = 0  # requests there now, and at most during this reading
         self._used_s = -math.inf
         self._has_queue = False  # it has shown one, ever
@@ -125,6 +123,8 @@ class WatchedServer:
         models = await protocols.list_models(reader, identity.protocol, self.node.services or ())
         is_llama = identity.product == "llamacpp"
         self._own_slots = await queues.llama_slots(reader) if is_llama else None
+        if self._own_slots:
+            self._keep_to_slots()
         self._in_doubt = not models
         self._take(models)
         names = ", ".join(map(repr, self._services[:_NAMES_LOGGED])) or "nothing yet"
@@ -209,6 +209,12 @@ class WatchedServer:
             self._say("limit", f"keeps the services that it had: {error}", logging.WARNING)
         else:
             self._described = described
+
+    def _keep_to_slots(self) -> None:
+        """A number that is stated is a limit, so no request is sent just ahead of a slot."""
+        with self._daemon.locked() as (frontend, _):
+            if (server := frontend.site.servers.get(self.node.name)) is not None:
+                server.takes_early = False
 
     def _set_health(self, healthy: bool, timed_out: bool = False) -> None:
         if self.node.probe is None:
