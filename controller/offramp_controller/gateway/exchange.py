@@ -177,7 +177,8 @@ class Exchange:
         redactor = Redactor(self._secrets) if self._secrets and reply.status >= 300 else None
         self._is_relayed = True
         if redactor and fields.get("Content-Encoding", "identity").lower() != "identity":
-            await self._read_out(reply)  # it cannot be searched for credentials
+            reply.close()  # its body cannot be searched for credentials
+            self._answered(reply.status)
             for name in ("Content-Encoding", "Content-Length"):
                 fields.popall(name, None)
             return web.Response(status=reply.status, headers=fields)

@@ -46,10 +46,6 @@ def _servable(policy: str) -> str:
 
 def _node_address(value: str) -> str:
     check_brackets(value)
-    if (origin := http_origin(value)) is not None:
-        host = urlsplit(origin).hostname or ""
-        if not re.fullmatch(r"[\w:%-]{1,63}(\.[\w:%-]{1,63})*\.?", host):
-            raise ValueError(f"{host!a} is not a host name or an IP address")
     return value
 
 
@@ -181,6 +177,16 @@ class Config(Settings):
     def _gateway_has_a_wall_clock(self) -> Self:
         if self.gateway != "off" and self.clock == "replay":
             raise ValueError("gateway: it needs the wall clock, and clock is replay")
+        return self
+
+    @model_validator(mode="after")
+    def _gateway_can_call_its_servers(self) -> Self:
+        """Without it, an address is only passed on to terminals, which may fill in a part."""
+        for node in self.nodes if self.needs_gateway else ():
+            host = urlsplit(http_origin(node.address) or "").hostname
+            if host and not re.fullmatch(r"[\w:%-]{1,63}(\.[\w:%-]{1,63})*\.?", host):
+                problem = f"{host!a} is not a host name or an IP address"
+                raise ValueError(f"the address of {node.name!r}: {problem}")
         return self
 
     @property

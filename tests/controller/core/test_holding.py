@@ -273,6 +273,16 @@ def test_a_slot_on_trial_takes_only_a_task_that_could_wait_its_turn_there():
     assert site.released() == [("patient", "a")]
 
 
+def test_a_tiny_deadline_late_in_the_controllers_life_does_not_stop_its_clock():
+    site = Site(server("a"), server("b"))
+    site.now = 2.0**23
+    site.ask("first", links=[{"node": "a"}], work_cycles=None)
+    site.ask("waiting", links=[{"node": "a"}], work_cycles=None)
+    site.ask("x", deadline_s=1e-9, work_cycles=None)
+    site.wait(site.now + 0.01)
+    assert site.core.held_tasks == 1
+
+
 def test_other_callers_take_all_of_a_servers_slots_but_one():
     site = Site(server(cores=3))
     for _ in range(2):

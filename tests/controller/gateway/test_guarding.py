@@ -213,7 +213,9 @@ def test_a_server_that_quotes_them_shows_no_caller_and_no_log(
 
 def test_a_compressed_error_cannot_carry_them(gateway, web_server, secret):
     def answer(call):
-        call.reply(500, gzip.compress(str(call.headers).encode()), [("Content-Encoding", "gzip")])
+        call.begin(500, [("Content-Encoding", "gzip"), ("Transfer-Encoding", "chunked")])
+        call.chunk(gzip.compress(str(call.headers).encode()))
+        call.wait_for_close()
 
     server = web_server(answer)
     reply = gateway(server, node=secret).call(headers={"Accept-Encoding": "gzip"})
@@ -225,6 +227,7 @@ def test_a_compressed_error_cannot_carry_them(gateway, web_server, secret):
 def test_an_address_whose_host_cannot_be_one_is_refused(host):
     with pytest.raises(ValueError, match="is not a host name or an IP address"):
         Config(nodes=[{"name": "n", "address": f"http://{host}"}])
+    assert Config(nodes=[{"name": "n", "address": f"http://{host}", "services": ["s"]}]).nodes
 
 
 def read_credentials(tmp_path, content):

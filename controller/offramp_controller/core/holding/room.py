@@ -25,6 +25,7 @@ from offramp_controller.core.site import SiteState
 # A task is sent ahead of a slot only if the time that saves is not small beside the doubt about it.
 _SPREAD_PER_LEAD: Final = 4.0
 _IDLE_LOOK: Final = 0.25  # deadlines between looks at a free slot that no task could use
+_LEAST_LOOK_S: Final = 1e-3
 
 
 class _Line(Item):
@@ -132,7 +133,7 @@ class WaitingRoom:
             if task is None or send_s > now_s:
                 if server.has_free_slot():  # it may be set aside, or seem slow, only for now
                     deadlines_s = [each.context.deadline_s for each in line.waiting]
-                    send_s = now_s + _IDLE_LOOK * min(deadlines_s)
+                    send_s = now_s + max(_IDLE_LOOK * min(deadlines_s), _LEAST_LOOK_S)
                 else:
                     send_s = min(send_s, self._site.next_unreported_end_s(server, now_s))
                 self._looks.put(line, send_s)
