@@ -8,7 +8,7 @@ import gymnasium
 import numpy as np
 import pytest
 from gymnasium.utils.env_checker import check_env
-from hypothesis import given, settings
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 from pettingzoo.test import api_test, parallel_api_test, parallel_seed_test
 from pettingzoo.utils import parallel_to_aec
@@ -71,6 +71,7 @@ def test_it_converts_to_a_turn_based_environment():
 @settings(max_examples=30)
 @given(any_run(troubled=True), st.sampled_from(["realised", "expected", "shares"]))
 def test_playing_equals_simulating_and_the_rewards_add_up_to_the_cost(run, kind):
+    assume((play(run)[1]["node"] >= 0).any())  # else there is nothing to decide
     if kind == "shares":
         env, agent, policy = LocalShareEnv(run), sharer, LocalSharePolicy(sharer)
     else:
