@@ -12,7 +12,16 @@ MAX_NAME_CHARACTERS = 128
 MAX_CORES = 4096
 MAX_TASKS_PER_NODE = 1024
 MAX_DEADLINE_S = 86_400.0
+MAX_STEPS = 64  # of a pipeline
+MAX_PARAMETERS = 16  # of a task
+MAX_PARAMETER_CHARACTERS = 4096  # of one that is text
+NO_NODE = "(none)"  # a link to it, with a rate of 0, says that a terminal reaches no node
 MIN_AMOUNT, MAX_AMOUNT = 1e-9, 1e18  # the range of any amount that must be above zero
+
+
+def request_id(incarnation: int, task_id: str) -> str:
+    """What names a task to people: in results, errors, servers' logs and the decision log."""
+    return f"{incarnation:016x}-{task_id}"
 
 
 def is_ip_address(host: str) -> bool:

@@ -24,6 +24,7 @@ _REFUSALS = {
     "unhealthy": "the nodes that could take it fail their probes or are set aside",
     "late": "it would miss its deadline on every node",
     "crowding": "it would make other tasks miss their deadlines",
+    "budget": "only a node with a price could take it, and the budget is spent",
 }
 
 
@@ -32,7 +33,11 @@ def explain_refusal(reason: str | None, predicted_delay_s: float | None) -> str:
     sentence = _REFUSALS.get(reason or "", "none that is up offers it and has room")
     if reason == "late" and predicted_delay_s:
         return f"{sentence}; the soonest would take {predicted_delay_s:.3g} s"
-    return sentence if reason in ("late", "crowding") else f"{sentence}; see `offramp status`"
+    return (
+        sentence
+        if reason in ("late", "crowding", "budget")
+        else f"{sentence}; see `offramp status`"
+    )
 
 
 def discipline(word: str) -> "node_pb2.Discipline.ValueType":

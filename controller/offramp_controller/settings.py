@@ -47,12 +47,20 @@ class Model(BaseModel):
 
 
 class Weights(Model):
-    """ω1 to ω4 of R21."""
+    """ω1 to ω4 of R21, and the cost of one unit of money."""
 
     delay: NonNegative = 0.3
     energy: NonNegative = 0.1
     load: NonNegative = 0.3
     drop: NonNegative = 1.0
+    price: NonNegative | None = None  # unset: money is spent only to save a deadline
+
+
+class Budget(Model):
+    """The most that nodes with a price may cost in any stretch of `period_s`."""
+
+    amount: NonNegative
+    period_s: Annotated[float, Field(ge=1e-9, le=1e18)] = 3600.0
 
 
 class PriorityScore(Model):
@@ -87,6 +95,7 @@ class Settings(Model):
     admission: bool = True  # else every task is placed as if it asked for best effort
     priority: PriorityScore = PriorityScore()
     shares: Shares = Shares()
+    budget: Budget | None = None
     placement: PlacementName = "policy"  # `softmax`: every edge choice goes to the scheduler
     window_s: NonNegative = 0.002
     temperature_bytes: Positive | None = None  # unset: each window's median size

@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from offramp.v1 import task_pb2 as offramp_dot_v1_dot_task__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x16offramp/v1/agent.proto\x12\nofframp.v1\x1a\x15offramp/v1/task.proto\"\xdd\x01\n\nRunRequest\x12 \n\x03key\x18\x01 \x01(\x0b\x32\x13.offramp.v1.TaskKey\x12\x0f\n\x07service\x18\x02 \x01(\t\x12\x0f\n\x07payload\x18\x03 \x01(\x0c\x12\x12\n\ndeadline_s\x18\x04 \x01(\x01\x12\x10\n\x08priority\x18\x05 \x01(\x01\x12\x16\n\tcpu_share\x18\x06 \x01(\x01H\x00\x88\x01\x01\x12\x18\n\x0bwork_cycles\x18\x07 \x01(\x01H\x01\x88\x01\x01\x12\x15\n\rgive_up_early\x18\x08 \x01(\x08\x42\x0c\n\n_cpu_shareB\x0e\n\x0c_work_cycles\"z\n\x0bRunResponse\x12$\n\x07outcome\x18\x01 \x01(\x0e\x32\x13.offramp.v1.Outcome\x12\x0e\n\x06output\x18\x02 \x01(\x0c\x12\r\n\x05\x65rror\x18\x03 \x01(\t\x12\x16\n\x0ehandler_raised\x18\x04 \x01(\x08\x12\x0e\n\x06held_s\x18\x05 \x01(\x01\x32\x46\n\x0c\x41gentService\x12\x36\n\x03Run\x12\x16.offramp.v1.RunRequest\x1a\x17.offramp.v1.RunResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x16offramp/v1/agent.proto\x12\nofframp.v1\x1a\x15offramp/v1/task.proto\"\xf2\x01\n\nRunRequest\x12 \n\x03key\x18\x01 \x01(\x0b\x32\x13.offramp.v1.TaskKey\x12\x0f\n\x07service\x18\x02 \x01(\t\x12\x0f\n\x07payload\x18\x03 \x01(\x0c\x12\x12\n\ndeadline_s\x18\x04 \x01(\x01\x12\x10\n\x08priority\x18\x05 \x01(\x01\x12\x16\n\tcpu_share\x18\x06 \x01(\x01H\x00\x88\x01\x01\x12\x18\n\x0bwork_cycles\x18\x07 \x01(\x01H\x01\x88\x01\x01\x12\x15\n\rgive_up_early\x18\x08 \x01(\x08\x12\x13\n\x0btraceparent\x18\t \x01(\tB\x0c\n\n_cpu_shareB\x0e\n\x0c_work_cycles\"\x98\x01\n\x0bRunResponse\x12$\n\x07outcome\x18\x01 \x01(\x0e\x32\x13.offramp.v1.Outcome\x12\x0e\n\x06output\x18\x02 \x01(\x0c\x12\r\n\x05\x65rror\x18\x03 \x01(\t\x12\x16\n\x0ehandler_raised\x18\x04 \x01(\x08\x12\x0e\n\x06held_s\x18\x05 \x01(\x01\x12\x12\n\x05run_s\x18\x06 \x01(\x01H\x00\x88\x01\x01\x42\x08\n\x06_run_s\"\xaf\x01\n\x14RunWithInputsRequest\x12$\n\x04task\x18\x01 \x01(\x0b\x32\x16.offramp.v1.RunRequest\x12!\n\x06inputs\x18\x02 \x03(\x0b\x32\x11.offramp.v1.Input\x12)\n\nparameters\x18\x03 \x03(\x0b\x32\x15.offramp.v1.Parameter\x12\x0e\n\x06keep_s\x18\x04 \x01(\x01\x12\x13\n\x0bomit_output\x18\x05 \x01(\x08\"N\n\x05Input\x12\x11\n\x07payload\x18\x01 \x01(\x0cH\x00\x12\x16\n\x0ckept_task_id\x18\x02 \x01(\tH\x00\x12\x10\n\x08last_use\x18\x03 \x01(\x08\x42\x08\n\x06source\"g\n\tParameter\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0e\n\x04text\x18\x02 \x01(\tH\x00\x12\x11\n\x07integer\x18\x03 \x01(\x12H\x00\x12\x10\n\x06number\x18\x04 \x01(\x01H\x00\x12\x0e\n\x04\x66lag\x18\x05 \x01(\x08H\x00\x42\x07\n\x05value\"d\n\x15RunWithInputsResponse\x12\'\n\x06result\x18\x01 \x01(\x0b\x32\x17.offramp.v1.RunResponse\x12\x0c\n\x04kept\x18\x02 \x01(\x08\x12\x14\n\x0coutput_bytes\x18\x03 \x01(\x04\"0\n\x0c\x46\x65tchRequest\x12 \n\x03key\x18\x01 \x01(\x0b\x32\x13.offramp.v1.TaskKey\"\x1f\n\rFetchResponse\x12\x0e\n\x06output\x18\x01 \x01(\x0c\x32\xda\x01\n\x0c\x41gentService\x12\x36\n\x03Run\x12\x16.offramp.v1.RunRequest\x1a\x17.offramp.v1.RunResponse\x12T\n\rRunWithInputs\x12 .offramp.v1.RunWithInputsRequest\x1a!.offramp.v1.RunWithInputsResponse\x12<\n\x05\x46\x65tch\x12\x18.offramp.v1.FetchRequest\x1a\x19.offramp.v1.FetchResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -33,9 +33,21 @@ _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'offramp.v1.agent_pb2', _glo
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
   _globals['_RUNREQUEST']._serialized_start=62
-  _globals['_RUNREQUEST']._serialized_end=283
-  _globals['_RUNRESPONSE']._serialized_start=285
-  _globals['_RUNRESPONSE']._serialized_end=407
-  _globals['_AGENTSERVICE']._serialized_start=409
-  _globals['_AGENTSERVICE']._serialized_end=479
+  _globals['_RUNREQUEST']._serialized_end=304
+  _globals['_RUNRESPONSE']._serialized_start=307
+  _globals['_RUNRESPONSE']._serialized_end=459
+  _globals['_RUNWITHINPUTSREQUEST']._serialized_start=462
+  _globals['_RUNWITHINPUTSREQUEST']._serialized_end=637
+  _globals['_INPUT']._serialized_start=639
+  _globals['_INPUT']._serialized_end=717
+  _globals['_PARAMETER']._serialized_start=719
+  _globals['_PARAMETER']._serialized_end=822
+  _globals['_RUNWITHINPUTSRESPONSE']._serialized_start=824
+  _globals['_RUNWITHINPUTSRESPONSE']._serialized_end=924
+  _globals['_FETCHREQUEST']._serialized_start=926
+  _globals['_FETCHREQUEST']._serialized_end=974
+  _globals['_FETCHRESPONSE']._serialized_start=976
+  _globals['_FETCHRESPONSE']._serialized_end=1007
+  _globals['_AGENTSERVICE']._serialized_start=1010
+  _globals['_AGENTSERVICE']._serialized_end=1228
 # @@protoc_insertion_point(module_scope)

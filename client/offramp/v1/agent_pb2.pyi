@@ -3,8 +3,10 @@
 isort:skip_file
 The call that a terminal makes to a node's agent, at the address in its decision."""
 
+from collections import abc as _abc
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
+from google.protobuf.internal import containers as _containers
 from offramp.v1 import task_pb2 as _task_pb2
 import builtins as _builtins
 import sys
@@ -29,6 +31,7 @@ class RunRequest(_message.Message):
     CPU_SHARE_FIELD_NUMBER: _builtins.int
     WORK_CYCLES_FIELD_NUMBER: _builtins.int
     GIVE_UP_EARLY_FIELD_NUMBER: _builtins.int
+    TRACEPARENT_FIELD_NUMBER: _builtins.int
     service: _builtins.str
     payload: _builtins.bytes
     deadline_s: _builtins.float
@@ -43,6 +46,8 @@ class RunRequest(_message.Message):
     """If the task has to wait, answer OUTCOME_REFUSED once it can no longer finish
     by its deadline, so that it may still run elsewhere.
     """
+    traceparent: _builtins.str
+    """The caller's W3C trace context, for the handler."""
     @_builtins.property
     def key(self) -> _task_pb2.TaskKey:
         """As in the decision, so that the controller can match the task to its booking."""
@@ -58,10 +63,11 @@ class RunRequest(_message.Message):
         cpu_share: _builtins.float | None = ...,
         work_cycles: _builtins.float | None = ...,
         give_up_early: _builtins.bool = ...,
+        traceparent: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_cpu_share", b"_cpu_share", "_work_cycles", b"_work_cycles", "cpu_share", b"cpu_share", "key", b"key", "work_cycles", b"work_cycles"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_cpu_share", b"_cpu_share", "_work_cycles", b"_work_cycles", "cpu_share", b"cpu_share", "deadline_s", b"deadline_s", "give_up_early", b"give_up_early", "key", b"key", "payload", b"payload", "priority", b"priority", "service", b"service", "work_cycles", b"work_cycles"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_cpu_share", b"_cpu_share", "_work_cycles", b"_work_cycles", "cpu_share", b"cpu_share", "deadline_s", b"deadline_s", "give_up_early", b"give_up_early", "key", b"key", "payload", b"payload", "priority", b"priority", "service", b"service", "traceparent", b"traceparent", "work_cycles", b"work_cycles"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__cpu_share: _TypeAlias = _typing.Literal["cpu_share"]  # noqa: Y015
     _WhichOneofArgType__cpu_share: _TypeAlias = _typing.Literal["_cpu_share", b"_cpu_share"]  # noqa: Y015
@@ -83,6 +89,7 @@ class RunResponse(_message.Message):
     ERROR_FIELD_NUMBER: _builtins.int
     HANDLER_RAISED_FIELD_NUMBER: _builtins.int
     HELD_S_FIELD_NUMBER: _builtins.int
+    RUN_S_FIELD_NUMBER: _builtins.int
     outcome: _task_pb2.Outcome.ValueType
     output: _builtins.bytes
     """What the handler returned. Set for OUTCOME_ON_TIME."""
@@ -94,6 +101,8 @@ class RunResponse(_message.Message):
     """
     held_s: _builtins.float
     """From the task's arrival to this reply. The rest of the call's time was the link's."""
+    run_s: _builtins.float
+    """The part of that which it had on a core."""
     def __init__(
         self,
         *,
@@ -102,11 +111,184 @@ class RunResponse(_message.Message):
         error: _builtins.str = ...,
         handler_raised: _builtins.bool = ...,
         held_s: _builtins.float = ...,
+        run_s: _builtins.float | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_run_s", b"_run_s", "run_s", b"run_s"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["error", b"error", "handler_raised", b"handler_raised", "held_s", b"held_s", "outcome", b"outcome", "output", b"output"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_run_s", b"_run_s", "error", b"error", "handler_raised", b"handler_raised", "held_s", b"held_s", "outcome", b"outcome", "output", b"output", "run_s", b"run_s"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__run_s: _TypeAlias = _typing.Literal["run_s"]  # noqa: Y015
+    _WhichOneofArgType__run_s: _TypeAlias = _typing.Literal["_run_s", b"_run_s"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__run_s) -> _WhichOneofReturnType__run_s | None: ...
+
+Global___RunResponse: _TypeAlias = RunResponse  # noqa: Y015
+
+@_typing.final
+class RunWithInputsRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TASK_FIELD_NUMBER: _builtins.int
+    INPUTS_FIELD_NUMBER: _builtins.int
+    PARAMETERS_FIELD_NUMBER: _builtins.int
+    KEEP_S_FIELD_NUMBER: _builtins.int
+    OMIT_OUTPUT_FIELD_NUMBER: _builtins.int
+    keep_s: _builtins.float
+    """Keep the output for so long after the task's arrival, for this terminal's later tasks."""
+    omit_output: _builtins.bool
+    """Leave the output out of the reply, if it is kept."""
+    @_builtins.property
+    def task(self) -> Global___RunRequest:
+        """Its `payload` is the only input if `inputs` is empty, and is otherwise not read."""
+
+    @_builtins.property
+    def inputs(self) -> _containers.RepeatedCompositeFieldContainer[Global___Input]:
+        """The handler's positional arguments. A kept one that is gone gives OUTCOME_REFUSED."""
+
+    @_builtins.property
+    def parameters(self) -> _containers.RepeatedCompositeFieldContainer[Global___Parameter]:
+        """The handler's keyword arguments."""
+
+    def __init__(
+        self,
+        *,
+        task: Global___RunRequest | None = ...,
+        inputs: _abc.Iterable[Global___Input] | None = ...,
+        parameters: _abc.Iterable[Global___Parameter] | None = ...,
+        keep_s: _builtins.float = ...,
+        omit_output: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["task", b"task"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["inputs", b"inputs", "keep_s", b"keep_s", "omit_output", b"omit_output", "parameters", b"parameters", "task", b"task"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-Global___RunResponse: _TypeAlias = RunResponse  # noqa: Y015
+Global___RunWithInputsRequest: _TypeAlias = RunWithInputsRequest  # noqa: Y015
+
+@_typing.final
+class Input(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    PAYLOAD_FIELD_NUMBER: _builtins.int
+    KEPT_TASK_ID_FIELD_NUMBER: _builtins.int
+    LAST_USE_FIELD_NUMBER: _builtins.int
+    payload: _builtins.bytes
+    kept_task_id: _builtins.str
+    """The kept output of an earlier task of the same terminal and incarnation."""
+    last_use: _builtins.bool
+    """No other task needs that output, so it may go once this one has run."""
+    def __init__(
+        self,
+        *,
+        payload: _builtins.bytes = ...,
+        kept_task_id: _builtins.str = ...,
+        last_use: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["kept_task_id", b"kept_task_id", "payload", b"payload", "source", b"source"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["kept_task_id", b"kept_task_id", "last_use", b"last_use", "payload", b"payload", "source", b"source"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType_source: _TypeAlias = _typing.Literal["payload", "kept_task_id"]  # noqa: Y015
+    _WhichOneofArgType_source: _TypeAlias = _typing.Literal["source", b"source"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType_source) -> _WhichOneofReturnType_source | None: ...
+
+Global___Input: _TypeAlias = Input  # noqa: Y015
+
+@_typing.final
+class Parameter(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: _builtins.int
+    TEXT_FIELD_NUMBER: _builtins.int
+    INTEGER_FIELD_NUMBER: _builtins.int
+    NUMBER_FIELD_NUMBER: _builtins.int
+    FLAG_FIELD_NUMBER: _builtins.int
+    name: _builtins.str
+    text: _builtins.str
+    integer: _builtins.int
+    number: _builtins.float
+    flag: _builtins.bool
+    def __init__(
+        self,
+        *,
+        name: _builtins.str = ...,
+        text: _builtins.str = ...,
+        integer: _builtins.int = ...,
+        number: _builtins.float = ...,
+        flag: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["flag", b"flag", "integer", b"integer", "number", b"number", "text", b"text", "value", b"value"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["flag", b"flag", "integer", b"integer", "name", b"name", "number", b"number", "text", b"text", "value", b"value"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType_value: _TypeAlias = _typing.Literal["text", "integer", "number", "flag"]  # noqa: Y015
+    _WhichOneofArgType_value: _TypeAlias = _typing.Literal["value", b"value"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType_value) -> _WhichOneofReturnType_value | None: ...
+
+Global___Parameter: _TypeAlias = Parameter  # noqa: Y015
+
+@_typing.final
+class RunWithInputsResponse(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    RESULT_FIELD_NUMBER: _builtins.int
+    KEPT_FIELD_NUMBER: _builtins.int
+    OUTPUT_BYTES_FIELD_NUMBER: _builtins.int
+    kept: _builtins.bool
+    """False: it was not asked for, or there was no room. The output is then in `result`."""
+    output_bytes: _builtins.int
+    @_builtins.property
+    def result(self) -> Global___RunResponse: ...
+    def __init__(
+        self,
+        *,
+        result: Global___RunResponse | None = ...,
+        kept: _builtins.bool = ...,
+        output_bytes: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["result", b"result"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["kept", b"kept", "output_bytes", b"output_bytes", "result", b"result"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___RunWithInputsResponse: _TypeAlias = RunWithInputsResponse  # noqa: Y015
+
+@_typing.final
+class FetchRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    KEY_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def key(self) -> _task_pb2.TaskKey: ...
+    def __init__(
+        self,
+        *,
+        key: _task_pb2.TaskKey | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["key", b"key"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___FetchRequest: _TypeAlias = FetchRequest  # noqa: Y015
+
+@_typing.final
+class FetchResponse(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    OUTPUT_FIELD_NUMBER: _builtins.int
+    output: _builtins.bytes
+    def __init__(
+        self,
+        *,
+        output: _builtins.bytes = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["output", b"output"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___FetchResponse: _TypeAlias = FetchResponse  # noqa: Y015

@@ -39,6 +39,16 @@ class AgentServiceStub:
                 request_serializer=offramp_dot_v1_dot_agent__pb2.RunRequest.SerializeToString,
                 response_deserializer=offramp_dot_v1_dot_agent__pb2.RunResponse.FromString,
                 _registered_method=True)
+        self.RunWithInputs = channel.unary_unary(
+                '/offramp.v1.AgentService/RunWithInputs',
+                request_serializer=offramp_dot_v1_dot_agent__pb2.RunWithInputsRequest.SerializeToString,
+                response_deserializer=offramp_dot_v1_dot_agent__pb2.RunWithInputsResponse.FromString,
+                _registered_method=True)
+        self.Fetch = channel.unary_unary(
+                '/offramp.v1.AgentService/Fetch',
+                request_serializer=offramp_dot_v1_dot_agent__pb2.FetchRequest.SerializeToString,
+                response_deserializer=offramp_dot_v1_dot_agent__pb2.FetchResponse.FromString,
+                _registered_method=True)
 
 
 class AgentServiceServicer:
@@ -53,6 +63,21 @@ class AgentServiceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def RunWithInputs(self, request, context):
+        """As Run, for a task with parameters, several inputs, or an output to keep.
+        An agent that knows none of these answers UNIMPLEMENTED.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Fetch(self, request, context):
+        """Returns an output that was kept. NOT_FOUND: it no longer is.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_AgentServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -60,6 +85,16 @@ def add_AgentServiceServicer_to_server(servicer, server):
                     servicer.Run,
                     request_deserializer=offramp_dot_v1_dot_agent__pb2.RunRequest.FromString,
                     response_serializer=offramp_dot_v1_dot_agent__pb2.RunResponse.SerializeToString,
+            ),
+            'RunWithInputs': grpc.unary_unary_rpc_method_handler(
+                    servicer.RunWithInputs,
+                    request_deserializer=offramp_dot_v1_dot_agent__pb2.RunWithInputsRequest.FromString,
+                    response_serializer=offramp_dot_v1_dot_agent__pb2.RunWithInputsResponse.SerializeToString,
+            ),
+            'Fetch': grpc.unary_unary_rpc_method_handler(
+                    servicer.Fetch,
+                    request_deserializer=offramp_dot_v1_dot_agent__pb2.FetchRequest.FromString,
+                    response_serializer=offramp_dot_v1_dot_agent__pb2.FetchResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -89,6 +124,60 @@ class AgentService:
             '/offramp.v1.AgentService/Run',
             offramp_dot_v1_dot_agent__pb2.RunRequest.SerializeToString,
             offramp_dot_v1_dot_agent__pb2.RunResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def RunWithInputs(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/offramp.v1.AgentService/RunWithInputs',
+            offramp_dot_v1_dot_agent__pb2.RunWithInputsRequest.SerializeToString,
+            offramp_dot_v1_dot_agent__pb2.RunWithInputsResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Fetch(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/offramp.v1.AgentService/Fetch',
+            offramp_dot_v1_dot_agent__pb2.FetchRequest.SerializeToString,
+            offramp_dot_v1_dot_agent__pb2.FetchResponse.FromString,
             options,
             channel_credentials,
             insecure,

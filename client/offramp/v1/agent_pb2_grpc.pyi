@@ -36,6 +36,12 @@ class AgentServiceStub:
     A bad request is answered INVALID_ARGUMENT, naming the field. Cancelling
     the call drops a task that has not started.
     """
+    RunWithInputs: _grpc.UnaryUnaryMultiCallable[_agent_pb2.RunWithInputsRequest, _agent_pb2.RunWithInputsResponse]
+    """As Run, for a task with parameters, several inputs, or an output to keep.
+    An agent that knows none of these answers UNIMPLEMENTED.
+    """
+    Fetch: _grpc.UnaryUnaryMultiCallable[_agent_pb2.FetchRequest, _agent_pb2.FetchResponse]
+    """Returns an output that was kept. NOT_FOUND: it no longer is."""
 
 @_typing.type_check_only
 class AgentServiceAsyncStub(AgentServiceStub):
@@ -45,6 +51,12 @@ class AgentServiceAsyncStub(AgentServiceStub):
     A bad request is answered INVALID_ARGUMENT, naming the field. Cancelling
     the call drops a task that has not started.
     """
+    RunWithInputs: _aio.UnaryUnaryMultiCallable[_agent_pb2.RunWithInputsRequest, _agent_pb2.RunWithInputsResponse]  # type: ignore[assignment]
+    """As Run, for a task with parameters, several inputs, or an output to keep.
+    An agent that knows none of these answers UNIMPLEMENTED.
+    """
+    Fetch: _aio.UnaryUnaryMultiCallable[_agent_pb2.FetchRequest, _agent_pb2.FetchResponse]  # type: ignore[assignment]
+    """Returns an output that was kept. NOT_FOUND: it no longer is."""
 
 class AgentServiceServicer(metaclass=_abc_1.ABCMeta):
     @_abc_1.abstractmethod
@@ -57,5 +69,23 @@ class AgentServiceServicer(metaclass=_abc_1.ABCMeta):
         A bad request is answered INVALID_ARGUMENT, naming the field. Cancelling
         the call drops a task that has not started.
         """
+
+    @_abc_1.abstractmethod
+    def RunWithInputs(
+        self,
+        request: _agent_pb2.RunWithInputsRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_agent_pb2.RunWithInputsResponse, _abc.Awaitable[_agent_pb2.RunWithInputsResponse]]:
+        """As Run, for a task with parameters, several inputs, or an output to keep.
+        An agent that knows none of these answers UNIMPLEMENTED.
+        """
+
+    @_abc_1.abstractmethod
+    def Fetch(
+        self,
+        request: _agent_pb2.FetchRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_agent_pb2.FetchResponse, _abc.Awaitable[_agent_pb2.FetchResponse]]:
+        """Returns an output that was kept. NOT_FOUND: it no longer is."""
 
 def add_AgentServiceServicer_to_server(servicer: AgentServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

@@ -25,35 +25,35 @@ _sym_db = _symbol_database.Default()
 from offramp.v1 import task_pb2 as offramp_dot_v1_dot_task__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x15offramp/v1/node.proto\x12\nofframp.v1\x1a\x15offramp/v1/task.proto\"\xbe\x03\n\x08NodeSpec\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0f\n\x07\x61\x64\x64ress\x18\x02 \x01(\t\x12#\n\x08services\x18\x03 \x03(\x0b\x32\x11.offramp.v1.Offer\x12\x15\n\x08speed_hz\x18\x04 \x01(\x01H\x00\x88\x01\x01\x12\x12\n\x05\x63ores\x18\x05 \x01(\rH\x01\x88\x01\x01\x12\x1f\n\x12queue_limit_cycles\x18\x06 \x01(\x01H\x02\x88\x01\x01\x12\x1e\n\x11queue_limit_tasks\x18\x07 \x01(\rH\x03\x88\x01\x01\x12\x1d\n\x10\x66ull_load_cycles\x18\x08 \x01(\x01H\x04\x88\x01\x01\x12*\n\ndiscipline\x18\t \x01(\x0e\x32\x16.offramp.v1.Discipline\x12\x1c\n\x0f\x63\x61ncels_running\x18\n \x01(\x08H\x05\x88\x01\x01\x12\x1a\n\x12\x65nergy_j_per_cycle\x18\x0b \x01(\x01\x12\x10\n\x08\x64raining\x18\x0c \x01(\x08\x42\x0b\n\t_speed_hzB\x08\n\x06_coresB\x15\n\x13_queue_limit_cyclesB\x14\n\x12_queue_limit_tasksB\x13\n\x11_full_load_cyclesB\x12\n\x10_cancels_running\"<\n\x05Offer\x12\x0f\n\x07service\x18\x01 \x01(\t\x12\x15\n\x08speed_hz\x18\x02 \x01(\x01H\x00\x88\x01\x01\x42\x0b\n\t_speed_hz\"e\n\x0fRegisterRequest\x12\"\n\x04node\x18\x01 \x01(\x0b\x32\x14.offramp.v1.NodeSpec\x12\x10\n\x08instance\x18\x02 \x01(\x04\x12\x1c\n\x14heartbeat_interval_s\x18\x03 \x01(\x01\"T\n\x10RegisterResponse\x12\x13\n\x0bincarnation\x18\x01 \x01(\x04\x12\x1c\n\x14heartbeat_interval_s\x18\x02 \x01(\x01\x12\r\n\x05\x65poch\x18\x03 \x01(\t\"\xbb\x01\n\x10HeartbeatRequest\x12\"\n\x04node\x18\x01 \x01(\x0b\x32\x14.offramp.v1.NodeSpec\x12\x13\n\x0bincarnation\x18\x02 \x01(\x04\x12\x10\n\x08sequence\x18\x03 \x01(\x04\x12\"\n\x04held\x18\x04 \x03(\x0b\x32\x14.offramp.v1.HeldTask\x12\'\n\x05\x65nded\x18\x05 \x03(\x0b\x32\x18.offramp.v1.EndedAttempt\x12\x0f\n\x07partial\x18\x06 \x01(\x08\"\xed\x01\n\x08HeldTask\x12 \n\x03key\x18\x01 \x01(\x0b\x32\x13.offramp.v1.TaskKey\x12\x0f\n\x07service\x18\x02 \x01(\t\x12\x18\n\x0bwork_cycles\x18\x03 \x01(\x01H\x00\x88\x01\x01\x12\x10\n\x08served_s\x18\x04 \x01(\x01\x12\x10\n\x08priority\x18\x05 \x01(\x01\x12\x12\n\ndeadline_s\x18\x06 \x01(\x01\x12\x16\n\tcpu_share\x18\x07 \x01(\x01H\x01\x88\x01\x01\x12\x17\n\nsize_bytes\x18\x08 \x01(\x01H\x02\x88\x01\x01\x42\x0e\n\x0c_work_cyclesB\x0c\n\n_cpu_shareB\r\n\x0b_size_bytes\"\xcb\x01\n\x0c\x45ndedAttempt\x12 \n\x03key\x18\x01 \x01(\x0b\x32\x13.offramp.v1.TaskKey\x12\x0f\n\x07service\x18\x02 \x01(\t\x12$\n\x07outcome\x18\x03 \x01(\x0e\x32\x13.offramp.v1.Outcome\x12\x18\n\x0bwork_cycles\x18\x04 \x01(\x01H\x00\x88\x01\x01\x12\x10\n\x08served_s\x18\x05 \x01(\x01\x12\x17\n\nsize_bytes\x18\x06 \x01(\x01H\x01\x88\x01\x01\x42\x0e\n\x0c_work_cyclesB\r\n\x0b_size_bytes\"o\n\x11HeartbeatResponse\x12\x14\n\x0c\x61\x63knowledged\x18\x01 \x01(\x04\x12\x1c\n\x14heartbeat_interval_s\x18\x02 \x01(\x01\x12\r\n\x05\x65poch\x18\x03 \x01(\t\x12\x17\n\x0f\x61\x63\x63\x65pts_partial\x18\x04 \x01(\x08\"1\n\x0cLeaveRequest\x12\x0c\n\x04node\x18\x01 \x01(\t\x12\x13\n\x0bincarnation\x18\x02 \x01(\x04\"\x0f\n\rLeaveResponse*\xa1\x01\n\nDiscipline\x12\x1a\n\x16\x44ISCIPLINE_UNSPECIFIED\x10\x00\x12\x19\n\x15\x44ISCIPLINE_PREEMPTIVE\x10\x01\x12\x17\n\x13\x44ISCIPLINE_PRIORITY\x10\x02\x12\x17\n\x13\x44ISCIPLINE_DEADLINE\x10\x03\x12\x13\n\x0f\x44ISCIPLINE_FIFO\x10\x04\x12\x15\n\x11\x44ISCIPLINE_SHARES\x10\x05\x32\xdc\x01\n\x0bNodeService\x12\x45\n\x08Register\x12\x1b.offramp.v1.RegisterRequest\x1a\x1c.offramp.v1.RegisterResponse\x12H\n\tHeartbeat\x12\x1c.offramp.v1.HeartbeatRequest\x1a\x1d.offramp.v1.HeartbeatResponse\x12<\n\x05Leave\x12\x18.offramp.v1.LeaveRequest\x1a\x19.offramp.v1.LeaveResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x15offramp/v1/node.proto\x12\nofframp.v1\x1a\x15offramp/v1/task.proto\"\xf9\x03\n\x08NodeSpec\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0f\n\x07\x61\x64\x64ress\x18\x02 \x01(\t\x12#\n\x08services\x18\x03 \x03(\x0b\x32\x11.offramp.v1.Offer\x12\x15\n\x08speed_hz\x18\x04 \x01(\x01H\x00\x88\x01\x01\x12\x12\n\x05\x63ores\x18\x05 \x01(\rH\x01\x88\x01\x01\x12\x1f\n\x12queue_limit_cycles\x18\x06 \x01(\x01H\x02\x88\x01\x01\x12\x1e\n\x11queue_limit_tasks\x18\x07 \x01(\rH\x03\x88\x01\x01\x12\x1d\n\x10\x66ull_load_cycles\x18\x08 \x01(\x01H\x04\x88\x01\x01\x12*\n\ndiscipline\x18\t \x01(\x0e\x32\x16.offramp.v1.Discipline\x12\x1c\n\x0f\x63\x61ncels_running\x18\n \x01(\x08H\x05\x88\x01\x01\x12\x1a\n\x12\x65nergy_j_per_cycle\x18\x0b \x01(\x01\x12\x10\n\x08\x64raining\x18\x0c \x01(\x08\x12\x16\n\tlatency_s\x18\r \x01(\x01H\x06\x88\x01\x01\x12\x13\n\x0bprice_per_s\x18\x0e \x01(\x01\x42\x0b\n\t_speed_hzB\x08\n\x06_coresB\x15\n\x13_queue_limit_cyclesB\x14\n\x12_queue_limit_tasksB\x13\n\x11_full_load_cyclesB\x12\n\x10_cancels_runningB\x0c\n\n_latency_s\"<\n\x05Offer\x12\x0f\n\x07service\x18\x01 \x01(\t\x12\x15\n\x08speed_hz\x18\x02 \x01(\x01H\x00\x88\x01\x01\x42\x0b\n\t_speed_hz\"e\n\x0fRegisterRequest\x12\"\n\x04node\x18\x01 \x01(\x0b\x32\x14.offramp.v1.NodeSpec\x12\x10\n\x08instance\x18\x02 \x01(\x04\x12\x1c\n\x14heartbeat_interval_s\x18\x03 \x01(\x01\"T\n\x10RegisterResponse\x12\x13\n\x0bincarnation\x18\x01 \x01(\x04\x12\x1c\n\x14heartbeat_interval_s\x18\x02 \x01(\x01\x12\r\n\x05\x65poch\x18\x03 \x01(\t\"\xbb\x01\n\x10HeartbeatRequest\x12\"\n\x04node\x18\x01 \x01(\x0b\x32\x14.offramp.v1.NodeSpec\x12\x13\n\x0bincarnation\x18\x02 \x01(\x04\x12\x10\n\x08sequence\x18\x03 \x01(\x04\x12\"\n\x04held\x18\x04 \x03(\x0b\x32\x14.offramp.v1.HeldTask\x12\'\n\x05\x65nded\x18\x05 \x03(\x0b\x32\x18.offramp.v1.EndedAttempt\x12\x0f\n\x07partial\x18\x06 \x01(\x08\"\xed\x01\n\x08HeldTask\x12 \n\x03key\x18\x01 \x01(\x0b\x32\x13.offramp.v1.TaskKey\x12\x0f\n\x07service\x18\x02 \x01(\t\x12\x18\n\x0bwork_cycles\x18\x03 \x01(\x01H\x00\x88\x01\x01\x12\x10\n\x08served_s\x18\x04 \x01(\x01\x12\x10\n\x08priority\x18\x05 \x01(\x01\x12\x12\n\ndeadline_s\x18\x06 \x01(\x01\x12\x16\n\tcpu_share\x18\x07 \x01(\x01H\x01\x88\x01\x01\x12\x17\n\nsize_bytes\x18\x08 \x01(\x01H\x02\x88\x01\x01\x42\x0e\n\x0c_work_cyclesB\x0c\n\n_cpu_shareB\r\n\x0b_size_bytes\"\xcb\x01\n\x0c\x45ndedAttempt\x12 \n\x03key\x18\x01 \x01(\x0b\x32\x13.offramp.v1.TaskKey\x12\x0f\n\x07service\x18\x02 \x01(\t\x12$\n\x07outcome\x18\x03 \x01(\x0e\x32\x13.offramp.v1.Outcome\x12\x18\n\x0bwork_cycles\x18\x04 \x01(\x01H\x00\x88\x01\x01\x12\x10\n\x08served_s\x18\x05 \x01(\x01\x12\x17\n\nsize_bytes\x18\x06 \x01(\x01H\x01\x88\x01\x01\x42\x0e\n\x0c_work_cyclesB\r\n\x0b_size_bytes\"o\n\x11HeartbeatResponse\x12\x14\n\x0c\x61\x63knowledged\x18\x01 \x01(\x04\x12\x1c\n\x14heartbeat_interval_s\x18\x02 \x01(\x01\x12\r\n\x05\x65poch\x18\x03 \x01(\t\x12\x17\n\x0f\x61\x63\x63\x65pts_partial\x18\x04 \x01(\x08\"1\n\x0cLeaveRequest\x12\x0c\n\x04node\x18\x01 \x01(\t\x12\x13\n\x0bincarnation\x18\x02 \x01(\x04\"\x0f\n\rLeaveResponse*\xa1\x01\n\nDiscipline\x12\x1a\n\x16\x44ISCIPLINE_UNSPECIFIED\x10\x00\x12\x19\n\x15\x44ISCIPLINE_PREEMPTIVE\x10\x01\x12\x17\n\x13\x44ISCIPLINE_PRIORITY\x10\x02\x12\x17\n\x13\x44ISCIPLINE_DEADLINE\x10\x03\x12\x13\n\x0f\x44ISCIPLINE_FIFO\x10\x04\x12\x15\n\x11\x44ISCIPLINE_SHARES\x10\x05\x32\xdc\x01\n\x0bNodeService\x12\x45\n\x08Register\x12\x1b.offramp.v1.RegisterRequest\x1a\x1c.offramp.v1.RegisterResponse\x12H\n\tHeartbeat\x12\x1c.offramp.v1.HeartbeatRequest\x1a\x1d.offramp.v1.HeartbeatResponse\x12<\n\x05Leave\x12\x18.offramp.v1.LeaveRequest\x1a\x19.offramp.v1.LeaveResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'offramp.v1.node_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_DISCIPLINE']._serialized_start=1578
-  _globals['_DISCIPLINE']._serialized_end=1739
+  _globals['_DISCIPLINE']._serialized_start=1637
+  _globals['_DISCIPLINE']._serialized_end=1798
   _globals['_NODESPEC']._serialized_start=61
-  _globals['_NODESPEC']._serialized_end=507
-  _globals['_OFFER']._serialized_start=509
-  _globals['_OFFER']._serialized_end=569
-  _globals['_REGISTERREQUEST']._serialized_start=571
-  _globals['_REGISTERREQUEST']._serialized_end=672
-  _globals['_REGISTERRESPONSE']._serialized_start=674
-  _globals['_REGISTERRESPONSE']._serialized_end=758
-  _globals['_HEARTBEATREQUEST']._serialized_start=761
-  _globals['_HEARTBEATREQUEST']._serialized_end=948
-  _globals['_HELDTASK']._serialized_start=951
-  _globals['_HELDTASK']._serialized_end=1188
-  _globals['_ENDEDATTEMPT']._serialized_start=1191
-  _globals['_ENDEDATTEMPT']._serialized_end=1394
-  _globals['_HEARTBEATRESPONSE']._serialized_start=1396
-  _globals['_HEARTBEATRESPONSE']._serialized_end=1507
-  _globals['_LEAVEREQUEST']._serialized_start=1509
-  _globals['_LEAVEREQUEST']._serialized_end=1558
-  _globals['_LEAVERESPONSE']._serialized_start=1560
-  _globals['_LEAVERESPONSE']._serialized_end=1575
-  _globals['_NODESERVICE']._serialized_start=1742
-  _globals['_NODESERVICE']._serialized_end=1962
+  _globals['_NODESPEC']._serialized_end=566
+  _globals['_OFFER']._serialized_start=568
+  _globals['_OFFER']._serialized_end=628
+  _globals['_REGISTERREQUEST']._serialized_start=630
+  _globals['_REGISTERREQUEST']._serialized_end=731
+  _globals['_REGISTERRESPONSE']._serialized_start=733
+  _globals['_REGISTERRESPONSE']._serialized_end=817
+  _globals['_HEARTBEATREQUEST']._serialized_start=820
+  _globals['_HEARTBEATREQUEST']._serialized_end=1007
+  _globals['_HELDTASK']._serialized_start=1010
+  _globals['_HELDTASK']._serialized_end=1247
+  _globals['_ENDEDATTEMPT']._serialized_start=1250
+  _globals['_ENDEDATTEMPT']._serialized_end=1453
+  _globals['_HEARTBEATRESPONSE']._serialized_start=1455
+  _globals['_HEARTBEATRESPONSE']._serialized_end=1566
+  _globals['_LEAVEREQUEST']._serialized_start=1568
+  _globals['_LEAVEREQUEST']._serialized_end=1617
+  _globals['_LEAVERESPONSE']._serialized_start=1619
+  _globals['_LEAVERESPONSE']._serialized_end=1634
+  _globals['_NODESERVICE']._serialized_start=1801
+  _globals['_NODESERVICE']._serialized_end=2021
 # @@protoc_insertion_point(module_scope)

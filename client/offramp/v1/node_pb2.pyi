@@ -70,6 +70,8 @@ class NodeSpec(_message.Message):
     CANCELS_RUNNING_FIELD_NUMBER: _builtins.int
     ENERGY_J_PER_CYCLE_FIELD_NUMBER: _builtins.int
     DRAINING_FIELD_NUMBER: _builtins.int
+    LATENCY_S_FIELD_NUMBER: _builtins.int
+    PRICE_PER_S_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     address: _builtins.str
     """Where terminals send their tasks. The controller only passes it on."""
@@ -91,6 +93,10 @@ class NodeSpec(_message.Message):
     energy_j_per_cycle: _builtins.float
     draining: _builtins.bool
     """The node finishes what it holds and takes no more."""
+    latency_s: _builtins.float
+    """The round trip to it. Unset: learned from terminals' reports."""
+    price_per_s: _builtins.float
+    """Of a second's work on one core, in any currency."""
     @_builtins.property
     def services(self) -> _containers.RepeatedCompositeFieldContainer[Global___Offer]: ...
     def __init__(
@@ -108,10 +114,12 @@ class NodeSpec(_message.Message):
         cancels_running: _builtins.bool | None = ...,
         energy_j_per_cycle: _builtins.float = ...,
         draining: _builtins.bool = ...,
+        latency_s: _builtins.float | None = ...,
+        price_per_s: _builtins.float = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_cancels_running", b"_cancels_running", "_cores", b"_cores", "_full_load_cycles", b"_full_load_cycles", "_queue_limit_cycles", b"_queue_limit_cycles", "_queue_limit_tasks", b"_queue_limit_tasks", "_speed_hz", b"_speed_hz", "cancels_running", b"cancels_running", "cores", b"cores", "full_load_cycles", b"full_load_cycles", "queue_limit_cycles", b"queue_limit_cycles", "queue_limit_tasks", b"queue_limit_tasks", "speed_hz", b"speed_hz"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_cancels_running", b"_cancels_running", "_cores", b"_cores", "_full_load_cycles", b"_full_load_cycles", "_latency_s", b"_latency_s", "_queue_limit_cycles", b"_queue_limit_cycles", "_queue_limit_tasks", b"_queue_limit_tasks", "_speed_hz", b"_speed_hz", "cancels_running", b"cancels_running", "cores", b"cores", "full_load_cycles", b"full_load_cycles", "latency_s", b"latency_s", "queue_limit_cycles", b"queue_limit_cycles", "queue_limit_tasks", b"queue_limit_tasks", "speed_hz", b"speed_hz"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_cancels_running", b"_cancels_running", "_cores", b"_cores", "_full_load_cycles", b"_full_load_cycles", "_queue_limit_cycles", b"_queue_limit_cycles", "_queue_limit_tasks", b"_queue_limit_tasks", "_speed_hz", b"_speed_hz", "address", b"address", "cancels_running", b"cancels_running", "cores", b"cores", "discipline", b"discipline", "draining", b"draining", "energy_j_per_cycle", b"energy_j_per_cycle", "full_load_cycles", b"full_load_cycles", "name", b"name", "queue_limit_cycles", b"queue_limit_cycles", "queue_limit_tasks", b"queue_limit_tasks", "services", b"services", "speed_hz", b"speed_hz"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_cancels_running", b"_cancels_running", "_cores", b"_cores", "_full_load_cycles", b"_full_load_cycles", "_latency_s", b"_latency_s", "_queue_limit_cycles", b"_queue_limit_cycles", "_queue_limit_tasks", b"_queue_limit_tasks", "_speed_hz", b"_speed_hz", "address", b"address", "cancels_running", b"cancels_running", "cores", b"cores", "discipline", b"discipline", "draining", b"draining", "energy_j_per_cycle", b"energy_j_per_cycle", "full_load_cycles", b"full_load_cycles", "latency_s", b"latency_s", "name", b"name", "price_per_s", b"price_per_s", "queue_limit_cycles", b"queue_limit_cycles", "queue_limit_tasks", b"queue_limit_tasks", "services", b"services", "speed_hz", b"speed_hz"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__cancels_running: _TypeAlias = _typing.Literal["cancels_running"]  # noqa: Y015
     _WhichOneofArgType__cancels_running: _TypeAlias = _typing.Literal["_cancels_running", b"_cancels_running"]  # noqa: Y015
@@ -119,6 +127,8 @@ class NodeSpec(_message.Message):
     _WhichOneofArgType__cores: _TypeAlias = _typing.Literal["_cores", b"_cores"]  # noqa: Y015
     _WhichOneofReturnType__full_load_cycles: _TypeAlias = _typing.Literal["full_load_cycles"]  # noqa: Y015
     _WhichOneofArgType__full_load_cycles: _TypeAlias = _typing.Literal["_full_load_cycles", b"_full_load_cycles"]  # noqa: Y015
+    _WhichOneofReturnType__latency_s: _TypeAlias = _typing.Literal["latency_s"]  # noqa: Y015
+    _WhichOneofArgType__latency_s: _TypeAlias = _typing.Literal["_latency_s", b"_latency_s"]  # noqa: Y015
     _WhichOneofReturnType__queue_limit_cycles: _TypeAlias = _typing.Literal["queue_limit_cycles"]  # noqa: Y015
     _WhichOneofArgType__queue_limit_cycles: _TypeAlias = _typing.Literal["_queue_limit_cycles", b"_queue_limit_cycles"]  # noqa: Y015
     _WhichOneofReturnType__queue_limit_tasks: _TypeAlias = _typing.Literal["queue_limit_tasks"]  # noqa: Y015
@@ -131,6 +141,8 @@ class NodeSpec(_message.Message):
     def WhichOneof(self, oneof_group: _WhichOneofArgType__cores) -> _WhichOneofReturnType__cores | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__full_load_cycles) -> _WhichOneofReturnType__full_load_cycles | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__latency_s) -> _WhichOneofReturnType__latency_s | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__queue_limit_cycles) -> _WhichOneofReturnType__queue_limit_cycles | None: ...
     @_typing.overload

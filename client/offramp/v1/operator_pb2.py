@@ -26,7 +26,7 @@ from offramp.v1 import node_pb2 as offramp_dot_v1_dot_node__pb2
 from offramp.v1 import task_pb2 as offramp_dot_v1_dot_task__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19offramp/v1/operator.proto\x12\nofframp.v1\x1a\x15offramp/v1/node.proto\x1a\x15offramp/v1/task.proto\"\x0f\n\rStatusRequest\"\x96\x03\n\x0eStatusResponse\x12\r\n\x05\x65poch\x18\x01 \x01(\t\x12\x0e\n\x06policy\x18\x02 \x01(\t\x12\x17\n\x0fpolicy_revision\x18\x03 \x01(\t\x12\x14\n\x0creplay_clock\x18\x04 \x01(\x08\x12%\n\x05nodes\x18\x05 \x03(\x0b\x32\x16.offramp.v1.NodeStatus\x12+\n\x08outcomes\x18\x06 \x01(\x0b\x32\x19.offramp.v1.OutcomeCounts\x12\x16\n\tdrop_rate\x18\x07 \x01(\x01H\x00\x88\x01\x01\x12\x1d\n\x10unreported_share\x18\x08 \x01(\x01H\x01\x88\x01\x01\x12\x0f\n\x07load_cv\x18\t \x01(\x01\x12\x11\n\tdecisions\x18\n \x01(\x04\x12\x11\n\tfallbacks\x18\x0b \x01(\x04\x12\x12\n\nopen_tasks\x18\x0c \x01(\x04\x12\x10\n\x08window_s\x18\r \x01(\x01\x12+\n\x07learned\x18\x0e \x03(\x0b\x32\x1a.offramp.v1.LearnedServiceB\x0c\n\n_drop_rateB\x13\n\x11_unreported_share\"\xd1\x02\n\x0eLearnedService\x12\x0f\n\x07service\x18\x01 \x01(\t\x12\x0c\n\x04runs\x18\x02 \x01(\x04\x12\x1a\n\x12typical_size_bytes\x18\x03 \x01(\x01\x12\x14\n\x0c\x66ixed_cycles\x18\x04 \x01(\x01\x12\x14\n\x0csized_cycles\x18\x05 \x01(\x01\x12\x10\n\x08\x65xponent\x18\x06 \x01(\x01\x12(\n\x06speeds\x18\x07 \x03(\x0b\x32\x18.offramp.v1.LearnedSpeed\x12\x15\n\rwork_declared\x18\x08 \x01(\x08\x12\x0e\n\x06spread\x18\t \x01(\x01\x12\x41\n\x0cwork_factors\x18\n \x03(\x0b\x32+.offramp.v1.LearnedService.WorkFactorsEntry\x1a\x32\n\x10WorkFactorsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\"\xa9\x01\n\x0cLearnedSpeed\x12(\n\tplacement\x18\x01 \x01(\x0e\x32\x15.offramp.v1.Placement\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x10\n\x08speed_hz\x18\x03 \x01(\x01\x12\x15\n\rtypical_run_s\x18\x04 \x01(\x01\x12\x0c\n\x04runs\x18\x05 \x01(\x04\x12\x19\n\x0coverruled_hz\x18\x06 \x01(\x01H\x00\x88\x01\x01\x42\x0f\n\r_overruled_hz\"\xa2\x01\n\nNodeStatus\x12\"\n\x04node\x18\x01 \x01(\x0b\x32\x14.offramp.v1.NodeSpec\x12&\n\x06masked\x18\x02 \x01(\x0e\x32\x16.offramp.v1.MaskReason\x12\x12\n\nload_ratio\x18\x03 \x01(\x01\x12\r\n\x05tasks\x18\x04 \x01(\r\x12\x12\n\nconfigured\x18\x05 \x01(\x08\x12\x11\n\tset_aside\x18\x06 \x03(\t\"e\n\rOutcomeCounts\x12\x0f\n\x07on_time\x18\x01 \x01(\x04\x12\x0e\n\x06missed\x18\x02 \x01(\x04\x12\x0f\n\x07refused\x18\x03 \x01(\x04\x12\x0e\n\x06\x66\x61iled\x18\x04 \x01(\x04\x12\x12\n\nunreported\x18\x05 \x01(\x04\"%\n\x13ReloadPolicyRequest\x12\x0e\n\x06policy\x18\x01 \x01(\t\"?\n\x14ReloadPolicyResponse\x12\x0e\n\x06policy\x18\x01 \x01(\t\x12\x17\n\x0fpolicy_revision\x18\x02 \x01(\t\"0\n\x10\x44rainNodeRequest\x12\x0c\n\x04node\x18\x01 \x01(\t\x12\x0e\n\x06resume\x18\x02 \x01(\x08\"\x13\n\x11\x44rainNodeResponse2\xef\x01\n\x0fOperatorService\x12?\n\x06Status\x12\x19.offramp.v1.StatusRequest\x1a\x1a.offramp.v1.StatusResponse\x12Q\n\x0cReloadPolicy\x12\x1f.offramp.v1.ReloadPolicyRequest\x1a .offramp.v1.ReloadPolicyResponse\x12H\n\tDrainNode\x12\x1c.offramp.v1.DrainNodeRequest\x1a\x1d.offramp.v1.DrainNodeResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19offramp/v1/operator.proto\x12\nofframp.v1\x1a\x15offramp/v1/node.proto\x1a\x15offramp/v1/task.proto\"\x0f\n\rStatusRequest\"\xcf\x03\n\x0eStatusResponse\x12\r\n\x05\x65poch\x18\x01 \x01(\t\x12\x0e\n\x06policy\x18\x02 \x01(\t\x12\x17\n\x0fpolicy_revision\x18\x03 \x01(\t\x12\x14\n\x0creplay_clock\x18\x04 \x01(\x08\x12%\n\x05nodes\x18\x05 \x03(\x0b\x32\x16.offramp.v1.NodeStatus\x12+\n\x08outcomes\x18\x06 \x01(\x0b\x32\x19.offramp.v1.OutcomeCounts\x12\x16\n\tdrop_rate\x18\x07 \x01(\x01H\x00\x88\x01\x01\x12\x1d\n\x10unreported_share\x18\x08 \x01(\x01H\x01\x88\x01\x01\x12\x0f\n\x07load_cv\x18\t \x01(\x01\x12\x11\n\tdecisions\x18\n \x01(\x04\x12\x11\n\tfallbacks\x18\x0b \x01(\x04\x12\x12\n\nopen_tasks\x18\x0c \x01(\x04\x12\x10\n\x08window_s\x18\r \x01(\x01\x12+\n\x07learned\x18\x0e \x03(\x0b\x32\x1a.offramp.v1.LearnedService\x12\r\n\x05spent\x18\x0f \x01(\x01\x12\x18\n\x0b\x62udget_left\x18\x10 \x01(\x01H\x02\x88\x01\x01\x42\x0c\n\n_drop_rateB\x13\n\x11_unreported_shareB\x0e\n\x0c_budget_left\"\xd1\x02\n\x0eLearnedService\x12\x0f\n\x07service\x18\x01 \x01(\t\x12\x0c\n\x04runs\x18\x02 \x01(\x04\x12\x1a\n\x12typical_size_bytes\x18\x03 \x01(\x01\x12\x14\n\x0c\x66ixed_cycles\x18\x04 \x01(\x01\x12\x14\n\x0csized_cycles\x18\x05 \x01(\x01\x12\x10\n\x08\x65xponent\x18\x06 \x01(\x01\x12(\n\x06speeds\x18\x07 \x03(\x0b\x32\x18.offramp.v1.LearnedSpeed\x12\x15\n\rwork_declared\x18\x08 \x01(\x08\x12\x0e\n\x06spread\x18\t \x01(\x01\x12\x41\n\x0cwork_factors\x18\n \x03(\x0b\x32+.offramp.v1.LearnedService.WorkFactorsEntry\x1a\x32\n\x10WorkFactorsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\"\xa9\x01\n\x0cLearnedSpeed\x12(\n\tplacement\x18\x01 \x01(\x0e\x32\x15.offramp.v1.Placement\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x10\n\x08speed_hz\x18\x03 \x01(\x01\x12\x15\n\rtypical_run_s\x18\x04 \x01(\x01\x12\x0c\n\x04runs\x18\x05 \x01(\x04\x12\x19\n\x0coverruled_hz\x18\x06 \x01(\x01H\x00\x88\x01\x01\x42\x0f\n\r_overruled_hz\"\xb5\x01\n\nNodeStatus\x12\"\n\x04node\x18\x01 \x01(\x0b\x32\x14.offramp.v1.NodeSpec\x12&\n\x06masked\x18\x02 \x01(\x0e\x32\x16.offramp.v1.MaskReason\x12\x12\n\nload_ratio\x18\x03 \x01(\x01\x12\r\n\x05tasks\x18\x04 \x01(\r\x12\x12\n\nconfigured\x18\x05 \x01(\x08\x12\x11\n\tset_aside\x18\x06 \x03(\t\x12\x11\n\tlatency_s\x18\x07 \x01(\x01\"e\n\rOutcomeCounts\x12\x0f\n\x07on_time\x18\x01 \x01(\x04\x12\x0e\n\x06missed\x18\x02 \x01(\x04\x12\x0f\n\x07refused\x18\x03 \x01(\x04\x12\x0e\n\x06\x66\x61iled\x18\x04 \x01(\x04\x12\x12\n\nunreported\x18\x05 \x01(\x04\"%\n\x13ReloadPolicyRequest\x12\x0e\n\x06policy\x18\x01 \x01(\t\"?\n\x14ReloadPolicyResponse\x12\x0e\n\x06policy\x18\x01 \x01(\t\x12\x17\n\x0fpolicy_revision\x18\x02 \x01(\t\"0\n\x10\x44rainNodeRequest\x12\x0c\n\x04node\x18\x01 \x01(\t\x12\x0e\n\x06resume\x18\x02 \x01(\x08\"\x13\n\x11\x44rainNodeResponse2\xef\x01\n\x0fOperatorService\x12?\n\x06Status\x12\x19.offramp.v1.StatusRequest\x1a\x1a.offramp.v1.StatusResponse\x12Q\n\x0cReloadPolicy\x12\x1f.offramp.v1.ReloadPolicyRequest\x1a .offramp.v1.ReloadPolicyResponse\x12H\n\tDrainNode\x12\x1c.offramp.v1.DrainNodeRequest\x1a\x1d.offramp.v1.DrainNodeResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -38,25 +38,25 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_STATUSREQUEST']._serialized_start=87
   _globals['_STATUSREQUEST']._serialized_end=102
   _globals['_STATUSRESPONSE']._serialized_start=105
-  _globals['_STATUSRESPONSE']._serialized_end=511
-  _globals['_LEARNEDSERVICE']._serialized_start=514
-  _globals['_LEARNEDSERVICE']._serialized_end=851
-  _globals['_LEARNEDSERVICE_WORKFACTORSENTRY']._serialized_start=801
-  _globals['_LEARNEDSERVICE_WORKFACTORSENTRY']._serialized_end=851
-  _globals['_LEARNEDSPEED']._serialized_start=854
-  _globals['_LEARNEDSPEED']._serialized_end=1023
-  _globals['_NODESTATUS']._serialized_start=1026
-  _globals['_NODESTATUS']._serialized_end=1188
-  _globals['_OUTCOMECOUNTS']._serialized_start=1190
-  _globals['_OUTCOMECOUNTS']._serialized_end=1291
-  _globals['_RELOADPOLICYREQUEST']._serialized_start=1293
-  _globals['_RELOADPOLICYREQUEST']._serialized_end=1330
-  _globals['_RELOADPOLICYRESPONSE']._serialized_start=1332
-  _globals['_RELOADPOLICYRESPONSE']._serialized_end=1395
-  _globals['_DRAINNODEREQUEST']._serialized_start=1397
-  _globals['_DRAINNODEREQUEST']._serialized_end=1445
-  _globals['_DRAINNODERESPONSE']._serialized_start=1447
-  _globals['_DRAINNODERESPONSE']._serialized_end=1466
-  _globals['_OPERATORSERVICE']._serialized_start=1469
-  _globals['_OPERATORSERVICE']._serialized_end=1708
+  _globals['_STATUSRESPONSE']._serialized_end=568
+  _globals['_LEARNEDSERVICE']._serialized_start=571
+  _globals['_LEARNEDSERVICE']._serialized_end=908
+  _globals['_LEARNEDSERVICE_WORKFACTORSENTRY']._serialized_start=858
+  _globals['_LEARNEDSERVICE_WORKFACTORSENTRY']._serialized_end=908
+  _globals['_LEARNEDSPEED']._serialized_start=911
+  _globals['_LEARNEDSPEED']._serialized_end=1080
+  _globals['_NODESTATUS']._serialized_start=1083
+  _globals['_NODESTATUS']._serialized_end=1264
+  _globals['_OUTCOMECOUNTS']._serialized_start=1266
+  _globals['_OUTCOMECOUNTS']._serialized_end=1367
+  _globals['_RELOADPOLICYREQUEST']._serialized_start=1369
+  _globals['_RELOADPOLICYREQUEST']._serialized_end=1406
+  _globals['_RELOADPOLICYRESPONSE']._serialized_start=1408
+  _globals['_RELOADPOLICYRESPONSE']._serialized_end=1471
+  _globals['_DRAINNODEREQUEST']._serialized_start=1473
+  _globals['_DRAINNODEREQUEST']._serialized_end=1521
+  _globals['_DRAINNODERESPONSE']._serialized_start=1523
+  _globals['_DRAINNODERESPONSE']._serialized_end=1542
+  _globals['_OPERATORSERVICE']._serialized_start=1545
+  _globals['_OPERATORSERVICE']._serialized_end=1784
 # @@protoc_insertion_point(module_scope)

@@ -53,6 +53,8 @@ class StatusResponse(_message.Message):
     OPEN_TASKS_FIELD_NUMBER: _builtins.int
     WINDOW_S_FIELD_NUMBER: _builtins.int
     LEARNED_FIELD_NUMBER: _builtins.int
+    SPENT_FIELD_NUMBER: _builtins.int
+    BUDGET_LEFT_FIELD_NUMBER: _builtins.int
     epoch: _builtins.str
     policy: _builtins.str
     policy_revision: _builtins.str
@@ -70,6 +72,10 @@ class StatusResponse(_message.Message):
     open_tasks: _builtins.int
     """Decided tasks with no outcome yet."""
     window_s: _builtins.float
+    spent: _builtins.float
+    """On nodes with a price, since the daemon started."""
+    budget_left: _builtins.float
+    """What may still be spent now. Unset: there is no budget."""
     @_builtins.property
     def nodes(self) -> _containers.RepeatedCompositeFieldContainer[Global___NodeStatus]: ...
     @_builtins.property
@@ -97,15 +103,21 @@ class StatusResponse(_message.Message):
         open_tasks: _builtins.int = ...,
         window_s: _builtins.float = ...,
         learned: _abc.Iterable[Global___LearnedService] | None = ...,
+        spent: _builtins.float = ...,
+        budget_left: _builtins.float | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_drop_rate", b"_drop_rate", "_unreported_share", b"_unreported_share", "drop_rate", b"drop_rate", "outcomes", b"outcomes", "unreported_share", b"unreported_share"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_budget_left", b"_budget_left", "_drop_rate", b"_drop_rate", "_unreported_share", b"_unreported_share", "budget_left", b"budget_left", "drop_rate", b"drop_rate", "outcomes", b"outcomes", "unreported_share", b"unreported_share"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_drop_rate", b"_drop_rate", "_unreported_share", b"_unreported_share", "decisions", b"decisions", "drop_rate", b"drop_rate", "epoch", b"epoch", "fallbacks", b"fallbacks", "learned", b"learned", "load_cv", b"load_cv", "nodes", b"nodes", "open_tasks", b"open_tasks", "outcomes", b"outcomes", "policy", b"policy", "policy_revision", b"policy_revision", "replay_clock", b"replay_clock", "unreported_share", b"unreported_share", "window_s", b"window_s"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_budget_left", b"_budget_left", "_drop_rate", b"_drop_rate", "_unreported_share", b"_unreported_share", "budget_left", b"budget_left", "decisions", b"decisions", "drop_rate", b"drop_rate", "epoch", b"epoch", "fallbacks", b"fallbacks", "learned", b"learned", "load_cv", b"load_cv", "nodes", b"nodes", "open_tasks", b"open_tasks", "outcomes", b"outcomes", "policy", b"policy", "policy_revision", b"policy_revision", "replay_clock", b"replay_clock", "spent", b"spent", "unreported_share", b"unreported_share", "window_s", b"window_s"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__budget_left: _TypeAlias = _typing.Literal["budget_left"]  # noqa: Y015
+    _WhichOneofArgType__budget_left: _TypeAlias = _typing.Literal["_budget_left", b"_budget_left"]  # noqa: Y015
     _WhichOneofReturnType__drop_rate: _TypeAlias = _typing.Literal["drop_rate"]  # noqa: Y015
     _WhichOneofArgType__drop_rate: _TypeAlias = _typing.Literal["_drop_rate", b"_drop_rate"]  # noqa: Y015
     _WhichOneofReturnType__unreported_share: _TypeAlias = _typing.Literal["unreported_share"]  # noqa: Y015
     _WhichOneofArgType__unreported_share: _TypeAlias = _typing.Literal["_unreported_share", b"_unreported_share"]  # noqa: Y015
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__budget_left) -> _WhichOneofReturnType__budget_left | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__drop_rate) -> _WhichOneofReturnType__drop_rate | None: ...
     @_typing.overload
@@ -242,12 +254,15 @@ class NodeStatus(_message.Message):
     TASKS_FIELD_NUMBER: _builtins.int
     CONFIGURED_FIELD_NUMBER: _builtins.int
     SET_ASIDE_FIELD_NUMBER: _builtins.int
+    LATENCY_S_FIELD_NUMBER: _builtins.int
     masked: _task_pb2.MaskReason.ValueType
     """Why it takes no task of any service. Unspecified: it takes tasks."""
     load_ratio: _builtins.float
     tasks: _builtins.int
     configured: _builtins.bool
     """It comes from the configuration and sends no heartbeats."""
+    latency_s: _builtins.float
+    """The round trip to it, as declared or learned. 0: it is not known."""
     @_builtins.property
     def node(self) -> _node_pb2.NodeSpec: ...
     @_builtins.property
@@ -263,10 +278,11 @@ class NodeStatus(_message.Message):
         tasks: _builtins.int = ...,
         configured: _builtins.bool = ...,
         set_aside: _abc.Iterable[_builtins.str] | None = ...,
+        latency_s: _builtins.float = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["node", b"node"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["configured", b"configured", "load_ratio", b"load_ratio", "masked", b"masked", "node", b"node", "set_aside", b"set_aside", "tasks", b"tasks"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["configured", b"configured", "latency_s", b"latency_s", "load_ratio", b"load_ratio", "masked", b"masked", "node", b"node", "set_aside", b"set_aside", "tasks", b"tasks"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -98,6 +98,7 @@ class ResetRequest(_message.Message):
     TENANT_WEIGHTS_FIELD_NUMBER: _builtins.int
     SERVICE_WEIGHTS_FIELD_NUMBER: _builtins.int
     PRIORITY_FIELD_NUMBER: _builtins.int
+    BUDGET_FIELD_NUMBER: _builtins.int
     seed: _builtins.int
     window_s: _builtins.float
     heartbeat_interval_s: _builtins.float
@@ -123,6 +124,8 @@ class ResetRequest(_message.Message):
     def priority(self) -> Global___PriorityScore:
         """For the tasks that state no priority."""
 
+    @_builtins.property
+    def budget(self) -> Global___Budget: ...
     def __init__(
         self,
         *,
@@ -136,10 +139,11 @@ class ResetRequest(_message.Message):
         tenant_weights: _abc.Mapping[_builtins.str, _builtins.float] | None = ...,
         service_weights: _abc.Mapping[_builtins.str, _builtins.float] | None = ...,
         priority: Global___PriorityScore | None = ...,
+        budget: Global___Budget | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_heartbeat_interval_s", b"_heartbeat_interval_s", "_temperature_bytes", b"_temperature_bytes", "_window_s", b"_window_s", "heartbeat_interval_s", b"heartbeat_interval_s", "priority", b"priority", "temperature_bytes", b"temperature_bytes", "weights", b"weights", "window_s", b"window_s"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_heartbeat_interval_s", b"_heartbeat_interval_s", "_temperature_bytes", b"_temperature_bytes", "_window_s", b"_window_s", "budget", b"budget", "heartbeat_interval_s", b"heartbeat_interval_s", "priority", b"priority", "temperature_bytes", b"temperature_bytes", "weights", b"weights", "window_s", b"window_s"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_heartbeat_interval_s", b"_heartbeat_interval_s", "_temperature_bytes", b"_temperature_bytes", "_window_s", b"_window_s", "heartbeat_interval_s", b"heartbeat_interval_s", "nodes", b"nodes", "priority", b"priority", "rule_parameters", b"rule_parameters", "seed", b"seed", "service_weights", b"service_weights", "temperature_bytes", b"temperature_bytes", "tenant_weights", b"tenant_weights", "weights", b"weights", "window_s", b"window_s"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_heartbeat_interval_s", b"_heartbeat_interval_s", "_temperature_bytes", b"_temperature_bytes", "_window_s", b"_window_s", "budget", b"budget", "heartbeat_interval_s", b"heartbeat_interval_s", "nodes", b"nodes", "priority", b"priority", "rule_parameters", b"rule_parameters", "seed", b"seed", "service_weights", b"service_weights", "temperature_bytes", b"temperature_bytes", "tenant_weights", b"tenant_weights", "weights", b"weights", "window_s", b"window_s"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__heartbeat_interval_s: _TypeAlias = _typing.Literal["heartbeat_interval_s"]  # noqa: Y015
     _WhichOneofArgType__heartbeat_interval_s: _TypeAlias = _typing.Literal["_heartbeat_interval_s", b"_heartbeat_interval_s"]  # noqa: Y015
@@ -155,6 +159,30 @@ class ResetRequest(_message.Message):
     def WhichOneof(self, oneof_group: _WhichOneofArgType__window_s) -> _WhichOneofReturnType__window_s | None: ...
 
 Global___ResetRequest: _TypeAlias = ResetRequest  # noqa: Y015
+
+@_typing.final
+class Budget(_message.Message):
+    """As in the configuration's `budget`."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    AMOUNT_FIELD_NUMBER: _builtins.int
+    PERIOD_S_FIELD_NUMBER: _builtins.int
+    amount: _builtins.float
+    period_s: _builtins.float
+    def __init__(
+        self,
+        *,
+        amount: _builtins.float = ...,
+        period_s: _builtins.float = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["amount", b"amount", "period_s", b"period_s"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Budget: _TypeAlias = Budget  # noqa: Y015
 
 @_typing.final
 class PriorityScore(_message.Message):
@@ -223,10 +251,12 @@ class CostWeights(_message.Message):
     ENERGY_FIELD_NUMBER: _builtins.int
     LOAD_FIELD_NUMBER: _builtins.int
     DROP_FIELD_NUMBER: _builtins.int
+    PRICE_FIELD_NUMBER: _builtins.int
     delay: _builtins.float
     energy: _builtins.float
     load: _builtins.float
     drop: _builtins.float
+    price: _builtins.float
     def __init__(
         self,
         *,
@@ -234,12 +264,15 @@ class CostWeights(_message.Message):
         energy: _builtins.float = ...,
         load: _builtins.float = ...,
         drop: _builtins.float = ...,
+        price: _builtins.float | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_price", b"_price", "price", b"price"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["delay", b"delay", "drop", b"drop", "energy", b"energy", "load", b"load"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_price", b"_price", "delay", b"delay", "drop", b"drop", "energy", b"energy", "load", b"load", "price", b"price"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    _WhichOneofReturnType__price: _TypeAlias = _typing.Literal["price"]  # noqa: Y015
+    _WhichOneofArgType__price: _TypeAlias = _typing.Literal["_price", b"_price"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__price) -> _WhichOneofReturnType__price | None: ...
 
 Global___CostWeights: _TypeAlias = CostWeights  # noqa: Y015
 

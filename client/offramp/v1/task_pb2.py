@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x15offramp/v1/task.proto\x12\nofframp.v1\"J\n\x07TaskKey\x12\x10\n\x08terminal\x18\x01 \x01(\t\x12\x1c\n\x14terminal_incarnation\x18\x02 \x01(\x04\x12\x0f\n\x07task_id\x18\x03 \x01(\t*}\n\tPlacement\x12\x19\n\x15PLACEMENT_UNSPECIFIED\x10\x00\x12\x13\n\x0fPLACEMENT_LOCAL\x10\x01\x12\x12\n\x0ePLACEMENT_EDGE\x10\x02\x12\x14\n\x10PLACEMENT_REJECT\x10\x03\x12\x16\n\x12PLACEMENT_DEFERRED\x10\x04*t\n\x07Outcome\x12\x17\n\x13OUTCOME_UNSPECIFIED\x10\x00\x12\x13\n\x0fOUTCOME_ON_TIME\x10\x01\x12\x12\n\x0eOUTCOME_MISSED\x10\x02\x12\x13\n\x0fOUTCOME_REFUSED\x10\x03\x12\x12\n\x0eOUTCOME_FAILED\x10\x04*\xf2\x01\n\nMaskReason\x12\x1b\n\x17MASK_REASON_UNSPECIFIED\x10\x00\x12\x17\n\x13MASK_REASON_SERVICE\x10\x01\x12\x16\n\x12MASK_REASON_SILENT\x10\x02\x12\x18\n\x14MASK_REASON_DRAINING\x10\x03\x12\x1b\n\x17MASK_REASON_UNREACHABLE\x10\x04\x12\x14\n\x10MASK_REASON_FULL\x10\x05\x12\x19\n\x15MASK_REASON_UNHEALTHY\x10\x06\x12\x14\n\x10MASK_REASON_LATE\x10\x07\x12\x18\n\x14MASK_REASON_CROWDING\x10\x08\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x15offramp/v1/task.proto\x12\nofframp.v1\"J\n\x07TaskKey\x12\x10\n\x08terminal\x18\x01 \x01(\t\x12\x1c\n\x14terminal_incarnation\x18\x02 \x01(\x04\x12\x0f\n\x07task_id\x18\x03 \x01(\t*}\n\tPlacement\x12\x19\n\x15PLACEMENT_UNSPECIFIED\x10\x00\x12\x13\n\x0fPLACEMENT_LOCAL\x10\x01\x12\x12\n\x0ePLACEMENT_EDGE\x10\x02\x12\x14\n\x10PLACEMENT_REJECT\x10\x03\x12\x16\n\x12PLACEMENT_DEFERRED\x10\x04*t\n\x07Outcome\x12\x17\n\x13OUTCOME_UNSPECIFIED\x10\x00\x12\x13\n\x0fOUTCOME_ON_TIME\x10\x01\x12\x12\n\x0eOUTCOME_MISSED\x10\x02\x12\x13\n\x0fOUTCOME_REFUSED\x10\x03\x12\x12\n\x0eOUTCOME_FAILED\x10\x04*\xbe\x02\n\nMaskReason\x12\x1b\n\x17MASK_REASON_UNSPECIFIED\x10\x00\x12\x17\n\x13MASK_REASON_SERVICE\x10\x01\x12\x16\n\x12MASK_REASON_SILENT\x10\x02\x12\x18\n\x14MASK_REASON_DRAINING\x10\x03\x12\x1b\n\x17MASK_REASON_UNREACHABLE\x10\x04\x12\x14\n\x10MASK_REASON_FULL\x10\x05\x12\x19\n\x15MASK_REASON_UNHEALTHY\x10\x06\x12\x14\n\x10MASK_REASON_LATE\x10\x07\x12\x18\n\x14MASK_REASON_CROWDING\x10\x08\x12\x15\n\x11MASK_REASON_PRICE\x10\t\x12\x16\n\x12MASK_REASON_BUDGET\x10\n\x12\x1b\n\x17MASK_REASON_LAST_RESORT\x10\x0b\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -36,7 +36,7 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_OUTCOME']._serialized_start=240
   _globals['_OUTCOME']._serialized_end=356
   _globals['_MASKREASON']._serialized_start=359
-  _globals['_MASKREASON']._serialized_end=601
+  _globals['_MASKREASON']._serialized_end=677
   _globals['_TASKKEY']._serialized_start=37
   _globals['_TASKKEY']._serialized_end=111
 # @@protoc_insertion_point(module_scope)

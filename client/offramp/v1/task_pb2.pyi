@@ -107,6 +107,12 @@ class _MaskReasonEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_MaskReason
     """The task is predicted to be late there."""
     MASK_REASON_CROWDING: _MaskReason.ValueType  # 8
     """The task would make others late there, and so cause more loss than its own."""
+    MASK_REASON_PRICE: _MaskReason.ValueType  # 9
+    """It has a price, and a cheaper place is as likely to be on time."""
+    MASK_REASON_BUDGET: _MaskReason.ValueType  # 10
+    """It has a price, and the task would pass the site's budget."""
+    MASK_REASON_LAST_RESORT: _MaskReason.ValueType  # 11
+    """Only for local execution: it is a last resort, and a node admits the task."""
 
 class MaskReason(_MaskReason, metaclass=_MaskReasonEnumTypeWrapper):
     """Why a node may not take a task."""
@@ -128,6 +134,12 @@ MASK_REASON_LATE: MaskReason.ValueType  # 7
 """The task is predicted to be late there."""
 MASK_REASON_CROWDING: MaskReason.ValueType  # 8
 """The task would make others late there, and so cause more loss than its own."""
+MASK_REASON_PRICE: MaskReason.ValueType  # 9
+"""It has a price, and a cheaper place is as likely to be on time."""
+MASK_REASON_BUDGET: MaskReason.ValueType  # 10
+"""It has a price, and the task would pass the site's budget."""
+MASK_REASON_LAST_RESORT: MaskReason.ValueType  # 11
+"""Only for local execution: it is a last resort, and a node admits the task."""
 Global___MaskReason: _TypeAlias = MaskReason  # noqa: Y015
 
 @_typing.final

@@ -42,6 +42,9 @@ class DecideRequest(_message.Message):
     BEST_EFFORT_FIELD_NUMBER: _builtins.int
     HOLD_FIELD_NUMBER: _builtins.int
     ROUND_TRIP_S_FIELD_NUMBER: _builtins.int
+    OUTPUT_BYTES_FIELD_NUMBER: _builtins.int
+    LOCAL_IS_LAST_RESORT_FIELD_NUMBER: _builtins.int
+    STEP_FIELD_NUMBER: _builtins.int
     terminal: _builtins.str
     terminal_incarnation: _builtins.int
     """Changes when the terminal restarts, so that it may use its task ids again."""
@@ -79,6 +82,12 @@ class DecideRequest(_message.Message):
     """With `hold`: the time that a call to the controller takes. The task may be released so
     much earlier, so that its server is not idle meanwhile.
     """
+    output_bytes: _builtins.float
+    """The output that must come back. Unset: learned from the reports of its service, and
+    counted only on links whose rate is given.
+    """
+    local_is_last_resort: _builtins.bool
+    """Run it locally only if no node admits it."""
     @_builtins.property
     def terminal_state(self) -> Global___TerminalState: ...
     @_builtins.property
@@ -88,6 +97,10 @@ class DecideRequest(_message.Message):
     @_builtins.property
     def reports(self) -> Global___Reports:
         """Reports on earlier tasks. They are applied before this task is decided."""
+
+    @_builtins.property
+    def step(self) -> Global___PipelineStep:
+        """Set if the task is a step of a pipeline. `deadline_s` is then the whole pipeline's time left."""
 
     def __init__(
         self,
@@ -111,15 +124,20 @@ class DecideRequest(_message.Message):
         best_effort: _builtins.bool = ...,
         hold: _builtins.bool = ...,
         round_trip_s: _builtins.float = ...,
+        output_bytes: _builtins.float | None = ...,
+        local_is_last_resort: _builtins.bool = ...,
+        step: Global___PipelineStep | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_can_run_locally", b"_can_run_locally", "_clock_s", b"_clock_s", "_priority", b"_priority", "_work_cycles", b"_work_cycles", "can_run_locally", b"can_run_locally", "clock_s", b"clock_s", "priority", b"priority", "reports", b"reports", "terminal_state", b"terminal_state", "work_cycles", b"work_cycles"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_can_run_locally", b"_can_run_locally", "_clock_s", b"_clock_s", "_output_bytes", b"_output_bytes", "_priority", b"_priority", "_work_cycles", b"_work_cycles", "can_run_locally", b"can_run_locally", "clock_s", b"clock_s", "output_bytes", b"output_bytes", "priority", b"priority", "reports", b"reports", "step", b"step", "terminal_state", b"terminal_state", "work_cycles", b"work_cycles"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_can_run_locally", b"_can_run_locally", "_clock_s", b"_clock_s", "_priority", b"_priority", "_work_cycles", b"_work_cycles", "best_effort", b"best_effort", "can_run_locally", b"can_run_locally", "clock_s", b"clock_s", "deadline_s", b"deadline_s", "explain", b"explain", "hold", b"hold", "links", b"links", "links_are_partial", b"links_are_partial", "priority", b"priority", "reports", b"reports", "round_trip_s", b"round_trip_s", "service", b"service", "size_bytes", b"size_bytes", "task_id", b"task_id", "terminal", b"terminal", "terminal_incarnation", b"terminal_incarnation", "terminal_state", b"terminal_state", "will_not_report", b"will_not_report", "work_cycles", b"work_cycles"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_can_run_locally", b"_can_run_locally", "_clock_s", b"_clock_s", "_output_bytes", b"_output_bytes", "_priority", b"_priority", "_work_cycles", b"_work_cycles", "best_effort", b"best_effort", "can_run_locally", b"can_run_locally", "clock_s", b"clock_s", "deadline_s", b"deadline_s", "explain", b"explain", "hold", b"hold", "links", b"links", "links_are_partial", b"links_are_partial", "local_is_last_resort", b"local_is_last_resort", "output_bytes", b"output_bytes", "priority", b"priority", "reports", b"reports", "round_trip_s", b"round_trip_s", "service", b"service", "size_bytes", b"size_bytes", "step", b"step", "task_id", b"task_id", "terminal", b"terminal", "terminal_incarnation", b"terminal_incarnation", "terminal_state", b"terminal_state", "will_not_report", b"will_not_report", "work_cycles", b"work_cycles"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__can_run_locally: _TypeAlias = _typing.Literal["can_run_locally"]  # noqa: Y015
     _WhichOneofArgType__can_run_locally: _TypeAlias = _typing.Literal["_can_run_locally", b"_can_run_locally"]  # noqa: Y015
     _WhichOneofReturnType__clock_s: _TypeAlias = _typing.Literal["clock_s"]  # noqa: Y015
     _WhichOneofArgType__clock_s: _TypeAlias = _typing.Literal["_clock_s", b"_clock_s"]  # noqa: Y015
+    _WhichOneofReturnType__output_bytes: _TypeAlias = _typing.Literal["output_bytes"]  # noqa: Y015
+    _WhichOneofArgType__output_bytes: _TypeAlias = _typing.Literal["_output_bytes", b"_output_bytes"]  # noqa: Y015
     _WhichOneofReturnType__priority: _TypeAlias = _typing.Literal["priority"]  # noqa: Y015
     _WhichOneofArgType__priority: _TypeAlias = _typing.Literal["_priority", b"_priority"]  # noqa: Y015
     _WhichOneofReturnType__work_cycles: _TypeAlias = _typing.Literal["work_cycles"]  # noqa: Y015
@@ -129,11 +147,119 @@ class DecideRequest(_message.Message):
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__clock_s) -> _WhichOneofReturnType__clock_s | None: ...
     @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__output_bytes) -> _WhichOneofReturnType__output_bytes | None: ...
+    @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__priority) -> _WhichOneofReturnType__priority | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__work_cycles) -> _WhichOneofReturnType__work_cycles | None: ...
 
 Global___DecideRequest: _TypeAlias = DecideRequest  # noqa: Y015
+
+@_typing.final
+class PipelineStep(_message.Message):
+    """A pipeline counts as one task, under the service of the first step that is asked about. Report
+    each step with `is_step`, and then the pipeline's outcome with its id as the `task_id`.
+    A step that is refused should not run locally: the pipeline could no longer finish.
+    """
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    PIPELINE_ID_FIELD_NUMBER: _builtins.int
+    LATER_FIELD_NUMBER: _builtins.int
+    KEPT_FIELD_NUMBER: _builtins.int
+    pipeline_id: _builtins.str
+    """It differs from every task id of this terminal."""
+    @_builtins.property
+    def later(self) -> _containers.RepeatedCompositeFieldContainer[Global___LaterStep]:
+        """The steps that depend on this one, directly or not. Each comes after those that it needs."""
+
+    @_builtins.property
+    def kept(self) -> _containers.RepeatedCompositeFieldContainer[Global___KeptInput]:
+        """The parts of `size_bytes` that earlier steps have left on nodes."""
+
+    def __init__(
+        self,
+        *,
+        pipeline_id: _builtins.str = ...,
+        later: _abc.Iterable[Global___LaterStep] | None = ...,
+        kept: _abc.Iterable[Global___KeptInput] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["kept", b"kept", "later", b"later", "pipeline_id", b"pipeline_id"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___PipelineStep: _TypeAlias = PipelineStep  # noqa: Y015
+
+@_typing.final
+class LaterStep(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    SERVICE_FIELD_NUMBER: _builtins.int
+    AFTER_FIELD_NUMBER: _builtins.int
+    WORK_CYCLES_FIELD_NUMBER: _builtins.int
+    LOCAL_S_FIELD_NUMBER: _builtins.int
+    PINNED_FIELD_NUMBER: _builtins.int
+    service: _builtins.str
+    work_cycles: _builtins.float
+    local_s: _builtins.float
+    """The time that it would take on the terminal: 0 if that is not known. Unset: it cannot run there."""
+    pinned: _builtins.bool
+    """It runs only on the terminal, and is never asked about."""
+    @_builtins.property
+    def after(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """The steps whose outputs it needs: 0 is the one being decided, and 1 the first of `later`."""
+
+    def __init__(
+        self,
+        *,
+        service: _builtins.str = ...,
+        after: _abc.Iterable[_builtins.int] | None = ...,
+        work_cycles: _builtins.float | None = ...,
+        local_s: _builtins.float | None = ...,
+        pinned: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_local_s", b"_local_s", "_work_cycles", b"_work_cycles", "local_s", b"local_s", "work_cycles", b"work_cycles"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_local_s", b"_local_s", "_work_cycles", b"_work_cycles", "after", b"after", "local_s", b"local_s", "pinned", b"pinned", "service", b"service", "work_cycles", b"work_cycles"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__local_s: _TypeAlias = _typing.Literal["local_s"]  # noqa: Y015
+    _WhichOneofArgType__local_s: _TypeAlias = _typing.Literal["_local_s", b"_local_s"]  # noqa: Y015
+    _WhichOneofReturnType__work_cycles: _TypeAlias = _typing.Literal["work_cycles"]  # noqa: Y015
+    _WhichOneofArgType__work_cycles: _TypeAlias = _typing.Literal["_work_cycles", b"_work_cycles"]  # noqa: Y015
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__local_s) -> _WhichOneofReturnType__local_s | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__work_cycles) -> _WhichOneofReturnType__work_cycles | None: ...
+
+Global___LaterStep: _TypeAlias = LaterStep  # noqa: Y015
+
+@_typing.final
+class KeptInput(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NODE_FIELD_NUMBER: _builtins.int
+    SIZE_BYTES_FIELD_NUMBER: _builtins.int
+    ON_TERMINAL_FIELD_NUMBER: _builtins.int
+    node: _builtins.str
+    size_bytes: _builtins.float
+    on_terminal: _builtins.bool
+    """The terminal has it too, and so need not fetch it for another place."""
+    def __init__(
+        self,
+        *,
+        node: _builtins.str = ...,
+        size_bytes: _builtins.float = ...,
+        on_terminal: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["node", b"node", "on_terminal", b"on_terminal", "size_bytes", b"size_bytes"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___KeptInput: _TypeAlias = KeptInput  # noqa: Y015
 
 @_typing.final
 class TerminalState(_message.Message):
@@ -220,22 +346,33 @@ class Link(_message.Message):
 
     NODE_FIELD_NUMBER: _builtins.int
     UPLINK_BITS_PER_S_FIELD_NUMBER: _builtins.int
+    LATENCY_S_FIELD_NUMBER: _builtins.int
     node: _builtins.str
     """A name that the controller does not know is passed over."""
     uplink_bits_per_s: _builtins.float
-    """Unset: the default rate. 0: the link is down."""
+    """Unset: the default rate. 0: the link is down.
+    Outputs come back at the same rate.
+    """
+    latency_s: _builtins.float
+    """The round trip, as this terminal has measured it. Unset: the node's."""
     def __init__(
         self,
         *,
         node: _builtins.str = ...,
         uplink_bits_per_s: _builtins.float | None = ...,
+        latency_s: _builtins.float | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_uplink_bits_per_s", b"_uplink_bits_per_s", "uplink_bits_per_s", b"uplink_bits_per_s"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_latency_s", b"_latency_s", "_uplink_bits_per_s", b"_uplink_bits_per_s", "latency_s", b"latency_s", "uplink_bits_per_s", b"uplink_bits_per_s"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_uplink_bits_per_s", b"_uplink_bits_per_s", "node", b"node", "uplink_bits_per_s", b"uplink_bits_per_s"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_latency_s", b"_latency_s", "_uplink_bits_per_s", b"_uplink_bits_per_s", "latency_s", b"latency_s", "node", b"node", "uplink_bits_per_s", b"uplink_bits_per_s"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__latency_s: _TypeAlias = _typing.Literal["latency_s"]  # noqa: Y015
+    _WhichOneofArgType__latency_s: _TypeAlias = _typing.Literal["_latency_s", b"_latency_s"]  # noqa: Y015
     _WhichOneofReturnType__uplink_bits_per_s: _TypeAlias = _typing.Literal["uplink_bits_per_s"]  # noqa: Y015
     _WhichOneofArgType__uplink_bits_per_s: _TypeAlias = _typing.Literal["_uplink_bits_per_s", b"_uplink_bits_per_s"]  # noqa: Y015
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__latency_s) -> _WhichOneofReturnType__latency_s | None: ...
+    @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__uplink_bits_per_s) -> _WhichOneofReturnType__uplink_bits_per_s | None: ...
 
 Global___Link: _TypeAlias = Link  # noqa: Y015
@@ -260,6 +397,7 @@ class DecideResponse(_message.Message):
     ACKNOWLEDGED_FIELD_NUMBER: _builtins.int
     CLOSES_CLOCK_S_FIELD_NUMBER: _builtins.int
     REFUSAL_FIELD_NUMBER: _builtins.int
+    RESERVED_S_FIELD_NUMBER: _builtins.int
     placement: _task_pb2.Placement.ValueType
     node: _builtins.str
     """Set for PLACEMENT_EDGE."""
@@ -283,6 +421,8 @@ class DecideResponse(_message.Message):
     """With PLACEMENT_REJECT: why the node that came closest to taking the task did not.
     For MASK_REASON_LATE, `predicted_delay_s` is the delay on that node.
     """
+    reserved_s: _builtins.float
+    """For a step: the least time that the later steps need. Give it up so long before the deadline."""
     @_builtins.property
     def key(self) -> _task_pb2.TaskKey: ...
     @_builtins.property
@@ -316,10 +456,11 @@ class DecideResponse(_message.Message):
         acknowledged: _abc.Iterable[_builtins.int] | None = ...,
         closes_clock_s: _builtins.float = ...,
         refusal: _task_pb2.MaskReason.ValueType = ...,
+        reserved_s: _builtins.float = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["key", b"key"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["acknowledged", b"acknowledged", "address", b"address", "at_risk", b"at_risk", "closes_clock_s", b"closes_clock_s", "cpu_share", b"cpu_share", "epoch", b"epoch", "explanations", b"explanations", "fallbacks", b"fallbacks", "key", b"key", "node", b"node", "placement", b"placement", "policy_revision", b"policy_revision", "predicted_delay_s", b"predicted_delay_s", "priority", b"priority", "refusal", b"refusal", "window", b"window"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["acknowledged", b"acknowledged", "address", b"address", "at_risk", b"at_risk", "closes_clock_s", b"closes_clock_s", "cpu_share", b"cpu_share", "epoch", b"epoch", "explanations", b"explanations", "fallbacks", b"fallbacks", "key", b"key", "node", b"node", "placement", b"placement", "policy_revision", b"policy_revision", "predicted_delay_s", b"predicted_delay_s", "priority", b"priority", "refusal", b"refusal", "reserved_s", b"reserved_s", "window", b"window"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -508,6 +649,10 @@ class Report(_message.Message):
     GIVEN_UP_FIELD_NUMBER: _builtins.int
     RUN_S_FIELD_NUMBER: _builtins.int
     SIZE_BYTES_FIELD_NUMBER: _builtins.int
+    OUTPUT_BYTES_FIELD_NUMBER: _builtins.int
+    LATENCY_S_FIELD_NUMBER: _builtins.int
+    IS_STEP_FIELD_NUMBER: _builtins.int
+    TIMING_FIELD_NUMBER: _builtins.int
     sequence: _builtins.int
     """Numbered by the sender, from 1. Send the report again until it is acknowledged."""
     service: _builtins.str
@@ -526,10 +671,18 @@ class Report(_message.Message):
     """
     size_bytes: _builtins.float
     """Its input, for a controller that never saw the request."""
+    output_bytes: _builtins.float
+    """Its output, if it ran to its end."""
+    latency_s: _builtins.float
+    """The round trip to `node`, as the terminal has measured it."""
+    is_step: _builtins.bool
+    """It is a step of a pipeline. It is learned from, but not counted as a task."""
     @_builtins.property
     def key(self) -> _task_pb2.TaskKey: ...
     @_builtins.property
     def given_up(self) -> _containers.RepeatedCompositeFieldContainer[Global___GivenUp]: ...
+    @_builtins.property
+    def timing(self) -> Global___Timing: ...
     def __init__(
         self,
         *,
@@ -544,13 +697,21 @@ class Report(_message.Message):
         given_up: _abc.Iterable[Global___GivenUp] | None = ...,
         run_s: _builtins.float | None = ...,
         size_bytes: _builtins.float | None = ...,
+        output_bytes: _builtins.float | None = ...,
+        latency_s: _builtins.float | None = ...,
+        is_step: _builtins.bool = ...,
+        timing: Global___Timing | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_energy_j", b"_energy_j", "_run_s", b"_run_s", "_size_bytes", b"_size_bytes", "energy_j", b"energy_j", "key", b"key", "run_s", b"run_s", "size_bytes", b"size_bytes"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_energy_j", b"_energy_j", "_latency_s", b"_latency_s", "_output_bytes", b"_output_bytes", "_run_s", b"_run_s", "_size_bytes", b"_size_bytes", "energy_j", b"energy_j", "key", b"key", "latency_s", b"latency_s", "output_bytes", b"output_bytes", "run_s", b"run_s", "size_bytes", b"size_bytes", "timing", b"timing"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_energy_j", b"_energy_j", "_run_s", b"_run_s", "_size_bytes", b"_size_bytes", "delay_s", b"delay_s", "energy_j", b"energy_j", "given_up", b"given_up", "key", b"key", "node", b"node", "outcome", b"outcome", "placement", b"placement", "run_s", b"run_s", "sequence", b"sequence", "service", b"service", "size_bytes", b"size_bytes"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_energy_j", b"_energy_j", "_latency_s", b"_latency_s", "_output_bytes", b"_output_bytes", "_run_s", b"_run_s", "_size_bytes", b"_size_bytes", "delay_s", b"delay_s", "energy_j", b"energy_j", "given_up", b"given_up", "is_step", b"is_step", "key", b"key", "latency_s", b"latency_s", "node", b"node", "outcome", b"outcome", "output_bytes", b"output_bytes", "placement", b"placement", "run_s", b"run_s", "sequence", b"sequence", "service", b"service", "size_bytes", b"size_bytes", "timing", b"timing"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__energy_j: _TypeAlias = _typing.Literal["energy_j"]  # noqa: Y015
     _WhichOneofArgType__energy_j: _TypeAlias = _typing.Literal["_energy_j", b"_energy_j"]  # noqa: Y015
+    _WhichOneofReturnType__latency_s: _TypeAlias = _typing.Literal["latency_s"]  # noqa: Y015
+    _WhichOneofArgType__latency_s: _TypeAlias = _typing.Literal["_latency_s", b"_latency_s"]  # noqa: Y015
+    _WhichOneofReturnType__output_bytes: _TypeAlias = _typing.Literal["output_bytes"]  # noqa: Y015
+    _WhichOneofArgType__output_bytes: _TypeAlias = _typing.Literal["_output_bytes", b"_output_bytes"]  # noqa: Y015
     _WhichOneofReturnType__run_s: _TypeAlias = _typing.Literal["run_s"]  # noqa: Y015
     _WhichOneofArgType__run_s: _TypeAlias = _typing.Literal["_run_s", b"_run_s"]  # noqa: Y015
     _WhichOneofReturnType__size_bytes: _TypeAlias = _typing.Literal["size_bytes"]  # noqa: Y015
@@ -558,11 +719,63 @@ class Report(_message.Message):
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__energy_j) -> _WhichOneofReturnType__energy_j | None: ...
     @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__latency_s) -> _WhichOneofReturnType__latency_s | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__output_bytes) -> _WhichOneofReturnType__output_bytes | None: ...
+    @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__run_s) -> _WhichOneofReturnType__run_s | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__size_bytes) -> _WhichOneofReturnType__size_bytes | None: ...
 
 Global___Report: _TypeAlias = Report  # noqa: Y015
+
+@_typing.final
+class Timing(_message.Message):
+    """Where a task's time went. What the terminal cannot know is unset."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    DECIDING_S_FIELD_NUMBER: _builtins.int
+    WAITING_S_FIELD_NUMBER: _builtins.int
+    TRANSFER_S_FIELD_NUMBER: _builtins.int
+    RUNNING_S_FIELD_NUMBER: _builtins.int
+    deciding_s: _builtins.float
+    """Asking the controller."""
+    waiting_s: _builtins.float
+    """In the controller, in a node's queue or the terminal's, and at places that it then left."""
+    transfer_s: _builtins.float
+    """On the link, both ways."""
+    running_s: _builtins.float
+    def __init__(
+        self,
+        *,
+        deciding_s: _builtins.float | None = ...,
+        waiting_s: _builtins.float | None = ...,
+        transfer_s: _builtins.float | None = ...,
+        running_s: _builtins.float | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_deciding_s", b"_deciding_s", "_running_s", b"_running_s", "_transfer_s", b"_transfer_s", "_waiting_s", b"_waiting_s", "deciding_s", b"deciding_s", "running_s", b"running_s", "transfer_s", b"transfer_s", "waiting_s", b"waiting_s"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_deciding_s", b"_deciding_s", "_running_s", b"_running_s", "_transfer_s", b"_transfer_s", "_waiting_s", b"_waiting_s", "deciding_s", b"deciding_s", "running_s", b"running_s", "transfer_s", b"transfer_s", "waiting_s", b"waiting_s"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__deciding_s: _TypeAlias = _typing.Literal["deciding_s"]  # noqa: Y015
+    _WhichOneofArgType__deciding_s: _TypeAlias = _typing.Literal["_deciding_s", b"_deciding_s"]  # noqa: Y015
+    _WhichOneofReturnType__running_s: _TypeAlias = _typing.Literal["running_s"]  # noqa: Y015
+    _WhichOneofArgType__running_s: _TypeAlias = _typing.Literal["_running_s", b"_running_s"]  # noqa: Y015
+    _WhichOneofReturnType__transfer_s: _TypeAlias = _typing.Literal["transfer_s"]  # noqa: Y015
+    _WhichOneofArgType__transfer_s: _TypeAlias = _typing.Literal["_transfer_s", b"_transfer_s"]  # noqa: Y015
+    _WhichOneofReturnType__waiting_s: _TypeAlias = _typing.Literal["waiting_s"]  # noqa: Y015
+    _WhichOneofArgType__waiting_s: _TypeAlias = _typing.Literal["_waiting_s", b"_waiting_s"]  # noqa: Y015
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__deciding_s) -> _WhichOneofReturnType__deciding_s | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__running_s) -> _WhichOneofReturnType__running_s | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__transfer_s) -> _WhichOneofReturnType__transfer_s | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__waiting_s) -> _WhichOneofReturnType__waiting_s | None: ...
+
+Global___Timing: _TypeAlias = Timing  # noqa: Y015
 
 @_typing.final
 class GivenUp(_message.Message):

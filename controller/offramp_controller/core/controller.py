@@ -17,7 +17,7 @@ from typing import Final
 from mypy_extensions import mypyc_attr
 
 from offramp_controller.core import limits
-from offramp_controller.core.decision import commit, mask
+from offramp_controller.core.decision import commit, mask, pipelines
 from offramp_controller.core.decision.context import (
     LOCAL,
     OFFLOAD,
@@ -37,7 +37,7 @@ from offramp_controller.core.nodes.node import NodeState
 from offramp_controller.core.reconcile import heartbeats
 from offramp_controller.core.reconcile.reports import TerminalReports
 from offramp_controller.core.site import CostWeights, SiteState
-from offramp_controller.core.tasks.task import Task, TaskState
+from offramp_controller.core.tasks.task import Observer, Task, TaskState
 from offramp_controller.errors import UnknownNode, WrongState
 from offramp_controller.settings import Settings, Weights
 
@@ -45,7 +45,7 @@ _CLEAN_UP_S: Final = 10.0  # between looks for nodes and services that are long 
 
 
 @mypyc_attr(allow_interpreted_subclasses=True)
-class Listener:
+class Listener(Observer):
     """What a driver is told, beyond the results of its own calls."""
 
     def decided(self, context: Context) -> None:
@@ -70,7 +70,7 @@ class Controller:
     def __init__(
         self, settings: Settings, listener: Listener, epoch: int, numbered: list[str]
     ) -> None:
-        self.site = SiteState(settings, numbered)
+        self.site = SiteState(settings, numbered, listener)
         self.policy_revision = ""
         self.reserved_tasks = 0  # room in the task table, kept for batches that are being decided
         self.heartbeats_per_s = limits.HEARTBEATS_PER_S  # that it can take
@@ -110,6 +110,9 @@ class Controller:
         """Begin to decide a new task. The next event must be its `commit`."""
         site, assignment = self.site, self._new_assignment(request)
         service = site.nodes.service(request.service)
+        if request.step is not None:
+            site.tasks.open_pipeline(request.step.pipeline, service.name, now_s, request.deadline_s)
+            pipelines.reserve_time(site, request, request.step, assignment, now_s)
         task = site.tasks.ask(request, assignment, service.name, now_s)
         context = Context(site, request, service, task, assignment, now_s)
         site.decisions += 1
@@ -342,6 +345,7 @@ class Controller:
             self._remove(node, now_s)
         for service in site.nodes.forget_unoffered(now_s):
             site.run_times.forget(service)
+        site.nodes.forget_old_reports(now_s)
         site.totals.keep_services(site.nodes.services)
 
     def stalled(self, since_s: float, now_s: float) -> None:

@@ -29,6 +29,9 @@ class MaskReason(IntEnum):
     UNHEALTHY = 6
     LATE = 7
     CROWDING = 8
+    PRICE = 9
+    BUDGET = 10
+    LAST_RESORT = 11
 
 
 class Discipline(IntEnum):

@@ -13,6 +13,7 @@ from offramp_controller.core.enums import Discipline, Outcome, Placement
 from offramp_controller.core.rng import mix
 
 DEFAULT_RATE: Final = -1.0  # for a link whose rate the terminal does not know
+UNKNOWN: Final = -1.0  # for a round trip or a size that was not given
 
 
 def _text_hash(text: str) -> u64:
@@ -61,9 +62,38 @@ class Uplinks:
     def __init__(self, nodes: list[str], rates: vec[float]) -> None:
         self.nodes = nodes
         self.rates = rates
+        self.latencies_s: dict[str, float] | None = None  # the round trips that it has measured
 
     def by_node(self) -> dict[str, float]:
         return {node: self.rates[index] for index, node in enumerate(self.nodes)}
+
+
+@mypyc_attr(acyclic=True)
+class LaterStep:
+    """In `after`, 0 is the step being decided, and 1 is the first of the later steps."""
+
+    def __init__(self, service: str, after: list[int], pinned: bool) -> None:
+        self.service = service
+        self.after = after
+        self.pinned = pinned
+        self.work_cycles = 0.0
+        self.local_s = math.inf  # while it cannot run on the terminal
+
+
+@mypyc_attr(acyclic=True)
+class KeptInput:
+    def __init__(self, node: str, size_bytes: float, on_terminal: bool) -> None:
+        self.node = node
+        self.size_bytes = size_bytes
+        self.on_terminal = on_terminal
+
+
+@mypyc_attr(acyclic=True)
+class PipelineStep:
+    def __init__(self, pipeline: TaskKey, later: list[LaterStep], kept: list[KeptInput]) -> None:
+        self.pipeline = pipeline
+        self.later = later
+        self.kept = kept
 
 
 @mypyc_attr(acyclic=True, free_list_len=1)
@@ -86,7 +116,10 @@ class TaskRequest:
         self.reaches_all = False  # the other nodes too, at the default rate
         self.work_cycles = 0.0
         self.priority: float | None = None
+        self.output_bytes = UNKNOWN
+        self.step: PipelineStep | None = None
         self.can_run_locally = True
+        self.local_is_last_resort = False
         self.best_effort = False
         self.hold = False  # it may wait in the controller for a plain server's slot
         self.round_trip_s = 0.0  # between its terminal and the controller
@@ -96,6 +129,17 @@ class TaskRequest:
         self.always_reports = False  # its caller is in this process, so no report can be lost
         self.resent = False  # it has given up a node, and asks for another
         self.place_only = False  # its terminal would use neither a predicted delay nor fallbacks
+
+
+@mypyc_attr(acyclic=True)
+class Timing:
+    """Where a task's time went, as far as its terminal knows. The core does not read it."""
+
+    def __init__(self) -> None:
+        self.deciding_s: float | None = None
+        self.waiting_s: float | None = None
+        self.transfer_s: float | None = None
+        self.running_s: float | None = None
 
 
 @mypyc_attr(acyclic=True)
@@ -113,6 +157,10 @@ class Report:
         self.energy_j = 0.0
         self.run_s: float | None = None
         self.size_bytes: float | None = None
+        self.output_bytes = UNKNOWN
+        self.latency_s = UNKNOWN
+        self.is_step = False
+        self.timing: Timing | None = None
         self.given_up: tuple[tuple[str, Outcome], ...] = ()
         self.answered_late = False  # it missed, and its plain server has now finished it
         self.still_running = False  # it missed, and another report will say when it ends
@@ -140,6 +188,8 @@ class NodeSpec:
         self.discipline = Discipline.FIFO
         self.cancels_running = True
         self.energy_j_per_cycle = 0.0
+        self.latency_s = UNKNOWN
+        self.price_per_s = 0.0
         self.draining = False
         self.message = b""  # as it was sent; the core does not read it
 

@@ -9,6 +9,7 @@ SERVICES = 1024
 CORES = wire.MAX_CORES
 TASKS_PER_NODE = wire.MAX_TASKS_PER_NODE
 ENTRIES_PER_NODE = 2 * TASKS_PER_NODE  # its bookings, and what it lists beside them
+STEPS = wire.MAX_STEPS
 TASKS_PER_BATCH = 8192
 EXPLAINED_TASKS = 64  # in a batch, and kept for retries; an explanation names every node
 TASKS_PER_WINDOW = 8192

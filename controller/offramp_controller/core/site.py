@@ -13,7 +13,8 @@ from offramp_controller.core.nodes.node import NodeState
 from offramp_controller.core.nodes.table import NodeTable
 from offramp_controller.core.plain_server import PlainServer
 from offramp_controller.core.queues.run import advance
-from offramp_controller.core.tasks.task import Task, TaskTable
+from offramp_controller.core.spending import Spending
+from offramp_controller.core.tasks.task import Observer, Task, TaskTable
 from offramp_controller.core.tasks.totals import Totals
 from offramp_controller.settings import Settings, Weights
 
@@ -28,10 +29,12 @@ class CostWeights:
         self.energy = weights.energy
         self.load = weights.load
         self.drop = weights.drop
+        self.price = weights.price or 0.0
+        self.trades_price = weights.price is not None  # else money only saves deadlines
 
 
 class SiteState:
-    def __init__(self, settings: Settings, numbered: list[str]) -> None:
+    def __init__(self, settings: Settings, numbered: list[str], observer: Observer) -> None:
         grace_s = max(settings.grace_s, _GRACE_HEARTBEATS * settings.heartbeat_interval_s)
         self.weights = CostWeights(settings.weights or Weights())
         self.admission = settings.admission
@@ -41,7 +44,9 @@ class SiteState:
         self.window_s = settings.window_s
         self.default_uplink_bits_per_s = settings.default_uplink_bits_per_s
         self.totals = Totals()
-        self.tasks = TaskTable(self.totals, grace_s)
+        self.observer = observer
+        self.spending = Spending(settings.budget)
+        self.tasks = TaskTable(self.totals, observer, grace_s)
         self.nodes = NodeTable(settings.default_speed_hz, numbered)
         self.servers: dict[str, PlainServer] = {}  # the nodes with no agent
         self.held: dict[str, list[Task]] = {}  # by the others, at their last heartbeats
@@ -118,6 +123,19 @@ class SiteState:
             task.service, task.key.terminal, task.size_bytes, declared, task.deadline_s
         )
         return cycles if offer is None else cycles * offer.work_factor(declared > 0.0)
+
+    def charge(self, task: Task, price: float, now_s: float) -> None:
+        """For a booking on a node with a price, until `settle` corrects it."""
+        task.charge, task.charged_s = price, now_s
+        self.spending.charge(price, now_s)
+
+    def settle(self, task: Task, node: NodeState, run_s: float, now_s: float) -> None:
+        """An attempt has had so long on a core, though it may never have been booked."""
+        if (price_per_s := node.spec.price_per_s) and task.charge:
+            self.spending.correct(price_per_s * run_s - task.charge, task.charged_s)
+            task.charge = 0.0
+        elif price_per_s:
+            self.spending.charge(price_per_s * run_s, now_s)
 
     def observe_work(self, expected_cycles: float, real_cycles: float) -> None:
         if expected_cycles > 0.0 and real_cycles / expected_cycles > 0.0:

@@ -108,6 +108,8 @@ class ConfiguredNode(Model):
     discipline: DisciplineName = "fifo"
     cancels_running: bool = False
     energy_j_per_cycle: NonNegative = 0.0
+    latency_s: NonNegative | None = None
+    price_per_s: NonNegative = 0.0
     probe: Annotated[str, AfterValidator(_probe_url)] | None = None
     probe_interval_s: Annotated[float, Field(ge=0.01, le=3600)] = 1.0
     credentials_file: Path | None = None  # what the gateway shows to the server

@@ -12,8 +12,6 @@ from offramp.errors import OfframpError
 from offramp.v1 import replay_pb2
 from offramp.v1.node_pb2 import HeartbeatRequest, HeartbeatResponse, NodeSpec
 from offramp.v1.terminal_pb2 import DecideBatchResponse, DecideRequest, DecideResponse
-from offramp_controller.core.controller import Listener
-from offramp_controller.core.decision.context import Context
 from offramp_controller.core.decision.result import Assignment
 from offramp_controller.core.enums import Outcome, Placement
 from offramp_controller.core.events import Reports, TaskKey, TaskRequest
@@ -29,6 +27,7 @@ from offramp_controller.service.decoding import DecideCall
 from offramp_controller.service.frontend import DecisionBatch, Frontend
 from offramp_controller.service.heartbeat_rate import HeartbeatRate
 from offramp_controller.service.overload import CallQueue
+from offramp_controller.service.recorder import Recorder
 from offramp_controller.service.replay_config import replay_config
 from offramp_controller.service.waiters import Deliver, Waiters
 
@@ -44,7 +43,7 @@ _ERROR_LOG_INTERVAL_S = 10.0
 _NOT_REPLAY = "this needs a daemon started with --clock replay"
 
 
-class Daemon(Listener):
+class Daemon(Recorder):
     def __init__(self, config: Config, clock: Callable[[], float] = time.monotonic) -> None:
         self.config = config
         self.replaying = config.clock == "replay"
@@ -64,7 +63,7 @@ class Daemon(Listener):
         self._waiters = Waiters()
         self._timer_wakes_s = math.inf
         self._logged_s = -_ERROR_LOG_INTERVAL_S
-        self.decision_log = (
+        super().__init__(
             DecisionLog(config.decision_log, self._origin_s) if config.decision_log else None
         )
         self._restart(config, self._policy, [node.spec() for node in config.nodes])
@@ -114,10 +113,6 @@ class Daemon(Listener):
             self._timer_changed.notify()
 
     # As the controller's listener, under the lock
-
-    def decided(self, context: Context) -> None:
-        if self.decision_log:
-            self.decision_log.add(context)
 
     def released(self, assignment: Assignment, now_s: float) -> None:
         if self.replaying:

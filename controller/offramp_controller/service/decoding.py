@@ -114,6 +114,7 @@ def _terminal_state(message: terminal_pb2.TerminalState) -> events.TerminalState
 def _links(messages: Sequence[terminal_pb2.Link]) -> events.Uplinks:
     """Written out without `each`, since it is most of the time that a request takes to read."""
     nodes: list[str] = []
+    latencies_s: dict[str, float] = {}
     rates = vec[float](capacity=_count("links", messages, limits.NODES))
     try:
         for link in list(messages[:]):
@@ -122,13 +123,47 @@ def _links(messages: Sequence[terminal_pb2.Link]) -> events.Uplinks:
                 number("uplink_bits_per_s", rate, _LEAST)
             elif not link.HasField("uplink_bits_per_s"):
                 rate = events.DEFAULT_RATE
+            if latency_s := link.latency_s:
+                latencies_s[node] = number("latency_s", latency_s)
             nodes.append(node)
             rates = append(rates, rate)
     except BadRequest as error:
         raise error.within(f"links[{len(nodes)}]") from None
     if len(set(nodes)) < len(nodes):
         raise BadRequest("links", _TWICE)
-    return events.Uplinks(nodes, rates)
+    links = events.Uplinks(nodes, rates)
+    links.latencies_s = latencies_s or None
+    return links
+
+
+def _later_step(message: terminal_pb2.LaterStep) -> events.LaterStep:
+    _count("after", message.after, limits.STEPS)
+    step = events.LaterStep(name("service", message.service), list(message.after), message.pinned)
+    if message.HasField("work_cycles"):
+        step.work_cycles = number("work_cycles", message.work_cycles, _LEAST)
+    if message.pinned or message.HasField("local_s"):
+        step.local_s = number("local_s", message.local_s)
+    return step
+
+
+def _kept(message: terminal_pb2.KeptInput) -> events.KeptInput:
+    size_bytes = number("size_bytes", message.size_bytes)
+    return events.KeptInput(name("node", message.node), size_bytes, message.on_terminal)
+
+
+def _step(message: terminal_pb2.PipelineStep, key: events.TaskKey) -> events.PipelineStep:
+    pipeline_id = name("step.pipeline_id", message.pipeline_id)
+    if pipeline_id == key.task_id:
+        raise BadRequest("step.pipeline_id", "expected one that differs from task_id")
+    later = each("step.later", message.later, limits.STEPS - 1, _later_step)
+    for index, step in enumerate(later):
+        if not step.after or max(step.after) > index:
+            problem = f"expected one or more earlier steps, numbered from 0 to {index}"
+            raise BadRequest(f"step.later[{index}].after", problem)
+    pipeline = events.TaskKey(key.terminal, key.incarnation, pipeline_id)
+    return events.PipelineStep(
+        pipeline, later, each("step.kept", message.kept, limits.STEPS, _kept)
+    )
 
 
 def decide(message: terminal_pb2.DecideRequest) -> DecideCall:
@@ -152,6 +187,11 @@ def decide(message: terminal_pb2.DecideRequest) -> DecideCall:
     request.can_run_locally = message.can_run_locally or not has("can_run_locally")
     request.explain, request.will_not_report = message.explain, message.will_not_report
     request.best_effort = message.best_effort
+    request.local_is_last_resort = message.local_is_last_resort
+    if has("output_bytes"):
+        request.output_bytes = number("output_bytes", message.output_bytes)
+    if has("step"):
+        request.step = _step(message.step, request.key)
     return DecideCall(
         request,
         nested("reports", message.reports, reports) if has("reports") else None,
@@ -172,6 +212,19 @@ def _given_up(message: terminal_pb2.GivenUp) -> tuple[str, Outcome]:
     return name("node", message.node), _enum("outcome", message.outcome, _OUTCOMES)
 
 
+def _timing(message: terminal_pb2.Timing) -> events.Timing:
+    timing, has = events.Timing(), message.HasField
+    if has("deciding_s"):
+        timing.deciding_s = number("timing.deciding_s", message.deciding_s)
+    if has("waiting_s"):
+        timing.waiting_s = number("timing.waiting_s", message.waiting_s)
+    if has("transfer_s"):
+        timing.transfer_s = number("timing.transfer_s", message.transfer_s)
+    if has("running_s"):
+        timing.running_s = number("timing.running_s", message.running_s)
+    return timing
+
+
 def _report(message: terminal_pb2.Report) -> events.Report:
     report = events.Report(
         _sequence(message.sequence),
@@ -188,6 +241,13 @@ def _report(message: terminal_pb2.Report) -> events.Report:
         report.run_s = number("run_s", message.run_s)
     if message.HasField("size_bytes"):
         report.size_bytes = number("size_bytes", message.size_bytes)
+    if message.HasField("output_bytes"):
+        report.output_bytes = number("output_bytes", message.output_bytes)
+    if latency_s := message.latency_s:
+        report.latency_s = number("latency_s", latency_s)
+    if message.HasField("timing"):
+        report.timing = _timing(message.timing)
+    report.is_step = message.is_step
     if given_up := message.given_up:
         report.given_up = tuple(each("given_up", given_up, 64, _given_up))
     return report
@@ -225,6 +285,9 @@ def node_spec(message: node_pb2.NodeSpec, most_services: int = limits.SERVICES) 
     spec.discipline = _enum("discipline", message.discipline, _DISCIPLINES)
     spec.cancels_running = message.cancels_running or not has("cancels_running")
     spec.energy_j_per_cycle = number("energy_j_per_cycle", message.energy_j_per_cycle)
+    if has("latency_s"):
+        spec.latency_s = number("latency_s", message.latency_s)
+    spec.price_per_s = number("price_per_s", message.price_per_s)
     spec.address, spec.draining = message.address, message.draining
     spec.message = message.SerializeToString()
     return spec

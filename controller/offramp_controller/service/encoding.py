@@ -52,6 +52,8 @@ def write_assignment(response: DecideResponse, assignment: Assignment, epoch: st
     response.predicted_delay_s = assignment.predicted_delay_s
     if assignment.refusal:
         response.refusal = _MASK_REASONS[assignment.refusal]
+    if assignment.reserved_s:
+        response.reserved_s = assignment.reserved_s
     if assignment.at_risk:
         response.at_risk = True
     if assignment.closes_s or assignment.window:
@@ -122,5 +124,6 @@ def status(totals: Totals, loads: list[NodeLoad]) -> operator_pb2.StatusResponse
             tasks=load.tasks,
             configured=load.configured,
             set_aside=load.set_aside,
+            latency_s=load.latency_s,
         )
     return message

@@ -3,6 +3,7 @@
 Every message is checked in full, against the limits too, before anything changes.
 """
 
+import math
 from collections.abc import Iterable
 from typing import Final
 
@@ -24,8 +25,18 @@ from offramp_controller.settings import Settings
 FULL_LIST_EVERY: Final = 100
 
 
-def _reported_keys(reports: Reports | None) -> list[TaskKey]:
-    return [] if reports is None else [report.key for report in reports.reports]
+def _reported_keys(reports: Reports) -> list[TaskKey]:
+    return [report.key for report in reports.reports]
+
+
+def _add_keys(keys: list[TaskKey], call: DecideCall) -> list[TaskKey]:
+    """Of all that a call may make the controller remember."""
+    keys.append(call.request.key)
+    if call.request.step is not None:
+        keys.append(call.request.step.pipeline)
+    if call.reports is not None:
+        keys += _reported_keys(call.reports)
+    return keys
 
 
 class Frontend:
@@ -73,7 +84,7 @@ class Frontend:
             raise BadRequest("task_id", f"{request.key.task_id!r} {problem}")
 
     def decide(self, call: DecideCall, now_s: float) -> Assignment:
-        self.check_room([call.request.key, *_reported_keys(call.reports)])
+        self.check_room(_add_keys([], call))
         self.check_retry(call.request, call.request)
         return self.decide_checked(call, now_s)
 
@@ -140,6 +151,9 @@ class Frontend:
         status.epoch, status.window_s = self.epoch, self.settings.window_s
         status.policy, status.policy_revision = self.policy.name, self.policy.revision
         status.learned.extend(encoding.learned_services(self.site.run_times))
+        status.spent = self.site.spending.total
+        if (left := self.site.spending.left(now_s)) < math.inf:
+            status.budget_left = max(left, 0.0)
         return status
 
 
@@ -159,9 +173,7 @@ class DecisionBatch:
                 )
             except BadRequest as error:
                 raise error.within(f"requests[{index}]") from None
-            keys.append(call.request.key)
-            if call.reports is not None:
-                keys += _reported_keys(call.reports)
+            _add_keys(keys, call)
         self.response = terminal_pb2.DecideBatchResponse()
         self._frontend = frontend
         self._calls = calls

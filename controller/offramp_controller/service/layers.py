@@ -16,7 +16,7 @@ from offramp_controller.service.config import Config, http_origin, load_config
 
 # OFFRAMP_NODES is the simulator's --nodes, and OFFRAMP_VERSION often names an image.
 _KEYS = {variable(key): key for key in Config.model_fields if key not in ("nodes", "version")}
-_TABLES = ("weights", "priority", "shares", "routes")
+_TABLES = ("weights", "priority", "shares", "budget", "routes")
 
 
 def _value(name: str, text: str) -> Any:

@@ -14,8 +14,13 @@ def replay_config(config: Config, request: ResetRequest) -> Config:
     if request.HasField("temperature_bytes"):
         changes["temperature_bytes"] = request.temperature_bytes or None
     if request.HasField("weights"):
-        names = request.weights.DESCRIPTOR.fields_by_name
-        changes["weights"] = {name: getattr(request.weights, name) for name in names}
+        weights = request.weights
+        changes["weights"] = {
+            **{name: getattr(weights, name) for name in ("delay", "energy", "load", "drop")},
+            "price": weights.price if weights.HasField("price") else None,
+        }
+    if request.HasField("budget"):
+        changes["budget"] = {"amount": request.budget.amount, "period_s": request.budget.period_s}
     if request.tenant_weights or request.service_weights:
         tenants, services = dict(request.tenant_weights), dict(request.service_weights)
         changes["shares"] = {"tenants": tenants, "services": services}

@@ -68,7 +68,7 @@ def idle_chance(context: Context, candidate: Candidate, sent_s: float) -> float:
     speed, run_s = candidate.speed, candidate.run_s
     spread_s = run_s * math.sqrt(speed.spread * speed.spread + speed.error * speed.error)
     left_s = context.deadline_s - (sent_s - context.arrival_s)
-    return 1.0 - miss_chance(left_s - candidate.upload_s - run_s, spread_s)
+    return 1.0 - miss_chance(left_s - candidate.transfer_s - run_s, spread_s)
 
 
 def is_late_locally(context: Context) -> bool:
@@ -81,7 +81,7 @@ def is_late_locally(context: Context) -> bool:
 def is_worth_holding(context: Context, candidate: Candidate) -> bool:
     """It is late there only by a prediction, and may yet get a slot in time."""
     late = candidate.holds and candidate.reason is MaskReason.LATE
-    return late and candidate.upload_s + candidate.run_s < context.deadline_s
+    return late and candidate.transfer_s + candidate.run_s < context.deadline_s
 
 
 def _limited_cycles(context: Context, candidate: Candidate) -> float:
@@ -106,7 +106,7 @@ def _waits_past_its_room(context: Context, candidate: Candidate, job: Job) -> bo
     wait_s, node = _wait_s(candidate, job), candidate.node
     if candidate.demoted and node.queue.discipline is not Discipline.DEADLINE:
         wait_s = max(wait_s, candidate.backlog_s)
-    spare_s = context.deadline_s - candidate.upload_s - candidate.run_s
+    spare_s = context.deadline_s - candidate.transfer_s - candidate.run_s
     return wait_s > max(candidate.room * spare_s, node.demand.task_s)
 
 
@@ -117,6 +117,7 @@ def verdict(context: Context, candidate: Candidate, queue: Queue, sent_s: float)
     if context.best_effort or context.work_is_guessed:  # a mere guess is no ground for a refusal
         return MaskReason.ELIGIBLE
     best = candidate.chance = idle_chance(context, candidate, sent_s)
+    candidate.loss = 0.0
     if best < _LEAST_CHANCE:
         return MaskReason.LATE
     if len(queue.jobs) == 0:
@@ -134,6 +135,7 @@ def verdict(context: Context, candidate: Candidate, queue: Queue, sent_s: float)
         return MaskReason.ELIGIBLE
     if candidate.room < 1.0 and _waits_past_its_room(context, candidate, job):
         return MaskReason.CROWDING
-    if _loss_to_others(candidate, queue, with_task) > candidate.chance - _NET_GAIN * needed:
+    candidate.loss = _loss_to_others(candidate, queue, with_task)
+    if candidate.loss > candidate.chance - _NET_GAIN * needed:
         return MaskReason.CROWDING
     return MaskReason.ELIGIBLE

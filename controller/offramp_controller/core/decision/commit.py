@@ -42,13 +42,16 @@ def allowed_choice(context: Context, place: int, share: float) -> tuple[int, flo
 
 
 def soonest_others(context: Context, place: int) -> tuple[NodeState | None, ...]:
-    """The allowed places but for `place`, soonest first, with one more than a reply lists."""
-    candidates = context.candidates
+    """The allowed places but for `place`, soonest first, with one more than a reply lists.
+
+    Nodes that were not worth their price come after the others, and a last resort after those.
+    """
+    candidates, last_resort = context.candidates, context.request.local_is_last_resort
     others: list[NodeState | None] = []
     last_s, last = -math.inf, -1
     while len(others) <= _MOST_FALLBACKS:
         best_s, best = math.inf, -1
-        for index in range(len(candidates) + int(context.can_run_locally)):
+        for index in range(len(candidates) + int(context.can_run_locally and not last_resort)):
             if index < len(candidates):
                 other, delay_s = candidates[index].node.handle, candidates[index].delay_s
             else:
@@ -60,6 +63,12 @@ def soonest_others(context: Context, place: int) -> tuple[NodeState | None, ...]
             break
         others.append(candidates[best].node if best < len(candidates) else None)
         last_s, last = best_s, best
+    if context.any_priced or last_resort:
+        dear = [each.node for each in context.capable if each.reason is MaskReason.PRICE]
+        rest: list[NodeState | None] = [*dear[:1]]
+        if last_resort and context.can_run_locally and place != LOCAL:
+            rest.append(None)
+        others = others[: _MOST_FALLBACKS - len(rest)] + rest
     return tuple(others)
 
 
@@ -80,6 +89,9 @@ def book_on(context: Context, candidate: Candidate, sent_s: float, share: float)
         candidate.wait_share,
         candidate.trial,
     )
+    task.return_s = candidate.return_s
+    if candidate.price:
+        context.site.charge(task, candidate.price, sent_s)
     candidate.offer.health.sent(task.key.terminal, task.deadline_s, sent_s)
     if not node.incarnation:
         context.site.servers[node.name].add(task, job, candidate.speed)
@@ -101,7 +113,9 @@ def book(context: Context, place: int, share: float) -> None:
         node = candidate.node
         book_on(context, candidate, context.arrival_s, 1.0)
         node.last_chosen = context.site.decisions
-        delay_s = 0.0 if context.request.place_only else _last_end_s(node.queue) - context.arrival_s
+        delay_s = 0.0
+        if not context.request.place_only:
+            delay_s = _last_end_s(node.queue) - context.arrival_s + candidate.return_s
         context.assignment.place(node, 1.0, delay_s)
     elif place == LOCAL:
         context.assignment.place(None, share, context.local_delay_s(share))

@@ -28,17 +28,18 @@ RUN_WEIGHT: Final = 2.0  # a held task ranks by its deadline plus so many times 
 class Candidate:
     """A node as one task sees it. `work_cycles` is the task's work at that node's speed."""
 
-    def __init__(
-        self, node: NodeState, offer: Offer, speed: HostSpeed, work_cycles: float, upload_s: float
-    ) -> None:
+    def __init__(self, node: NodeState, offer: Offer, speed: HostSpeed, work_cycles: float) -> None:
         queue = node.queue
         self.node = node
         self.offer = offer
         self.speed = speed
         self.work_cycles = work_cycles
-        self.upload_s = upload_s
+        # See `transfers`:
+        self.upload_s = 0.0
+        self.return_s = 0.0
         self.reason = MaskReason.ELIGIBLE  # or why admission keeps the task from it
         self.chance = 0.0  # of being on time; 0 if admission did not ask
+        self.loss = 0.0  # the chances that it would take from other tasks
         self.wait_share = 0.0  # of the deadline
         self.trial = False  # its work is then a hope; see `trials`
         self.holds = False  # the task would wait in the controller for this node; see `holding`
@@ -47,6 +48,7 @@ class Candidate:
         self.room = 1.0  # the part of the node's limits, and of its own slack, that it may use
         self.demoted = False  # its tenant asks for more than its share here
         self.run_s = work_cycles / queue.speed_hz
+        self.price = self.run_s * node.spec.price_per_s
         self.backlog_s = queue.backlog_s
         self.load = queue.load_ratio  # before the task is booked
         self.added_load = work_cycles / queue.full_cycles
@@ -54,6 +56,10 @@ class Candidate:
         self.delay_s = 0.0  # by the paper's formula (R12)
         self.cost = 0.0  # likewise, with the delay not capped at the deadline
         self.score = 0.0  # the policy's; higher is better
+
+    @property
+    def transfer_s(self) -> float:
+        return self.upload_s + self.return_s
 
 
 @mypyc_attr(acyclic=True, free_list_len=1)
@@ -104,6 +110,8 @@ class Context:
         self.capable: list[Candidate] = []  # the nodes that would take the task if they were idle
         self.candidates = self.capable  # those that admit it: the eligible nodes
         self.found_no_node = False  # though one could have run it, had it been idle
+        self.any_priced = False  # of the capable nodes
+        self.local_fetch_s = 0.0  # to bring back the inputs that are on nodes
         self.local_trial = False
         self.mean_load = 0.0  # of the candidates
         self.local_cost = 0.0
@@ -117,6 +125,9 @@ class Context:
 
     def local_delay_s(self, share: float) -> float:
         """The time to run on the terminal with `share` of its free CPU (R10; B2, divided)."""
+        return self.local_fetch_s + self._local_time_s(share)
+
+    def _local_time_s(self, share: float) -> float:
         run_s = self.work_cycles / self.terminal_hz
         if not self.terminal.has_queue:
             return run_s
@@ -126,7 +137,8 @@ class Context:
 
     def job(self, candidate: Candidate, sent_s: float, share: float = 1.0) -> Job:
         """The task as it would stand in a candidate's queue."""
-        ready_s, due_s = sent_s + candidate.upload_s, self.arrival_s + self.deadline_s
+        ready_s = sent_s + candidate.upload_s
+        due_s = self.arrival_s + self.deadline_s - candidate.return_s
         job = Job(candidate.work_cycles, ready_s, due_s, self.deadline_s, candidate.priority, share)
         if candidate.holds:
             job.held_rank = due_s + RUN_WEIGHT * candidate.run_s
@@ -151,9 +163,9 @@ class Context:
         return best
 
     def remote_delay_s(self) -> float:
-        """The expected time of an offload: half a window, upload, least backlog and work."""
+        """The expected time of an offload: half a window, transfer, least backlog and work."""
         best = self.least_backlog()
-        return self.site.window_s / 2.0 + best.upload_s + best.backlog_s + best.run_s
+        return self.site.window_s / 2.0 + best.transfer_s + best.backlog_s + best.run_s
 
 
 @mypyc_attr(allow_interpreted_subclasses=True)

@@ -21,8 +21,15 @@ def task_cost(weights: CostWeights, delay_ratio: float, energy_ratio: float, dro
 
 def load_cost(site: SiteState, candidate: Candidate) -> float:
     """How much booking the task raises the load penalty L (R20), weighted."""
+    if candidate.price:  # it is left out of the penalty, as of the load CV
+        return 0.0
     before, after = candidate.load, candidate.load + candidate.added_load
     return site.weights.load * (after * after - before * before) / site.nodes.count()
+
+
+def own_cost(weights: CostWeights, candidate: Candidate) -> float:
+    """Of the task's energy and price, which no queue changes."""
+    return weights.energy * candidate.energy_ratio + weights.price * candidate.price
 
 
 def miss_chance(slack_s: float, spread_s: float) -> float:
@@ -82,5 +89,5 @@ def marginal_cost(context: Context, candidate: Candidate) -> float:
     with_task.add(context.job(candidate, context.arrival_s))
     run(without, math.inf)
     run(with_task, math.inf)
-    rest = weights.energy * candidate.energy_ratio - queue_cost(weights, without, 0.0, 0.0, 1.0)
+    rest = own_cost(weights, candidate) - queue_cost(weights, without, 0.0, 0.0, 1.0)
     return rest + queue_cost(weights, with_task, 0.0, 0.0, 1.0)

@@ -44,7 +44,7 @@ def record(context: Context, taken: bool) -> None:
             node.ledger = None
         if taken and node.ledger is None:
             continue
-        if candidate.upload_s + candidate.run_s > context.deadline_s:  # even if the node were idle
+        if candidate.transfer_s + candidate.run_s > context.deadline_s:  # even on an idle node
             continue
         ledger = node.ledger = node.ledger or Ledger(time)
         if not taken:

@@ -5,7 +5,7 @@ from typing import Final
 
 from librt.vecs import vec
 
-from offramp_controller.core.decision import admission, cost, fairness, trials
+from offramp_controller.core.decision import admission, cost, fairness, price, transfers, trials
 from offramp_controller.core.decision.context import Candidate, Context
 from offramp_controller.core.decision.result import Explanation
 from offramp_controller.core.enums import MaskReason
@@ -18,13 +18,9 @@ FULL_LOAD_DEADLINES: Final = 1.5  # a node that states no full load has it at so
 _LONGEST_RUN: Final = 20.0  # mean deadlines; a longer task adds no more to the demand
 _MOST_ENERGY_RATIO: Final = 1000.0  # likewise
 _CLOSEST_FIRST: Final = [
-    *(MaskReason.CROWDING, MaskReason.LATE, MaskReason.FULL, MaskReason.UNHEALTHY),
-    *(MaskReason.DRAINING, MaskReason.SILENT, MaskReason.UNREACHABLE),
+    *(MaskReason.BUDGET, MaskReason.CROWDING, MaskReason.LATE, MaskReason.FULL),
+    *(MaskReason.UNHEALTHY, MaskReason.DRAINING, MaskReason.SILENT, MaskReason.UNREACHABLE),
 ]
-
-
-def uplink_rate(context: Context, given: float) -> float:
-    return context.site.default_uplink_bits_per_s if given == DEFAULT_RATE else given
 
 
 def _reason_before_admission(context: Context, node: NodeState, rate: float) -> MaskReason:
@@ -50,11 +46,11 @@ def _assess(context: Context, candidate: Candidate) -> Candidate:
     candidate.energy_ratio = energy_j / local_j if local_j > 0.0 else 0.0
     # R12
     wait_s = node.queue.wait_s(candidate.priority, context.arrival_s + context.deadline_s)
-    candidate.delay_s = upload_s + wait_s + candidate.run_s
+    candidate.delay_s = candidate.transfer_s + wait_s + candidate.run_s
     ratio = candidate.delay_s / context.deadline_s
     drops = 1.0 if ratio > 1.0 else 0.0
     candidate.cost = cost.task_cost(site.weights, ratio, candidate.energy_ratio, drops)
-    candidate.cost += cost.load_cost(site, candidate)
+    candidate.cost += cost.load_cost(site, candidate) + site.weights.price * candidate.price
     candidate.score = -candidate.cost
     return candidate
 
@@ -86,9 +82,9 @@ def _find_capable(context: Context, with_set_aside: bool) -> bool:
             if with_set_aside or not offer.health.is_set_aside_for(terminal, now_s):
                 site.catch_up(node, now_s)
                 work_cycles = context.work_cycles * offer.work_factor(context.work_declared)
-                upload_s = 8.0 * context.request.size_bytes / uplink_rate(context, rate)
-                speed = offer.speed(context.work_declared)
-                candidate = Candidate(node, offer, speed, work_cycles, upload_s)
+                candidate = Candidate(node, offer, offer.speed(context.work_declared), work_cycles)
+                transfers.set_times(context, candidate, rate)
+                context.any_priced = context.any_priced or candidate.price > 0.0
                 context.capable.append(_assess(context, candidate))
                 continue
             reason, any_set_aside = MaskReason.UNHEALTHY, True
@@ -103,8 +99,8 @@ def _offer_trial(context: Context) -> None:
     bad, hopeful_s = trials.choose(context)
     if bad is not None:
         work_cycles = hopeful_s * bad.node.queue.speed_hz
-        trial = Candidate(bad.node, bad.offer, bad.speed, work_cycles, bad.upload_s)
-        trial.trial = True
+        trial = Candidate(bad.node, bad.offer, bad.speed, work_cycles)
+        trial.upload_s, trial.return_s, trial.trial = bad.upload_s, bad.return_s, True
         context.capable[context.capable.index(bad)] = _assess(context, trial)
 
 
@@ -128,11 +124,17 @@ def apply_mask(context: Context) -> None:
         context.links = Uplinks(
             list(nodes), vec[float]([listed.get(n, DEFAULT_RATE) for n in nodes])
         )
+    if (step := context.request.step) is not None:
+        context.local_fetch_s = transfers.fetch_s(context, step, "")
+        if admission.is_late_locally(context):  # its pipeline could not finish
+            context.can_run_locally = context.local_allowed = False
     # A node that is set aside is still better than nowhere, or than being late.
     only_set_aside = _find_capable(context, False) and not context.capable
     if only_set_aside and (not context.local_allowed or admission.is_late_locally(context)):
         _find_capable(context, True)
     _offer_trial(context)
+    if context.any_priced:
+        price.restrict(context, context.arrival_s)
     if context.request.hold:
         _hold_as_last_resort(context)
     all_admit = True
@@ -142,8 +144,9 @@ def apply_mask(context: Context) -> None:
     if not all_admit:
         context.candidates = [c for c in context.capable if c.reason is MaskReason.ELIGIBLE]
         context.found_no_node = not context.candidates
-    if context.local_allowed and context.candidates and admission.is_late_locally(context):
-        context.local_allowed = False
+    if context.local_allowed and context.candidates:
+        last_resort = context.request.local_is_last_resort
+        context.local_allowed = not (last_resort or admission.is_late_locally(context))
     if context.local_allowed:
         context.local_cost = cost.local_cost(context, 0.0, 1.0)
     else:
@@ -164,17 +167,20 @@ def _observe_demand(context: Context) -> None:
     overall, request, now_s = context.site.demand, context.request, context.arrival_s
     deadline_s = overall.observe(request.size_bytes, context.deadline_s, now_s)
     unit_s, count = overall.mean_deadline_s, float(len(context.capable))
-    capacity_hz, backlog_s, longest_s = 0.0, 0.0, _LONGEST_RUN * unit_s
+    # Nodes with a price take only what the others cannot, so they are no relief to those.
+    free_hz, capacity_hz, backlog_s, longest_s = 0.0, 0.0, 0.0, _LONGEST_RUN * unit_s
     for candidate in context.capable:
         if not _is_hopeless(context, candidate):
             factor = candidate.work_cycles / context.work_cycles
-            capacity_hz += candidate.node.queue.capacity_hz / factor
+            capacity_hz += (node_hz := candidate.node.queue.capacity_hz / factor)
+            free_hz += 0.0 if candidate.price else node_hz
         backlog_s += min(candidate.backlog_s, longest_s)
     for candidate in context.capable:
         demand = candidate.node.demand
         offered, run_s = 0.0, demand.task_s or deadline_s
         if not _is_hopeless(context, candidate):
-            offered = min(context.work_cycles / capacity_hz / unit_s, _LONGEST_RUN / count)
+            shared_hz = capacity_hz if candidate.price else free_hz
+            offered = min(context.work_cycles / shared_hz / unit_s, _LONGEST_RUN / count)
             run_s = min(candidate.run_s, longest_s)
         demand.count_request(now_s, unit_s)
         quick, seen = math.exp(-demand.gap / QUICK_MEMORY), demand.count
@@ -183,7 +189,7 @@ def _observe_demand(context: Context) -> None:
         peers_s = (backlog_s - min(candidate.backlog_s, longest_s)) / max(count - 1.0, 1.0)
         demand.peer_backlog = demand.peer_backlog * quick + (1.0 - quick) * peers_s / unit_s
         demand.task_s = running_mean(demand.task_s, run_s, seen)
-        demand.upload_s = running_mean(demand.upload_s, min(candidate.upload_s, deadline_s), seen)
+        demand.upload_s = running_mean(demand.upload_s, min(candidate.transfer_s, deadline_s), seen)
         demand.scarcity = running_mean(demand.scarcity, 1.0 / count, seen)
         demand.local_cost = running_mean(demand.local_cost, context.local_cost, seen)
         if candidate.reason is not MaskReason.FULL:
@@ -191,25 +197,26 @@ def _observe_demand(context: Context) -> None:
             demand.energy_ratio = running_mean(demand.energy_ratio, ratio, seen)
 
 
-def _reasons(context: Context) -> dict[str, MaskReason]:
-    """Why each node is masked, or ELIGIBLE."""
+def _reasons(context: Context, names: list[str]) -> dict[str, MaskReason]:
+    """Why each of these nodes is masked, or ELIGIBLE."""
     rates = context.links.by_node()
     reasons: dict[str, MaskReason] = {}
-    for name, node in context.site.nodes.by_name.items():
-        reason = _reason_before_admission(context, node, rates.get(name, 0.0))
-        reasons[name] = MaskReason.UNHEALTHY if reason is MaskReason.ELIGIBLE else reason
+    for name in names:
+        if (node := context.site.nodes.by_name.get(name)) is not None:
+            reason = _reason_before_admission(context, node, rates.get(name, 0.0))
+            reasons[name] = MaskReason.UNHEALTHY if reason is MaskReason.ELIGIBLE else reason
     for candidate in context.capable:
         reasons[candidate.node.name] = candidate.reason
     return reasons
 
 
 def refusal(context: Context) -> MaskReason:
-    """The reason of the node that came closest to taking the task."""
-    reasons = set(_reasons(context).values())
+    """The reason of the node that came closest to taking the task. It looks only at its links."""
+    reasons = set(_reasons(context, context.links.nodes).values())
     for reason in _CLOSEST_FIRST:
         if reason in reasons:
             return reason
-    return MaskReason.SERVICE
+    return MaskReason.UNREACHABLE if context.service.nodes else MaskReason.SERVICE
 
 
 def explain(context: Context) -> list[Explanation]:
@@ -217,9 +224,10 @@ def explain(context: Context) -> list[Explanation]:
     explanations: list[Explanation] = []
     if context.local_allowed:
         explanations.append(("", max(context.local_score, -1e300), MaskReason.ELIGIBLE))
-    elif context.can_run_locally:
-        explanations.append(("", None, MaskReason.LATE))
+    elif context.request.can_run_locally and context.terminal.battery_level > 0.0:
+        late = admission.is_late_locally(context)
+        explanations.append(("", None, MaskReason.LATE if late else MaskReason.LAST_RESORT))
     scores = {candidate.node.name: candidate.score for candidate in context.candidates}
-    for name, reason in _reasons(context).items():
+    for name, reason in _reasons(context, list(context.site.nodes.by_name)).items():
         explanations.append((name, scores.get(name), reason))
     return explanations

@@ -22,6 +22,7 @@ class Assignment:
         self.node: NodeState | None = None
         self.cpu_share = 0.0
         self.predicted_delay_s = 0.0
+        self.reserved_s = 0.0  # of a pipeline's deadline, for the steps after this one
         self.at_risk = False
         self.refusal = MaskReason.ELIGIBLE  # why it is rejected
         self.fallbacks: tuple[NodeState | None, ...] = ()  # None is the terminal

@@ -8,7 +8,7 @@ import math
 from typing import Final
 
 from offramp_controller.core import limits
-from offramp_controller.core.decision import admission, commit
+from offramp_controller.core.decision import admission, commit, price
 from offramp_controller.core.decision.context import Candidate, Context
 from offramp_controller.core.enums import MaskReason, Placement
 from offramp_controller.core.site import SiteState
@@ -68,8 +68,6 @@ class Scheduler:
 
     def _least_loaded(self, context: Context, now_s: float) -> Candidate | None:
         """The eligible node with the least backlog time. Ties are broken at random."""
-        best: Candidate | None = None
-        ties = 0
         for candidate in context.capable:
             node, candidate.holds = candidate.node, False
             candidate.reason = node.health(now_s) if node.current else MaskReason.SILENT
@@ -79,6 +77,11 @@ class Scheduler:
                 self._site.catch_up(node, now_s)
                 candidate.reason = admission.verdict(context, candidate, node.queue, now_s)
                 candidate.backlog_s = node.queue.backlog_s
+        if context.any_priced:
+            price.restrict(context, now_s)
+        best: Candidate | None = None
+        ties = 0
+        for candidate in context.capable:
             if candidate.reason is not MaskReason.ELIGIBLE:
                 continue
             if best is None or candidate.backlog_s < best.backlog_s:
@@ -112,7 +115,7 @@ class Scheduler:
                 share = max(min(shares[index] * budget, most), least)
                 budgets[best.node.name] = budget - share
                 commit.book_on(context, best, now_s, share)
-                assignment.place(best.node, share, best.upload_s + best.backlog_s + best.run_s)
+                assignment.place(best.node, share, best.transfer_s + best.backlog_s + best.run_s)
                 assignment.window = self._windows
             elif context.can_run_locally:
                 assignment.place(None, 1.0, context.local_delay_s(1.0))

@@ -83,12 +83,15 @@ def choose(context: Context) -> tuple[Candidate | None, float]:
     """The node to try and its hopeful run time, if any. A trial of the terminal is set up here."""
     context.service.tasks_since_trial += 1
     local_s = context.work_cycles / context.terminal_hz
-    best_s, has_place = local_s if context.local_allowed else math.inf, context.local_allowed
+    is_local_choice = context.local_allowed and not context.request.local_is_last_resort
+    best_s, has_place = local_s if is_local_choice else math.inf, context.local_allowed
     for candidate in context.capable:
-        best_s = min(best_s, candidate.run_s)
+        best_s = best_s if candidate.price else min(best_s, candidate.run_s)
         has_place = has_place or candidate.reason is MaskReason.ELIGIBLE
     chosen: Candidate | None = None
     for each in context.capable:
+        if each.price and has_place:  # it would be masked for its price
+            continue
         if _wants_trial(context, each, best_s) and _is_due(
             context, each.speed, each.run_s, has_place
         ):
@@ -96,7 +99,7 @@ def choose(context: Context) -> tuple[Candidate | None, float]:
     own = context.terminal_speed
     if (
         own is not None
-        and context.local_allowed
+        and is_local_choice
         and not context.queue_cycles
         and (chosen is None or own.tried_s < chosen.speed.tried_s)
         and _looks_bad(context, own, local_s, best_s)

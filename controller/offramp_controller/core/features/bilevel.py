@@ -28,7 +28,7 @@ class TerminalFeatures(FeatureSet):
         least_tasks = window_s = energy_ratio = 0.0
         if count:
             best = context.least_backlog()
-            upload_s, run_s, least_s = best.upload_s, best.run_s, best.backlog_s
+            upload_s, run_s, least_s = best.transfer_s, best.run_s, best.backlog_s
             least_tasks, energy_ratio = float(len(best.node.queue.jobs)), best.energy_ratio
             remote_s, mean_s = context.remote_delay_s(), 0.0
             for candidate in context.candidates:

@@ -147,7 +147,8 @@ def write_rows(
     _write_queue(with_task, unit_s, price, out, at + WIDTH)
     mean_load = context.mean_load
     uneven = min(mean_load, 0.5) * candidate.added_load * (queue.load_ratio - mean_load)
-    marginal = weights.energy * candidate.energy_ratio + _EVENNESS * weights.load * uneven
+    uneven = 0.0 if candidate.price else uneven
+    marginal = cost.own_cost(weights, candidate) + _EVENNESS * weights.load * uneven
     marginal -= cost.queue_cost(weights, without, error, demand.task_s, cost.MISS_EMPHASIS)
     marginal += cost.queue_cost(weights, with_task, error, demand.task_s, cost.MISS_EMPHASIS)
     return min(max(marginal / cost_scale(site), -_MOST_COST), _MOST_COST)

@@ -5,7 +5,7 @@ from typing import Final
 from librt.vecs import vec
 
 from offramp_controller.core.decision.context import Context
-from offramp_controller.core.decision.mask import uplink_rate
+from offramp_controller.core.decision.transfers import uplink_rate
 from offramp_controller.core.features.base import FeatureSet, indicator
 from offramp_controller.core.nodes.node import NodeState
 from offramp_controller.core.queues.run import advance
@@ -59,7 +59,7 @@ class RoscoState(FeatureSet):
             for job in queue.jobs:
                 if job.priority >= context.priority:  # R8
                     higher_cycles += job.left_cycles
-            rate = uplink_rate(context, rates.get(node.name, 0.0))
+            rate = uplink_rate(context.site, rates.get(node.name, 0.0))
             out[start(OFFERS, count) + at] = indicator(context.service.offer(node) is not None)
             out[start(UPLINKS, count) + at] = rate
             out[start(LOADS, count) + at] = queue.load_ratio

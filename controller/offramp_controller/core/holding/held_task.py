@@ -8,6 +8,7 @@ from offramp_controller.core.enums import MaskReason
 from offramp_controller.core.heap import Item
 
 _PATIENCE: Final = 0.5  # of the time that it would have to spare on its terminal, or on an agent
+_LONG_PATIENCE: Final = 0.8  # likewise, for a node with a price or a last resort
 _LEAST_PATIENCE: Final = 0.02  # of its deadline
 _MOST_OVERLAP: Final = 0.2  # of a run; more would look like a second slot
 _USUAL_PRIORITY: Final = 0.5
@@ -23,7 +24,10 @@ class HeldTask(Item):
         self.due_s = context.task.due_s
         self.expected = expected  # the server in whose believed queue it stands meanwhile
         self.servers = [each for each in context.capable if each.holds]
-        self.agents = [each for each in context.capable if each.node.incarnation and not each.trial]
+        others = [each for each in context.capable if not each.trial]
+        self.agents = [each for each in others if each.node.incarnation and not each.price]
+        self.priced = [each for each in others if each.price]
+        self.tries_priced_s = self._tries_priced_s()
         # A scored priority favours large tasks, so only a stated one counts here.
         stated = context.request.priority
         self.priority = _USUAL_PRIORITY if stated is None else stated
@@ -68,16 +72,31 @@ class HeldTask(Item):
         for server in self.servers:
             if self.may_use(server, now_s):
                 run_s = 0.0 if context.best_effort else self.run_s(server)
-                last_s = max(last_s, self.due_s - server.upload_s - run_s)
+                last_s = max(last_s, self.due_s - server.transfer_s - run_s)
         spare_s = context.deadline_s - context.local_delay_s(1.0)
         if context.can_run_locally and spare_s > 0.0:
-            return min(last_s, context.arrival_s + _PATIENCE * spare_s)
+            patience = _LONG_PATIENCE if context.request.local_is_last_resort else _PATIENCE
+            return min(last_s, context.arrival_s + patience * spare_s)
         return last_s
 
-    def tries_agents_s(self, now_s: float) -> float:
-        """After half the time that it has to spare on the quickest, each time anew."""
+    def is_safe_locally(self, now_s: float) -> bool:
+        context = self.context
+        usable = context.can_run_locally and not context.request.local_is_last_resort
+        return usable and now_s + context.local_delay_s(1.0) < self.due_s
+
+    def _tries_priced_s(self) -> float:
+        """Late, but while a run that is two standard deviations long would still be on time."""
+        spare_s = 0.0
+        for each in self.priced:
+            needed_s = each.transfer_s + each.run_s * (1.0 + 2.0 * each.speed.spread)
+            spare_s = max(spare_s, self.context.deadline_s - needed_s)
+        return self.context.arrival_s + _LONG_PATIENCE * spare_s if spare_s else math.inf
+
+    def tries_others_s(self, now_s: float) -> float:
+        """Agents are tried after half the time that it has to spare on the quickest, and again."""
         spare_s = 0.0
         for agent in self.agents:
-            spare_s = max(spare_s, self.due_s - now_s - agent.upload_s - agent.run_s)
+            spare_s = max(spare_s, self.due_s - now_s - agent.transfer_s - agent.run_s)
         wait_s = _PATIENCE * spare_s
-        return now_s + wait_s if wait_s > _LEAST_PATIENCE * self.context.deadline_s else math.inf
+        at_s = now_s + wait_s if wait_s > _LEAST_PATIENCE * self.context.deadline_s else math.inf
+        return min(at_s, self.tries_priced_s) if self.tries_priced_s > now_s else at_s

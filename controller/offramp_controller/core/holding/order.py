@@ -36,7 +36,7 @@ def _first(
     for task, server in waiting.items():
         context, run_s = task.context, task.run_s(server)
         end_s = max(now_s + server.upload_s, free_s) + run_s * (1.0 + margin * server.speed.spread)
-        end_s += margin * _SPARE * context.deadline_s
+        end_s += server.return_s + margin * _SPARE * context.deadline_s
         fits = end_s <= task.due_s or (context.best_effort and not margin)
         if not (fits and task.may_use(server, now_s)):
             continue

@@ -5,7 +5,7 @@ The rules that it keeps:
 - A server is sent no more held tasks than it has slots, but for those that are still uploading.
 - A task stands in the believed queue of the server that the policy chose, so that later decisions
   see it. Whichever server can first take it gets it.
-- A task that has waited long goes to an agent, if one admits it.
+- A task that has waited long goes to an agent, if one admits it; or at last to a node with a price.
 - A task stops waiting by its deadline. It then goes to its terminal, or is refused.
 """
 
@@ -13,7 +13,7 @@ import math
 from collections.abc import Callable
 from typing import Final, cast
 
-from offramp_controller.core.decision import admission, commit
+from offramp_controller.core.decision import admission, commit, price
 from offramp_controller.core.decision.context import Candidate, Context
 from offramp_controller.core.enums import MaskReason
 from offramp_controller.core.events import TaskKey
@@ -65,7 +65,7 @@ class WaitingRoom:
                 line = self._lines[server.node.name] = _Line(server.node.name, server.node.handle)
             line.waiting[task] = server
         self._timeouts.put(
-            task, max(min(task.stops_waiting_s(now_s), task.tries_agents_s(now_s)), now_s)
+            task, max(min(task.stops_waiting_s(now_s), task.tries_others_s(now_s)), now_s)
         )
         for server in [chosen, *sorted(task.servers, key=_run_s)]:
             line = self._lines.get(name := server.node.name)
@@ -96,11 +96,17 @@ class WaitingRoom:
             self._fill(cast(_Line, looks[0]), now_s)
         else:
             task = cast(HeldTask, self._timeouts.items[0])
-            agent, stops_s = self._admitting_agent(task, now_s), task.stops_waiting_s(now_s)
-            if agent is None and stops_s > now_s:
-                self._timeouts.put(task, min(stops_s, task.tries_agents_s(now_s)))
+            other, stops_s = _admitting(task, task.agents, now_s), task.stops_waiting_s(now_s)
+            if (
+                other is None
+                and now_s >= min(task.tries_priced_s, stops_s)
+                and not task.is_safe_locally(now_s)
+            ):
+                other = _admitting(task, task.priced, now_s)
+            if other is None and stops_s > now_s:
+                self._timeouts.put(task, min(stops_s, task.tries_others_s(now_s)))
             else:
-                self._release(task, agent, now_s)
+                self._release(task, other, now_s)
         self._set_timer()
 
     def settle(self) -> None:
@@ -149,7 +155,7 @@ class WaitingRoom:
             self._send(task, place, now_s)
         elif place is not None:
             commit.book_on(context, place, now_s, 1.0)
-            context.assignment.place(place.node, 1.0, place.upload_s + place.node.queue.backlog_s)
+            context.assignment.place(place.node, 1.0, place.transfer_s + place.node.queue.backlog_s)
         elif context.can_run_locally:
             context.assignment.place(None, 1.0, context.local_delay_s(1.0))
             context.found_no_node = True
@@ -176,16 +182,7 @@ class WaitingRoom:
         if server.chance:
             server.chance = admission.idle_chance(context, server, now_s)
         commit.book_on(context, server, now_s, 1.0)
-        context.assignment.place(server.node, 1.0, server.upload_s + server.run_s)
-
-    def _admitting_agent(self, task: HeldTask, now_s: float) -> Candidate | None:
-        for agent in sorted(task.agents, key=_run_s):
-            if task.obstacle(agent, now_s) is MaskReason.ELIGIBLE:
-                self._site.catch_up(agent.node, now_s)
-                agent.reason = admission.verdict(task.context, agent, agent.node.queue, now_s)
-                if agent.reason is MaskReason.ELIGIBLE:
-                    return agent
-        return None
+        context.assignment.place(server.node, 1.0, server.transfer_s + server.run_s)
 
     def _refuse(self, task: HeldTask, now_s: float) -> None:
         for each in task.context.capable:
@@ -198,3 +195,20 @@ class WaitingRoom:
 
 def _run_s(server: Candidate) -> float:
     return server.run_s
+
+
+def _price_and_run_s(node: Candidate) -> tuple[float, float]:
+    return node.price, node.run_s
+
+
+def _admitting(task: HeldTask, nodes: list[Candidate], now_s: float) -> Candidate | None:
+    """The cheapest, and then the quickest, of those that would take it now."""
+    for each in sorted(nodes, key=_price_and_run_s):
+        if task.obstacle(each, now_s) is MaskReason.ELIGIBLE:
+            task.context.site.catch_up(each.node, now_s)
+            each.reason = admission.verdict(task.context, each, each.node.queue, now_s)
+            if not price.is_within_budget(task.context, each, now_s):
+                each.reason = MaskReason.BUDGET
+            if each.reason is MaskReason.ELIGIBLE:
+                return each
+    return None

@@ -26,6 +26,7 @@ class NodeLoad:
             self.masked = MaskReason.UNHEALTHY
         self.load_ratio = queue.load_ratio
         self.tasks = len(queue.jobs)
+        self.latency_s = node.latency_s("")
 
 
 def coefficient_of_variation(values: list[float]) -> float:
@@ -39,5 +40,6 @@ def coefficient_of_variation(values: list[float]) -> float:
 
 
 def load_cv(loads: list[NodeLoad]) -> float:
-    live = [load.load_ratio for load in loads if load.masked is not MaskReason.SILENT]
-    return coefficient_of_variation(live)
+    """Of the live nodes. One with a price is meant to be idle, so it is left out."""
+    live = [load for load in loads if load.masked is not MaskReason.SILENT]
+    return coefficient_of_variation([each.load_ratio for each in live if not each.spec.price_per_s])

@@ -6,6 +6,7 @@ from typing import Final
 from offramp_controller.core.enums import Discipline, MaskReason
 from offramp_controller.core.estimation.demand import NodeDemand
 from offramp_controller.core.estimation.host_speed import HostSpeed
+from offramp_controller.core.estimation.votes import Votes
 from offramp_controller.core.events import NodeSpec
 from offramp_controller.core.nodes.offer import Offer
 from offramp_controller.core.nodes.shares import Ledger
@@ -28,6 +29,7 @@ class NodeState:
         self.offers: dict[str, Offer] = {}  # by service
         self.correction = 1.0  # the largest of the offers asked about since it was idle
         self.demand = NodeDemand()
+        self.round_trips_s = Votes()
         self.ledger: Ledger | None = None
         self.last_chosen = 0  # the number of that decision
         self.sequence = 0  # of its last heartbeat
@@ -41,7 +43,13 @@ class NodeState:
     @property
     def is_held_for(self) -> bool:
         """Whether tasks may wait in the controller for it, since it cannot order its own."""
-        return not self.incarnation and self.queue.discipline is Discipline.FIFO
+        plain = not self.incarnation and self.queue.discipline is Discipline.FIFO
+        return plain and not self.spec.price_per_s  # else its free slots would take every task
+
+    def latency_s(self, terminal: str) -> float:
+        """The round trip, as declared or else as reported."""
+        declared_s = self.spec.latency_s
+        return declared_s if declared_s >= 0.0 else self.round_trips_s.of(terminal)
 
     def declared_hz(self, service: str) -> float:
         return self.spec.speeds_hz.get(service) or 0.0

@@ -108,6 +108,12 @@ class NodeTable:
     def long_silent(self, now_s: float) -> list[NodeState]:
         return [node for node in self.by_name.values() if node.silent_after_s < now_s - _FORGET_S]
 
+    def forget_old_reports(self, now_s: float) -> None:
+        for node in self.by_name.values():
+            node.round_trips_s.forget_old(now_s)
+        for service in self.services.values():
+            service.output_bytes.forget_old(now_s)
+
     def forget_unoffered(self, now_s: float) -> list[str]:
         """Forget and return the services that are long gone. They outlast a node's restart."""
         offered = {service for node in self.by_name.values() for service in node.spec.speeds_hz}

@@ -68,7 +68,7 @@ def _was_named(task: Task, node: NodeState) -> bool:
 
 def _apply_ended(site: SiteState, node: NodeState, attempt: NodeAttempt, now_s: float) -> None:
     task, outcome = _task(site, attempt, now_s), attempt.outcome
-    if evidence.end_attempt(task, node, outcome, True, now_s) and task.assignment is None:
+    if evidence.end_attempt(site, task, node, outcome, True, now_s) and task.assignment is None:
         site.tasks.expire_soon(task, now_s)  # a standby never hears its outcome
     if task.node is node:
         task.unbook()

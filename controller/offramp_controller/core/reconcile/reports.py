@@ -13,14 +13,6 @@ from offramp_controller.core.tasks.sequences import SeenSequences
 from offramp_controller.core.tasks.task import Task
 
 
-def _give_up(task: Task, node: NodeState | None, outcome: Outcome, now_s: float) -> None:
-    if node is not None:
-        # An agent reports its own refusals. Any other is about this terminal, such as its token.
-        by_node = outcome is Outcome.REFUSED and not node.incarnation
-        if evidence.end_attempt(task, node, outcome, by_node, now_s) and task.node is node:
-            task.release(now_s)
-
-
 class TerminalReports:
     def __init__(self, site: SiteState) -> None:
         self._site = site
@@ -38,17 +30,39 @@ class TerminalReports:
             if seen.is_new(report.sequence):
                 self._apply(report, now_s)
 
+    def _give_up(self, task: Task, node: NodeState | None, outcome: Outcome, now_s: float) -> None:
+        if node is None:
+            return
+        # An agent reports its own refusals. Any other is about this terminal, such as its token.
+        by_node = outcome is Outcome.REFUSED and not node.incarnation
+        if (
+            evidence.end_attempt(self._site, task, node, outcome, by_node, now_s)
+            and task.node is node
+        ):
+            task.release(now_s)
+
+    def _learn_of_link(self, report: Report, node: NodeState | None, now_s: float) -> None:
+        terminal = report.key.terminal
+        if node is not None and report.latency_s >= 0.0:
+            node.round_trips_s.add(terminal, report.latency_s, now_s)
+        if report.output_bytes >= 0.0 and (
+            service := self._site.nodes.services.get(report.service)
+        ):
+            service.output_bytes.add(terminal, report.output_bytes, now_s)
+
     def _apply(self, report: Report, now_s: float) -> None:
         site = self._site
         task = site.task(report.key, report.service, report.size_bytes, 0.0, now_s)
         for name, outcome in report.given_up:
-            _give_up(task, self._tried(task, name), outcome, now_s)
+            self._give_up(task, self._tried(task, name), outcome, now_s)
         if report.outcome is Outcome.UNSPECIFIED:
             return
         node = self._tried(task, report.node) if report.node else None
-        if site.tasks.end(task, report.outcome, now_s):
-            site.totals.delays_s.observe(report.delay_s)
+        if site.tasks.end(task, report.outcome, now_s, report):
+            if not task.is_step:
+                site.totals.delays_s.observe(report.delay_s)
             site.totals.energy_j += report.energy_j
+            self._learn_of_link(report, node, now_s)
             if report.placement is Placement.LOCAL:
                 evidence.learn_local(site, task, report.outcome, report.run_s or 0.0, now_s)
             elif node is not None and node.current:
@@ -63,11 +77,11 @@ class TerminalReports:
         if task.node is not node:
             if report.outcome is Outcome.MISSED and now_s >= task.due_s and not report.given_up:
                 return
-            _give_up(task, task.node, Outcome.UNSPECIFIED, now_s)
+            self._give_up(task, task.node, Outcome.UNSPECIFIED, now_s)
         # A node cancels a missed task by its deadline; or cannot, and is still busy with it.
         goes_on = node is not None and (now_s >= task.due_s or node.queue.keeps_late)
         if not (report.outcome is Outcome.MISSED and goes_on):
-            _give_up(task, node, report.outcome, now_s)
+            self._give_up(task, node, report.outcome, now_s)
 
     def _tried(self, task: Task, name: str) -> NodeState | None:
         """The incarnation of a node that a task went to, which may since have restarted."""
@@ -86,10 +100,10 @@ class TerminalReports:
         if task.node is server.node and report.outcome is not Outcome.REFUSED:
             end_s = min(task.arrival_s + report.delay_s, now_s)
             if outcome is Outcome.MISSED:
-                run_s = server.abandoned(task, end_s)
+                run_s = server.abandoned(task, end_s - task.return_s)
             else:
-                run_s = server.answered(task, end_s)
-            site.observe_report_lag(now_s - end_s)
+                run_s = server.answered(task, end_s - task.return_s)
+            site.observe_report_lag(now_s - end_s + task.return_s)
         if run_s := report.run_s or run_s:
             evidence.learn(site, task, server.node, outcome, run_s, now_s)
             for other in server.tasks():

@@ -5,6 +5,7 @@
 An outcome ends a task in any state, and nothing follows ENDED. The rules that it keeps:
 
 - A task is counted once, as it ends. The first outcome stands, whoever reports it.
+- A pipeline is a task that is never booked. Its steps are tasks that are never counted.
 - A task that was asked about here and has no outcome a grace period after its deadline is
   counted as unreported, or as refused if it was rejected.
 - A task is forgotten a grace period after its end or its deadline, whichever is first, unless
@@ -23,7 +24,7 @@ from mypy_extensions import mypyc_attr
 
 from offramp_controller.core.decision.result import Assignment
 from offramp_controller.core.enums import Outcome, Placement
-from offramp_controller.core.events import TaskKey, TaskRequest
+from offramp_controller.core.events import Report, TaskKey, TaskRequest
 from offramp_controller.core.heap import Heap, Item
 from offramp_controller.core.nodes.node import MISSED_HEARTBEATS, NodeState
 from offramp_controller.core.queues.queue import Job
@@ -59,7 +60,7 @@ class Task(Item):
         self.size_bytes = -1.0  # until it is known
         self.declared_cycles = 0.0
         self.terminal_hz = 0.0  # as declared
-        self.will_not_report = self.always_reports = False
+        self.will_not_report = self.always_reports = self.is_step = False
         # From its admission:
         self.chance = 0.0  # of being on time; 0 if that was not asked
         self.wait_share = 0.0  # of its deadline
@@ -68,10 +69,12 @@ class Task(Item):
         self.node: NodeState | None = None  # where it is booked
         self.job: Job | None = None  # in that node's queue, unless it is believed to have ended
         self.listed_s = -math.inf  # when a heartbeat last listed it,
-        self.served_s = 0.0  # and how long it had run by then
+        self.served_s = 0.0  # and how long it had run by then, or by its attempt's end
         self.started_s = math.inf  # on a plain server,
         self.start_is_known = False  # and whether reports show that, or only estimates
         self.had_free_core = False  # when it was booked
+        self.return_s = 0.0  # from its end there until its terminal has the output
+        self.charge = self.charged_s = 0.0  # its estimated price, until that is settled
         self.ended_on = vec[NodeState]()  # the nodes on which its attempts have ended
         self.timed_on: NodeState | None = None  # the last one whose run time was learned from
 
@@ -116,10 +119,22 @@ class Task(Item):
         return True
 
 
+@mypyc_attr(allow_interpreted_subclasses=True)
+class Observer:
+    """What a driver is told of tasks, whichever event brings it about."""
+
+    def ended(self, task: Task, outcome: Outcome, report: Report | None, now_s: float) -> None:
+        """A task or a step has its outcome, from this report if any. UNSPECIFIED: none came."""
+
+    def ran(self, task: Task, node: NodeState, run_s: float, finished: bool) -> None:
+        """An attempt's time on a core has become known. It may come before or after `ended`."""
+
+
 class TaskTable:
-    def __init__(self, totals: Totals, grace_s: float) -> None:
+    def __init__(self, totals: Totals, observer: Observer, grace_s: float) -> None:
         self.by_key: dict[TaskKey, Task] = {}
         self._totals = totals
+        self._observer = observer
         self._grace_s = grace_s
         self._expiries = Heap()
         # Hashes of keys, which take far less memory; and the same, oldest first.
@@ -149,9 +164,17 @@ class TaskTable:
         task.arrival_s, task.deadline_s = now_s, request.deadline_s
         task.due_s = now_s + request.deadline_s
         if task.state is TaskState.OBSERVED:
-            task.state = TaskState.DECIDING
-            self._totals.open_tasks += 1
+            task.state, task.is_step = TaskState.DECIDING, request.step is not None
+            self._totals.open_tasks += int(not task.is_step)
         return task
+
+    def open_pipeline(self, key: TaskKey, label: str, now_s: float, deadline_s: float) -> None:
+        """One of its steps is asked about. Any but the first changes nothing."""
+        if key not in self.by_key:
+            task = self._add(key, label, now_s, deadline_s)
+            task.service, task.state = label, TaskState.PLACED
+            task.deadline_s, task.due_s = deadline_s, now_s + deadline_s
+            self._totals.open_tasks += 1
 
     def decided(self, task: Task, placement: Placement, now_s: float) -> None:
         if task.state is TaskState.DECIDING:
@@ -159,15 +182,19 @@ class TaskTable:
             if task.state is TaskState.REJECTED and task.will_not_report:
                 self.end(task, Outcome.REFUSED, now_s)
 
-    def end(self, task: Task, outcome: Outcome, now_s: float) -> bool:
+    def end(self, task: Task, outcome: Outcome, now_s: float, report: Report | None = None) -> bool:
         """Count a task's outcome. False: it had one."""
         if task.state is TaskState.ENDED:
             return False
-        if task.state is not TaskState.OBSERVED:
+        if task.state is TaskState.OBSERVED:
+            task.is_step = report is not None and report.is_step
+        elif not task.is_step:
             self._totals.open_tasks -= 1
         task.state = TaskState.ENDED
-        self._totals.count(task.label, outcome, 1)
+        if not task.is_step:
+            self._totals.count(task.label, outcome, 1)
         self.expire_soon(task, now_s)
+        self._observer.ended(task, outcome, report, now_s)
         return True
 
     def expire_soon(self, task: Task, now_s: float) -> None:
