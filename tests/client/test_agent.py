@@ -1,12 +1,11 @@
 """The agent with real workers, called as any terminal would call it."""
 
-import itertools
 import os
 import signal
 import subprocess
 import sys
 import time
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from pathlib import Path
 
 import grpc
@@ -14,39 +13,21 @@ import pytest
 
 import offramp
 import processes
-from offramp.channel import open_channel
-from offramp.v1.agent_pb2 import RunRequest
-from offramp.v1.agent_pb2_grpc import AgentServiceStub
+from agent_calls import caller, occupy
 from offramp.v1.task_pb2 import (
     MASK_REASON_DRAINING,
     OUTCOME_FAILED,
     OUTCOME_MISSED,
     OUTCOME_ON_TIME,
     OUTCOME_REFUSED,
-    TaskKey,
 )
 from real_site import HELPERS, dead_address, node_process, ready_nodes, start_agent, status, until
 
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="uses Linux's scheduler or /proc")
-task_ids = itertools.count()
 
 FRAGILE_APP = """import os, offramp
 app = offramp.Node(handlers={"echo": bytes, "exit": lambda payload: os._exit(3)})
 """
-
-
-@contextmanager
-def caller(address):
-    with open_channel(address) as channel:
-
-        def send(service, payload=b"", deadline_s=60.0, **fields):
-            key = TaskKey(terminal="test", task_id=str(next(task_ids)))
-            request = RunRequest(
-                key=key, service=service, payload=payload, deadline_s=deadline_s, **fields
-            )
-            return AgentServiceStub(channel).Run.future(request, timeout=120)
-
-        yield send
 
 
 @pytest.fixture
@@ -59,12 +40,6 @@ def agent():
             return stack.enter_context(started), stack.enter_context(caller(started.address))
 
         yield start
-
-
-def occupy(send, gate):
-    call = send("gate", bytes(gate))
-    until(gate.with_suffix(".started").exists)
-    return call
 
 
 def test_it_survives_handlers_that_raise_die_and_hang(agent):

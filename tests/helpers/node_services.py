@@ -67,7 +67,11 @@ async def awaits(payload):
     return payload[::-1]
 
 
-ALL = (digest, gate, clock, pid, niceness, spin, raises, text, dies, hangs, awaits)
+def arguments(*inputs, **parameters):
+    return f"{inputs} {parameters}".encode()
+
+
+ALL = (digest, gate, clock, pid, niceness, spin, raises, text, dies, hangs, awaits, arguments)
 app = offramp.Node(handlers={handler.__name__: handler for handler in ALL})
 app.service("upper")(lambda payload: payload.upper())
 empty = offramp.Node()

@@ -7,6 +7,7 @@ import logging
 import signal
 import socket
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, ExitStack
 from queue import SimpleQueue
@@ -22,6 +23,7 @@ from offramp.channel import AGENT_SERVER_OPTIONS, MAX_CALLS, listen
 from offramp.errors import OfframpError, UsageError
 from offramp.health import Health
 from offramp.node.heartbeats import Heartbeats
+from offramp.node.kept_outputs import KeptOutputs
 from offramp.node.pool import WorkerPool
 from offramp.node.servicer import Servicer
 from offramp.node.settings import NodeSettings
@@ -33,6 +35,7 @@ log = logging.getLogger("offramp.node")
 _REFUSAL_THREADS = 32  # each task held takes a thread; these are left to refuse more tasks
 _HEALTH_THREADS = 4
 _REPLY_GRACE_S = 5.0
+_UPKEEP_S = 1.0
 
 
 def _health(threads: ThreadPoolExecutor) -> Health:
@@ -83,6 +86,7 @@ class Agent(AbstractContextManager["Agent"]):
         self._stop_reasons: SimpleQueue[str] = SimpleQueue()  # "" stands for a signal
         self._closing = threading.Lock()
         self._pool = WorkerPool(node, imported_from or pickled_handlers(node))
+        self._kept = KeptOutputs()
         with ExitStack() as stack:
             stack.callback(self._pool.close)
             self._pool.start()
@@ -98,7 +102,8 @@ class Agent(AbstractContextManager["Agent"]):
             stack.callback(health_threads.shutdown, wait=False)
             self._health = _health(health_threads)
             health_pb2_grpc.add_HealthServicer_to_server(self._health, self._server)
-            agent_pb2_grpc.add_AgentServiceServicer_to_server(Servicer(self._pool), self._server)
+            servicer = Servicer(self._pool, self._kept)
+            agent_pb2_grpc.add_AgentServiceServicer_to_server(servicer, self._server)
             self.address = _advertised_address(node, listen(self._server, node.listen, guard))
             self.name = node.name or f"{socket.gethostname()[:64]}-{self.address.split(':')[-1]}"
             self._server.start()
@@ -108,10 +113,17 @@ class Agent(AbstractContextManager["Agent"]):
             self._heartbeats = Heartbeats(targets, credentials, spec, self._pool, self._rejected)
             stack.callback(self._heartbeats.close)
             stack.callback(self._pool.close)  # runs first, so that no call is left waiting
+            closed = threading.Event()
+            threading.Thread(target=self._keep_up, args=(closed,), daemon=True).start()
+            stack.callback(closed.set)
             # multiprocessing would otherwise wait for the workers for ever.
             atexit.register(self._pool.close)
             stack.callback(atexit.unregister, self._pool.close)
             self._stack = stack.pop_all()
+
+    def _keep_up(self, closed: threading.Event) -> None:
+        while not closed.wait(_UPKEEP_S):
+            self._kept.expire(time.monotonic())
 
     def _rejected(self, reason: str) -> None:
         log.error("%s", reason)

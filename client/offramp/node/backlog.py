@@ -19,6 +19,7 @@ from itertools import takewhile
 
 from offramp.node.run_times import RunTimes
 from offramp.node.settings import NodeSettings
+from offramp.node.worker import ParameterValue
 from offramp.v1 import node_pb2, task_pb2
 from offramp.v1.agent_pb2 import RunRequest, RunResponse
 
@@ -27,11 +28,17 @@ _MAX_ENDED = 8192  # attempts kept for heartbeats; through a long outage the old
 AttemptKey = tuple[str, int, str]
 
 
+def attempt_key(key: task_pb2.TaskKey) -> AttemptKey:
+    return key.terminal, key.terminal_incarnation, key.task_id
+
+
 @dataclass(slots=True, eq=False)
 class Attempt:
     request: RunRequest
-    size_bytes: int
+    size_bytes: int  # of all its inputs
     due_s: float
+    inputs: tuple[bytes, ...] = ()
+    parameters: dict[str, ParameterValue] = field(default_factory=dict)
     served_s: float = 0.0
     number: int = 0  # of its arrival
     waits: bool = False  # it found no worker free
@@ -41,8 +48,7 @@ class Attempt:
 
     @property
     def key(self) -> AttemptKey:
-        key = self.request.key
-        return key.terminal, key.terminal_incarnation, key.task_id
+        return attempt_key(self.request.key)
 
     @property
     def share(self) -> float:
@@ -93,14 +99,14 @@ class Backlog:
                 return f"its queue would pass {node.queue_limit_cycles:g} cycles"
         return ""
 
-    def admit(self, attempt: Attempt, now_s: float) -> None:
-        """Queue a task, or end it at once."""
+    def admit(self, attempt: Attempt, now_s: float, refusal: str = "") -> None:
+        """Queue a task, or end it at once. `refusal` is a reason that the caller has found."""
         if attempt.key in self.waiting or attempt.key in self.running:
             # The first attempt continues, so this duplicate is not reported to the controller.
             attempt.response.outcome = task_pb2.OUTCOME_REFUSED
             attempt.response.error = "it holds this task already"
             attempt.ended.set()
-        elif reason := self._refusal(attempt, now_s):
+        elif reason := refusal or self._refusal(attempt, now_s):
             self.end(attempt, RunResponse(outcome=task_pb2.OUTCOME_REFUSED, error=reason), now_s)
         else:
             self._changes += 1
@@ -139,6 +145,11 @@ class Backlog:
         self._credit_run_time(now_s)
         self.running[attempt.key] = self.waiting.pop(attempt.key)
 
+    def run_s(self, attempt: Attempt, now_s: float) -> float:
+        """A task's time on a core so far."""
+        self._credit_run_time(now_s)
+        return attempt.served_s
+
     def end(self, attempt: Attempt, response: RunResponse, now_s: float) -> None:
         if attempt.ended.is_set():
             return
@@ -161,6 +172,8 @@ class Backlog:
         self._ended.append((self._changes, ended))
         if len(self._ended) > _MAX_ENDED:
             self._dropped = self._ended.popleft()[0]
+        if ran:
+            response.run_s = attempt.served_s
         attempt.response = response
         attempt.ended.set()
 

@@ -20,7 +20,7 @@ from offramp.node.worker import HandlerSource, WorkerRequest
 from offramp.node.worker_process import WorkerLost, WorkerProcess
 from offramp.output import printable
 from offramp.v1 import task_pb2
-from offramp.v1.agent_pb2 import RunResponse
+from offramp.v1.agent_pb2 import RunRequest, RunResponse
 
 log = logging.getLogger("offramp.node")
 
@@ -83,6 +83,13 @@ class WorkerPool:
             self._dispatch()
             attempt.waits = attempt.key in self.backlog.waiting
 
+    def refuse(self, request: RunRequest, reason: str) -> RunResponse:
+        """Turn a task away, so that the controller hears of it too."""
+        attempt = Attempt(request, len(request.payload), due_s=0.0)
+        with self.changed:
+            self.backlog.admit(attempt, time.monotonic(), reason)
+        return attempt.response
+
     def wait(self, attempt: Attempt) -> None:
         """Returns when the task has ended, or at its deadline."""
         while not attempt.ended.is_set() and time.monotonic() < attempt.due_s:
@@ -101,6 +108,16 @@ class WorkerPool:
             if self.backlog.waiting.get(attempt.key) is attempt:
                 self.backlog.end(attempt, missed("it was still waiting"), time.monotonic())
                 self._dispatch()
+
+    def response(self, attempt: Attempt) -> RunResponse:
+        """The answer for a caller who waits no longer."""
+        with self.changed:
+            self.withdraw(attempt)
+            if attempt.ended.is_set():
+                return attempt.response
+            response = missed("it was still running")
+            response.run_s = self.backlog.run_s(attempt, time.monotonic())
+            return response
 
     def _niceness(self, attempt: Attempt) -> int:
         if self._node.discipline != "shares":
@@ -199,7 +216,7 @@ class WorkerPool:
         """How the task ended, and whether its worker can take another."""
         service, left_s = attempt.request.service, attempt.due_s - time.monotonic()
         interrupt_s = left_s if self._node.cancels_running else None
-        request = WorkerRequest(service, attempt.request.payload, interrupt_s, niceness)
+        request = WorkerRequest(service, attempt.inputs, attempt.parameters, interrupt_s, niceness)
         try:
             reply = process.run(request, max(left_s, 0.0) + self._node.kill_after_s)
         except WorkerLost as error:

@@ -1,6 +1,6 @@
 """A node's settings and handlers, and the checks on them."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, field
 from os import PathLike
 from typing import Literal, get_args
@@ -8,7 +8,7 @@ from typing import Literal, get_args
 from offramp import wire
 from offramp.errors import UsageError, suggest
 
-Handler = Callable[[bytes], bytes]
+Handler = Callable[..., bytes | Awaitable[bytes]]
 Discipline = Literal["priority", "deadline", "fifo", "shares"]
 
 _WORKERS_PER_SHARED_CORE = 4

@@ -25,11 +25,13 @@ _MAX_ERROR_CHARACTERS = 2000
 
 # Where a worker finds the handlers: MODULE:OBJECT, or the agent's own pickle of their names.
 HandlerSource = str | bytes
+ParameterValue = str | int | float | bool
 
 
 class WorkerRequest(NamedTuple):
     service: str
-    payload: bytes
+    inputs: tuple[bytes, ...]
+    parameters: dict[str, ParameterValue]
     interrupt_after_s: float | None
     niceness: int  # above the agent's own
 
@@ -90,7 +92,7 @@ def _interrupting(after_s: float | None) -> Iterator[None]:
 def _run(handler: Handler, request: WorkerRequest) -> WorkerReply:
     try:
         with _interrupting(request.interrupt_after_s):
-            output: object = handler(request.payload)
+            output: object = handler(*request.inputs, **request.parameters)
             if inspect.iscoroutine(output):
                 import asyncio  # slow to import, and most handlers do without
 
