@@ -102,10 +102,10 @@ def listen(server: grpc.Server, address: str, guard: Guard = NO_GUARD) -> str:
         # gRPC does not say why a bind failed, so ask the system first.
         family = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0][0]
         socket.create_server((host, port), family=family).close()
-        if guard.tls is None:
+        if guard.certificate is None:
             port = server.add_insecure_port(address)
         else:
-            port = server.add_secure_port(address, guard.tls)
+            port = server.add_secure_port(address, guard.certificate.for_grpc())
     except (OSError, RuntimeError, UnicodeError) as error:
         cause = str(getattr(error, "strerror", None) or error).partition(" (while")[0]
         raise OfframpError(f"cannot listen on {address}: {cause}") from None

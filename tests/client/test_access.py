@@ -13,9 +13,10 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 import offramp
 from offramp.access.command import token
+from offramp.access.credentials import Credentials
 from offramp.access.grants import AccessFile, digest, parse_grants
 from offramp.access.guard import Guard
-from offramp.channel import open_channel
+from offramp.channel import listen, open_channel
 from offramp.errors import UsageError
 from offramp.v1 import agent_pb2, node_pb2, operator_pb2, replay_pb2, terminal_pb2
 from offramp.v1.agent_pb2_grpc import AgentServiceStub
@@ -226,3 +227,31 @@ def test_new_tokens_keep_the_access_file_as_its_owner_set_it_up(tmp_path):
     assert set(listed) == {digest(file.read_text().strip()) for file in files}
     with pytest.raises(UsageError, match="only at the end"):
         token(tmp_path / "any.token", ["terminal"], link, ["*-camera"])
+
+
+def test_a_guard_serves_a_renewed_certificate_and_keeps_it_if_the_next_is_bad(keys, tmp_path):
+    certificate, private = tmp_path / "tls.crt", tmp_path / "tls.key"
+
+    def put(certificate_of, key_of):
+        certificate.write_bytes((keys.folder / f"{certificate_of}.crt").read_bytes())
+        private.write_bytes((keys.folder / f"{key_of}.key").read_bytes())
+
+    def is_signed_by(name):
+        with open_channel(address, Credentials(keys.folder / f"{name}.crt")) as channel:
+            check = health_pb2_grpc.HealthStub(channel).Check
+            return code_of(check, health_pb2.HealthCheckRequest()) == grpc.StatusCode.UNIMPLEMENTED
+
+    put("site", "site")
+    guard, server = Guard(certificate, private), grpc.server(ThreadPoolExecutor(1))
+    address = listen(server, "127.0.0.1:0", guard)
+    server.start()
+    try:
+        assert guard.reload() == [] and is_signed_by("site")
+        put("other", "other")
+        assert guard.reload() == ["the certificate is new"]
+        put("site", "other")
+        with pytest.raises(offramp.OfframpError, match="its own private key"):
+            guard.reload()
+        assert is_signed_by("other") and is_signed_by("other") and not is_signed_by("site")
+    finally:
+        server.stop(None).wait()

@@ -94,6 +94,12 @@ class AccessFile:
         self._grants = parse_grants(self._content, path)
         self._read_s, self._problem = clock(), ""
 
+    def adopt(self, new: "AccessFile") -> bool:
+        """Follow the other's file from now on. Returns whether its grants differ."""
+        differs = new._grants != self._grants
+        self._path, self._content, self._grants = new._path, new._content, new._grants
+        return differs
+
     def _reread(self) -> None:
         try:
             if (content := read_bytes(self._path)) != self._content:

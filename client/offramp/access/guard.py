@@ -2,7 +2,6 @@
 
 import ipaddress
 import socket
-import ssl
 from collections.abc import Callable, Mapping
 from contextvars import ContextVar
 from pathlib import Path
@@ -10,10 +9,10 @@ from typing import Any
 
 import grpc
 
+from offramp.access.certificate import Certificate
 from offramp.access.credentials import File
 from offramp.access.grants import AccessFile, Grant, Role
 from offramp.errors import OfframpError, UsageError
-from offramp.files import read_bytes
 from offramp.wire import split_address
 
 _ROLES: Mapping[str, Role] = {
@@ -55,19 +54,6 @@ class _CheckToken(grpc.ServerInterceptor):
         return continuation(details)
 
 
-def _tls_context(certificate: Path, key: Path) -> ssl.SSLContext:
-    """Loading also validates the two files, for which gRPC gives no useful error."""
-    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-    try:
-        context.load_cert_chain(certificate, key, password="")
-    except OSError:
-        raise OfframpError(
-            f"{certificate} and {key}: expected a certificate and its own private key, "
-            "in PEM format and with no passphrase"
-        ) from None
-    return context
-
-
 def _is_loopback(address: str) -> bool:
     try:
         found = socket.getaddrinfo(*split_address(address), type=socket.SOCK_STREAM)
@@ -92,16 +78,33 @@ class Guard:
         if access_file is not None and tls_cert is None:
             raise UsageError("--access-file needs --tls-cert and --tls-key, to keep tokens secret")
         self._insecure = insecure
-        self.tls: grpc.ServerCredentials | None = None
-        self.https: ssl.SSLContext | None = None
-        if tls_cert is not None and tls_key is not None:
-            pair = read_bytes(Path(tls_key)), read_bytes(Path(tls_cert))
-            self.https = _tls_context(Path(tls_cert), Path(tls_key))
-            self.tls = grpc.ssl_server_credentials([pair])
+        self._files = tls_cert, tls_key, access_file
+        self.certificate = (
+            None
+            if tls_cert is None or tls_key is None
+            else Certificate(Path(tls_cert), Path(tls_key))
+        )
+        self.https = self.certificate.https if self.certificate else None
         self.access = None if access_file is None else AccessFile(Path(access_file))
         self.interceptors: list[grpc.ServerInterceptor] = (
             [_CheckToken(self.access)] if self.access else []
         )
+
+    def adopt(self, new: "Guard") -> list[str]:
+        """Serve another guard's certificate and tokens, where both have them. It cannot fail.
+
+        Returns a line for each that differed. Open connections keep the certificate that they had.
+        """
+        changes, self._files = [], new._files
+        if self.certificate and new.certificate and self.certificate.adopt(new.certificate):
+            changes.append("the certificate is new")
+        if self.access and new.access and self.access.adopt(new.access):
+            changes.append("the access file is new")
+        return changes
+
+    def reload(self) -> list[str]:
+        """`adopt` what its files now hold. If any is bad it raises, and nothing changes."""
+        return self.adopt(Guard(*self._files))
 
     def check_address(self, address: str) -> None:
         if not (self.access or self._insecure or _is_loopback(address)):

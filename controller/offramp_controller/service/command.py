@@ -67,6 +67,10 @@ def serve(
     decision_log: Annotated[
         Path | None, typer.Option(help="Append a line of JSON to this file for each decision.")
     ] = None,
+    state_dir: Annotated[
+        Path | None,
+        typer.Option(help="Keep learned run times, drains and spending in this folder."),
+    ] = None,
     tls_cert: TlsCert = None,
     tls_key: TlsKey = None,
     tls_ca: Annotated[
@@ -91,6 +95,7 @@ def serve(
         "clock": clock,
         "provider": provider,
         "decision_log": decision_log,
+        "state_dir": state_dir,
         "tls_cert": tls_cert,
         "tls_key": tls_key,
         "tls_ca": tls_ca,

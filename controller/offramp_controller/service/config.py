@@ -149,6 +149,7 @@ class Config(Settings):
     default_deadline_s: Deadline = 60.0  # for a gateway request with none from a header or route
     clock: Literal["wall", "replay"] = "wall"
     decision_log: Path | None = None
+    state_dir: Path | None = None  # for what outlasts a restart
     tls_cert: Path | None = None
     tls_key: Path | None = None
     access_file: Path | None = None
@@ -198,9 +199,9 @@ class Config(Settings):
 
 
 def load_config(path: Path) -> Config:
-    """The paths of the credentials and the decision log are relative to the file."""
+    """The paths of the credentials, the decision log and the state are relative to the file."""
     config = toml_files.load(Config, path, FORMAT_VERSION)
-    paths = {"tls_cert", "tls_key", "tls_ca", "access_file", "decision_log"}
+    paths = {"tls_cert", "tls_key", "tls_ca", "access_file", "decision_log", "state_dir"}
     files = config.model_dump(include=paths, exclude_none=True)
     changes: dict[str, object] = {key: path.parent / file for key, file in files.items()}
     if config.nodes:

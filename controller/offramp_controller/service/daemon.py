@@ -49,6 +49,8 @@ class Daemon(Recorder):
         self.replaying = config.clock == "replay"
         self.latency_s = Histogram(LATENCY_BOUNDS_S)
         self.queue = CallQueue()
+        self.reloads = {"applied": 0, "failed": 0}
+        self.state_write_failures = 0
         self._heartbeat_rate = HeartbeatRate()
         self._policy = load_policy(config.policy, provider=config.provider)
         self._clock = clock
