@@ -5,7 +5,6 @@ import signal
 import subprocess
 import sys
 import time
-from contextlib import ExitStack
 from pathlib import Path
 
 import grpc
@@ -30,18 +29,6 @@ app = offramp.Node(handlers={"echo": bytes, "exit": lambda payload: os._exit(3)}
 """
 
 
-@pytest.fixture
-def agent():
-    """Starts an agent with no controller, and returns it with a function that sends it tasks."""
-    with ExitStack() as stack:
-
-        def start(**settings):
-            started = start_agent(stack.enter_context(dead_address()), **settings)
-            return stack.enter_context(started), stack.enter_context(caller(started.address))
-
-        yield start
-
-
 def test_it_survives_handlers_that_raise_die_and_hang(agent):
     _, send = agent(kill_after_s=0.1)
     first_pid = send("pid").result().output
@@ -61,12 +48,15 @@ def test_it_survives_handlers_that_raise_die_and_hang(agent):
     assert send("hangs", deadline_s=1.0).result().outcome == OUTCOME_MISSED
     assert send("pid").result().output not in (b"", second_pid)
     assert send("awaits", b"abc").result().output == b"cba"
+    assert 0 < raised.run_s <= raised.held_s and 0 < died.run_s <= died.held_s
 
 
 def test_a_handler_is_interrupted_at_its_deadline_and_its_worker_kept(agent, tmp_path):
     _, send = agent(kill_after_s=600)
     worker = send("pid").result().output
-    assert send("gate", bytes(tmp_path / "never"), 0.3).result().outcome == OUTCOME_MISSED
+    assert send("gate", bytes(tmp_path)).result().output == b"opened"  # a first call has a grace
+    missed = send("gate", bytes(tmp_path / "never"), 0.3).result()
+    assert missed.outcome == OUTCOME_MISSED and 0 < missed.run_s <= missed.held_s
     assert send("pid").result().output == worker
 
 

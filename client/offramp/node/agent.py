@@ -22,13 +22,16 @@ from offramp.access.guard import Guard
 from offramp.channel import AGENT_SERVER_OPTIONS, MAX_CALLS, listen
 from offramp.errors import OfframpError, UsageError
 from offramp.health import Health
+from offramp.node.hangups import on_hangup
 from offramp.node.heartbeats import Heartbeats
 from offramp.node.kept_outputs import KeptOutputs
 from offramp.node.pool import WorkerPool
 from offramp.node.servicer import Servicer
 from offramp.node.settings import NodeSettings
 from offramp.node.worker_process import pickled_handlers
+from offramp.output import printable
 from offramp.v1 import agent_pb2_grpc, node_pb2
+from offramp.waiting import next_item
 
 log = logging.getLogger("offramp.node")
 
@@ -36,6 +39,8 @@ _REFUSAL_THREADS = 32  # each task held takes a thread; these are left to refuse
 _HEALTH_THREADS = 4
 _REPLY_GRACE_S = 5.0
 _UPKEEP_S = 1.0
+_WAKE_S = 0.25  # on Windows, a signal is handled only when the main thread wakes
+_RELOAD = "SIGHUP"
 
 
 def _health(threads: ThreadPoolExecutor) -> Health:
@@ -61,12 +66,14 @@ def _spec(node: NodeSettings, name: str, address: str) -> node_pb2.NodeSpec:
         address=address,
         services=[node_pb2.Offer(service=service) for service in node.handlers],
         speed_hz=node.speed_hz,
-        cores=node.cores,
+        cores=node.full_speed_tasks,
         queue_limit_cycles=node.queue_limit_cycles,
         queue_limit_tasks=node.queue_limit_tasks,
         discipline=words.discipline(node.discipline),
         cancels_running=node.cancels_running,
         energy_j_per_cycle=node.energy_j_per_cycle,
+        latency_s=node.latency_s,
+        price_per_s=node.price_per_s,
     )
 
 
@@ -80,16 +87,17 @@ class Agent(AbstractContextManager["Agent"]):
         if not node.handlers:
             raise UsageError("the node has no services; register a function with `@app.service`")
         node = self._node = dataclasses.replace(node, handlers=dict(node.handlers))
-        credentials = Credentials(node.tls_ca, node.token_file)
-        guard = Guard(node.tls_cert, node.tls_key, node.access_file, node.insecure)
+        Credentials(node.tls_ca, node.token_file)  # a bad file is named before any worker starts
+        guard = self._guard = Guard(node.tls_cert, node.tls_key, node.access_file, node.insecure)
         guard.check_address(node.listen)
-        self._stop_reasons: SimpleQueue[str] = SimpleQueue()  # "" stands for a signal
+        self._stop_reasons: SimpleQueue[str] = SimpleQueue()  # "": a signal to stop; or _RELOAD
         self._closing = threading.Lock()
         self._pool = WorkerPool(node, imported_from or pickled_handlers(node))
         self._kept = KeptOutputs()
         with ExitStack() as stack:
             stack.callback(self._pool.close)
             self._pool.start()
+            credentials = self._read_credentials()  # again, since a setup may take long
             threads = ThreadPoolExecutor(node.queue_limit_tasks + _REFUSAL_THREADS, "offramp-task")
             stack.callback(threads.shutdown, wait=False)
             self._server = grpc.server(
@@ -125,6 +133,24 @@ class Agent(AbstractContextManager["Agent"]):
         while not closed.wait(_UPKEEP_S):
             self._kept.expire(time.monotonic())
 
+    def _read_credentials(self) -> Credentials:
+        """Renew the server's, and return those for the controllers. A bad file changes nothing."""
+        credentials = Credentials(self._node.tls_ca, self._node.token_file)
+        self._guard.reload()
+        return credentials
+
+    def reload(self) -> None:
+        """Read the certificates, token and access file again. If one is bad, nothing changes."""
+        self._heartbeats.reconnect(self._read_credentials())
+
+    def _reload_and_log(self) -> None:
+        try:
+            self.reload()
+            has_files = self._node.tls_cert or self._node.tls_ca or self._node.token_file
+            log.info("reloaded the credentials" if has_files else "no credentials to reload")
+        except OfframpError as error:
+            log.error("the earlier credentials stay in force: %s", printable(str(error)))
+
     def _rejected(self, reason: str) -> None:
         log.error("%s", reason)
         self._stop_reasons.put(reason)
@@ -139,14 +165,19 @@ class Agent(AbstractContextManager["Agent"]):
         return self._heartbeats.registered.wait(timeout_s)
 
     def run_until_signalled(self) -> None:
-        """Drain and close on SIGTERM or SIGINT. A second signal cuts the drain short."""
+        """Drain and close on SIGTERM or SIGINT. A second signal cuts the drain short.
+
+        SIGHUP reloads.
+        """
         before = {
             number: signal.signal(number, lambda *_: self._stop_reasons.put(""))
             for number in (signal.SIGINT, signal.SIGTERM)
         }
         try:
-            log.info("node %r takes tasks on %s", self.name, self.address)
-            reason = self._stop_reasons.get()
+            with on_hangup(lambda: self._stop_reasons.put(_RELOAD)):
+                log.info("node %r takes tasks on %s", self.name, self.address)
+                while (reason := next_item(self._stop_reasons)) == _RELOAD:
+                    self._reload_and_log()
             threading.Thread(target=self._stop_on_next_signal, daemon=True).start()
         finally:
             self.close()
@@ -171,7 +202,9 @@ class Agent(AbstractContextManager["Agent"]):
             pool.backlog.draining = True
             self._health.enter_graceful_shutdown()
             self._heartbeats.send_now()
-            pool.changed.wait_for(lambda: not pool.backlog, self._node.drain_s)
+            end_s = time.monotonic() + self._node.drain_s
+            while pool.backlog and (left_s := end_s - time.monotonic()) > 0:
+                pool.changed.wait(min(left_s, _WAKE_S))
 
     def __exit__(self, *_: object) -> None:
         self.close()

@@ -4,7 +4,8 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, TypeVar, overload
 
 from offramp.errors import UsageError
-from offramp.node.settings import Handler, NodeSettings, check_service
+from offramp.node.hangups import on_hangup
+from offramp.node.settings import Handler, NodeSettings
 
 if TYPE_CHECKING:
     from offramp.node.agent import Agent
@@ -24,7 +25,7 @@ class Node(NodeSettings):
         name = given if isinstance(given, str) else getattr(given, "__name__", "")
 
         def register(handler: H) -> H:
-            check_service(name, handler)
+            self._check_service(name, handler)
             if name in self.handlers:
                 raise UsageError(f"service: {name!r} is registered twice")
             self.handlers[name] = handler
@@ -33,11 +34,12 @@ class Node(NodeSettings):
         return register if isinstance(given, str) else register(given)
 
     def start(self) -> "Agent":
-        """Serve in the background until the agent is closed. It returns once workers are up."""
+        """Serve in the background until the agent is closed. It returns once workers are set up."""
         from offramp.node.agent import Agent
 
         return Agent(self)
 
     def serve(self) -> None:
-        """Serve until SIGTERM or SIGINT, then finish the tasks held."""
-        self.start().run_until_signalled()
+        """Serve until SIGTERM or SIGINT, then finish the tasks held. SIGHUP reloads."""
+        with on_hangup():
+            self.start().run_until_signalled()

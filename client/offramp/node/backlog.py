@@ -17,6 +17,7 @@ from collections import deque
 from dataclasses import dataclass, field
 from itertools import takewhile
 
+from offramp import wire
 from offramp.node.run_times import RunTimes
 from offramp.node.settings import NodeSettings
 from offramp.node.worker import ParameterValue
@@ -51,6 +52,10 @@ class Attempt:
         return attempt_key(self.request.key)
 
     @property
+    def request_id(self) -> str:
+        return wire.request_id(self.request.key.terminal_incarnation, self.request.key.task_id)
+
+    @property
     def share(self) -> float:
         return self.request.cpu_share or 1.0
 
@@ -77,7 +82,8 @@ class Backlog:
     def _credit_run_time(self, now_s: float) -> None:
         """Credit the running tasks with their time on a core since the last event."""
         span_s, self._clock_s = now_s - self._clock_s, now_s
-        cores, weight = float(self._node.cores), sum(a.share for a in self.running.values())
+        cores = float(self._node.full_speed_tasks)
+        weight = sum(attempt.share for attempt in self.running.values())
         for attempt in sorted(self.running.values(), key=lambda a: -a.share):
             rate = min(1.0, cores * attempt.share / max(weight, attempt.share))
             attempt.served_s += rate * span_s

@@ -19,6 +19,7 @@ from offramp.errors import UsageError
 from offramp.imports import import_object
 from offramp.node.agent import Agent
 from offramp.node.app import Node
+from offramp.node.hangups import on_hangup
 from offramp.node.settings import Discipline
 
 
@@ -26,7 +27,13 @@ def _address(text: str) -> Any:
     return typer.Option(metavar="HOST:PORT", help=text)
 
 
-@takes_variables(queue_limit="queue_limit_tasks", speed="speed_hz", drain="drain_s")
+@takes_variables(
+    queue_limit="queue_limit_tasks",
+    speed="speed_hz",
+    latency="latency_s",
+    price="price_per_s",
+    drain="drain_s",
+)
 def node(
     app: Annotated[
         str, typer.Argument(metavar="MODULE:OBJECT", help="An offramp.Node with its services.")
@@ -44,12 +51,19 @@ def node(
     workers: Annotated[
         int | None, typer.Option(help="Under `shares`, the tasks run at once. [4 a core]")
     ] = None,
+    concurrency: Annotated[
+        int | None, typer.Option(help="The `async` tasks that overlap on each core. [none]")
+    ] = None,
     queue_limit: Annotated[
         int | None, typer.Option(metavar="TASKS", help="Refuse any beyond so many. [256]")
     ] = None,
     speed: Annotated[
         float | None, typer.Option(metavar="HZ", help="Of one core. [learned]")
     ] = None,
+    latency: Annotated[
+        float | None, typer.Option(metavar="SECONDS", help="The round trip to it. [learned]")
+    ] = None,
+    price: Annotated[float | None, typer.Option(help="Of a second's run on a core. [0]")] = None,
     drain: Annotated[
         float | None, typer.Option(metavar="SECONDS", help="The longest wait at SIGTERM. [30]")
     ] = None,
@@ -60,7 +74,10 @@ def node(
     access_file: AccessPath = None,
     insecure: Insecure = False,
 ) -> None:
-    """Run a node's services. Flags override variables, then the object. SIGTERM drains it."""
+    """Run a node's services. Flags override variables, then the object. SIGTERM drains it.
+
+    SIGHUP makes it read its certificates and token again.
+    """
     found = import_object(app)
     if not isinstance(found, Node):
         raise UsageError(f"{app} is a {type(found).__name__}, not an offramp.Node")
@@ -74,8 +91,11 @@ def node(
         "discipline": discipline,
         "cores": cores,
         "workers": workers,
+        "concurrency": concurrency,
         "queue_limit_tasks": queue_limit,
         "speed_hz": speed,
+        "latency_s": latency,
+        "price_per_s": price,
         "drain_s": drain,
         "tls_ca": tls_ca,
         "token_file": token_file,
@@ -85,4 +105,5 @@ def node(
         "insecure": insecure or None,
     }
     given = {key: value for key, value in flags.items() if value is not None}
-    Agent(dataclasses.replace(found, **given), imported_from=app).run_until_signalled()
+    with on_hangup():
+        Agent(dataclasses.replace(found, **given), imported_from=app).run_until_signalled()

@@ -5,6 +5,7 @@ import secrets
 import threading
 import time
 from collections.abc import Callable, Sequence
+from queue import SimpleQueue
 
 import grpc
 
@@ -51,6 +52,12 @@ class Heartbeats:
         for sender in self._senders:
             sender.wake.set()
 
+    def reconnect(self, credentials: Credentials) -> None:
+        """Use these from the next heartbeat on. The node stays registered."""
+        for sender in self._senders:
+            sender.new_credentials.put(credentials)
+        self.send_now()
+
     def close(self) -> None:
         """Report the last outcomes, and leave the site."""
         self.closing = True
@@ -64,7 +71,10 @@ class _Sender:
         self.refused = False
         self.wake = threading.Event()
         self.thread = threading.Thread(target=self._run, name="offramp-heartbeats", daemon=True)
+        self.new_credentials: SimpleQueue[Credentials] = SimpleQueue()
         self._target = target
+        self._credentials = credentials
+        self._accepted: Credentials | None = None  # the last that the controller answered
         self._owner, self._spec, self._pool = owner, owner.spec, owner.pool
         self._channel = open_channel(target, credentials)
         self._stub = NodeServiceStub(self._channel)
@@ -72,6 +82,11 @@ class _Sender:
         self._incarnation = self._sequence = self._acknowledged = 0
         self._accepts_partial = False
         self._reachable = True
+
+    def _reconnect(self, credentials: Credentials) -> None:
+        self._channel.close()
+        self._credentials, self._channel = credentials, open_channel(self._target, credentials)
+        self._stub = NodeServiceStub(self._channel)
 
     def _register(self) -> None:
         request = node_pb2.RegisterRequest(node=self._spec, instance=self._instance)
@@ -97,6 +112,8 @@ class _Sender:
 
     def _step(self) -> float | None:
         """Register if needed, and send a heartbeat. Returns the interval, or None to stop."""
+        while not self.new_credentials.empty():
+            self._reconnect(self.new_credentials.get())
         try:
             if not self._incarnation:
                 self._register()
@@ -106,11 +123,15 @@ class _Sender:
                 self._incarnation = 0
                 return 0.0
             return self._failed(error.code(), printable(error.details() or ""))
-        self._reachable, self.refused = True, False
+        self._reachable, self.refused, self._accepted = True, False, self._credentials
         self._owner.registered.set()
         return interval_s
 
     def _failed(self, code: grpc.StatusCode, details: str) -> float | None:
+        if code in DENIED and self._accepted and self._accepted is not self._credentials:
+            log.error("the earlier token stays in force at %s: %s", self._target, details)
+            self._reconnect(self._accepted)
+            return 0.0
         refusal = f"the controller at {self._target} refused the node: {details}"
         was_refused, self.refused = self.refused, code in _REFUSALS
         if code == grpc.StatusCode.FAILED_PRECONDITION or self._owner.all_refuse():
@@ -124,7 +145,7 @@ class _Sender:
         return _REFUSED_RETRY_S if self.refused else _RETRY_S
 
     def _run(self) -> None:
-        with self._channel:
+        try:
             while not self._owner.closing:
                 began_s = time.monotonic()
                 if (interval_s := self._step()) is None:
@@ -133,6 +154,8 @@ class _Sender:
                 self.wake.clear()
             if self._incarnation and self._reachable:
                 self._leave()
+        finally:
+            self._channel.close()
 
     def _leave(self) -> None:
         try:

@@ -1,4 +1,4 @@
-"""Runs a backlog on worker processes, each supervised by a thread of its own.
+"""Runs a backlog on worker processes, with a thread for each task that can run at once.
 
 Under `shares`, a task's CPU share sets its worker's nice value, which a process can raise but not
 lower. So a task gets the idle worker with the highest nice value that does not exceed its own.
@@ -15,8 +15,10 @@ from queue import Empty, SimpleQueue
 
 from offramp.errors import OfframpError
 from offramp.node.backlog import Attempt, Backlog
+from offramp.node.current_task import RunningTask
+from offramp.node.first_calls import FirstCalls
 from offramp.node.settings import NodeSettings
-from offramp.node.worker import HandlerSource, WorkerRequest
+from offramp.node.worker import HandlerSource, WorkerReply, WorkerRequest
 from offramp.node.worker_process import WorkerLost, WorkerProcess
 from offramp.output import printable
 from offramp.v1 import task_pb2
@@ -38,6 +40,23 @@ def _failed(error: str) -> RunResponse:
     return RunResponse(outcome=task_pb2.OUTCOME_FAILED, error=error)
 
 
+def _named(attempt: Attempt) -> str:
+    return f"task {printable(attempt.request_id)} of {attempt.request.service!r}"
+
+
+def _response(attempt: Attempt, reply: WorkerReply, late_s: float) -> RunResponse:
+    if reply.kind == "lost":
+        log.warning("%s failed: %s", _named(attempt), reply.error)
+        return _failed(reply.error)
+    if reply.kind == "raised":
+        trace = "\n  ".join(map(printable, reply.trace.splitlines()))
+        log.warning("%s raised an error:\n  %s", _named(attempt), trace)
+        return RunResponse(outcome=task_pb2.OUTCOME_FAILED, error=reply.error, handler_raised=True)
+    if reply.kind == "interrupted" or late_s > 0:
+        return missed("it was still running")
+    return RunResponse(outcome=task_pb2.OUTCOME_ON_TIME, output=reply.output)
+
+
 def _shared_cpus(node: NodeSettings) -> list[int]:
     """The CPUs to pin workers to under `shares`, since nice values matter only under contention."""
     if node.discipline != "shares" or not hasattr(os, "sched_getaffinity"):
@@ -49,7 +68,8 @@ def _shared_cpus(node: NodeSettings) -> list[int]:
 class _Worker:
     process: WorkerProcess | None = None
     ready: bool = False
-    attempt: Attempt | None = None
+    attempts: list[Attempt] = field(default_factory=list)
+    warm: set[str] = field(default_factory=set)  # the services of which it has finished a call
     niceness: int = 0
     inbox: SimpleQueue[Attempt | None] = field(default_factory=SimpleQueue)  # None: exit
 
@@ -63,6 +83,8 @@ class WorkerPool:
         self._node = node
         self._source = source
         self._cpus = _shared_cpus(node)
+        self._slots = node.concurrency or 1  # of each worker
+        self._first_calls = {service: FirstCalls(node.kill_after_s) for service in node.handlers}
         self._reserve = node.cores if node.discipline == "shares" else 0
         self._workers: list[_Worker] = []
         self._threads: list[threading.Thread] = []
@@ -70,7 +92,7 @@ class WorkerPool:
         self._closed = threading.Event()
 
     def start(self) -> None:
-        """Returns once every worker has loaded the services."""
+        """Returns once every worker has loaded the services and run the setup."""
         with self.changed:
             self._dispatch()
             self.changed.wait_for(lambda: self._start_error or all(w.ready for w in self._workers))
@@ -124,8 +146,8 @@ class WorkerPool:
             return 0
         return min(round(-math.log(attempt.share, _NICE_STEP)), _MAX_NICENESS)
 
-    def _idle(self) -> list[_Worker]:
-        return [worker for worker in self._workers if worker.ready and worker.attempt is None]
+    def _with_room(self) -> list[_Worker]:
+        return [w for w in self._workers if w.ready and len(w.attempts) < self._slots]
 
     def _dispatch(self) -> None:
         """Give waiting tasks to idle workers, and start any workers that are missing."""
@@ -150,31 +172,34 @@ class WorkerPool:
             niceness = self._niceness(attempt)
             if attempt.due_s <= now_s:
                 self.backlog.end(attempt, missed("it was still waiting"), now_s)
-            elif suitable := [worker for worker in self._idle() if worker.niceness <= niceness]:
-                worker = max(suitable, key=lambda worker: worker.niceness)
-                worker.attempt, worker.niceness = attempt, niceness
+            elif suitable := [
+                worker for worker in self._with_room() if worker.niceness <= niceness
+            ]:
+                worker = max(suitable, key=lambda worker: (worker.niceness, -len(worker.attempts)))
+                worker.niceness = niceness
+                worker.attempts.append(attempt)
                 self.backlog.start(attempt, now_s)
                 worker.inbox.put(attempt)
 
     def _start_workers(self) -> None:
-        fresh = sum(w.attempt is None and not w.niceness for w in self._workers)
-        used = sorted((w for w in self._idle() if w.niceness), key=lambda w: -w.niceness)
+        fresh = sum(not w.attempts and not w.niceness for w in self._workers)
+        used = sorted((w for w in self._with_room() if w.niceness), key=lambda w: -w.niceness)
         for worker in used[: max(self._reserve - fresh, 0)]:
             self._workers.remove(worker)
             worker.inbox.put(None)
-        while len(self._workers) < self._node.max_running + self._reserve:
+        while len(self._workers) < self._node.max_running // self._slots + self._reserve:
             self._workers.append(worker := _Worker())
             thread = threading.Thread(target=self._supervise, args=(worker,), daemon=True)
             self._threads = [*(other for other in self._threads if other.is_alive()), thread]
             thread.start()
 
     def _supervise(self, worker: _Worker) -> None:
-        told_to_exit = False
+        concurrency = self._node.concurrency
         try:
-            process = worker.process = WorkerProcess(self._source, self._cpus)
+            process = worker.process = WorkerProcess(self._source, self._cpus, concurrency)
             if not self._closed.is_set():
                 process.await_ready()
-                told_to_exit = self._serve(worker, process)
+                self._serve(worker, process)
         except WorkerLost as error:
             with self.changed:
                 self._start_error = str(error)
@@ -183,53 +208,96 @@ class WorkerPool:
                 log.error("%s", printable(str(error)))
         finally:
             if worker.process:
-                worker.process.close(graceful=told_to_exit)
+                worker.process.close(graceful=worker.ready)
             with self.changed:
                 if worker in self._workers:
                     self._workers.remove(worker)
                 self._dispatch()
 
-    def _serve(self, worker: _Worker, process: WorkerProcess) -> bool:
-        """Run tasks on a worker until it is told to exit (True) or is lost (False)."""
+    def _serve(self, worker: _Worker, process: WorkerProcess) -> None:
+        """Run tasks on a worker until it is told to exit, or is lost and so no longer ready."""
+        others = [
+            threading.Thread(target=self._serve_slot, args=(worker, process, slot), daemon=True)
+            for slot in range(1, self._slots)
+        ]
+        for thread in others:
+            thread.start()
         with self.changed:
             worker.ready, self._start_error = True, ""
             self._dispatch()
-        while worker.ready:
+        self._serve_slot(worker, process, 0)
+        for thread in others:
+            thread.join()
+        with self.changed:
+            for attempt in worker.attempts:
+                self.backlog.end(attempt, _failed("its worker was lost"), time.monotonic())
+
+    def _serve_slot(self, worker: _Worker, process: WorkerProcess, slot: int) -> None:
+        survived = True
+        while survived:
             try:
-                attempt = worker.inbox.get(timeout=_IDLE_CHECK_S)
+                attempt = worker.inbox.get(timeout=None if slot else _IDLE_CHECK_S)
             except Empty:
                 with self.changed:
-                    worker.ready = worker.attempt is not None or process.alive
+                    survived = bool(worker.attempts) or process.alive
+                    worker.ready &= survived
                 continue
             if attempt is None:
-                return True
-            response, survived = self._run(process, attempt, worker.niceness)
+                break
+            response, survived = self._run(worker, process, slot, attempt)
             with self.changed:
                 self.backlog.end(attempt, response, time.monotonic())
-                worker.attempt, worker.ready = None, survived
+                worker.attempts.remove(attempt)
+                worker.ready &= survived
                 self._dispatch()
-        return False
+        if not survived:
+            process.kill()
+        worker.inbox.put(None)  # for the next slot
 
     def _run(
-        self, process: WorkerProcess, attempt: Attempt, niceness: int
+        self, worker: _Worker, process: WorkerProcess, slot: int, attempt: Attempt
     ) -> tuple[RunResponse, bool]:
         """How the task ended, and whether its worker can take another."""
-        service, left_s = attempt.request.service, attempt.due_s - time.monotonic()
-        interrupt_s = left_s if self._node.cancels_running else None
-        request = WorkerRequest(service, attempt.inputs, attempt.parameters, interrupt_s, niceness)
+        service, first_calls = attempt.request.service, self._first_calls[attempt.request.service]
+        is_first, level = service not in worker.warm, first_calls.level
+        left_s = max(attempt.due_s - time.monotonic(), 0.0)
+        left_s += first_calls.grace_s(level) if is_first else 0.0
+        request = WorkerRequest(
+            RunningTask(attempt.request_id, attempt.request.traceparent),
+            service,
+            attempt.inputs,
+            attempt.parameters,
+            left_s if self._node.cancels_running else None,
+            worker.niceness,
+        )
         try:
-            reply = process.run(request, max(left_s, 0.0) + self._node.kill_after_s)
+            reply = process.run(slot, request, left_s + self._node.kill_after_s)
         except WorkerLost as error:
-            log.warning("a task of %r failed: %s", service, error)
-            return _failed(str(error)), False
-        if reply.kind == "raised":
-            trace = "\n  ".join(map(printable, reply.trace.splitlines()))
-            log.warning("the handler of %r raised an error:\n  %s", service, trace)
-            failed = task_pb2.OUTCOME_FAILED
-            return RunResponse(outcome=failed, error=reply.error, handler_raised=True), True
-        if reply.kind == "interrupted" or time.monotonic() > attempt.due_s:
-            return missed("it was still running"), True
-        return RunResponse(outcome=task_pb2.OUTCOME_ON_TIME, output=reply.output), True
+            reply = WorkerReply("lost", error=str(error))
+        late_s = time.monotonic() - attempt.due_s
+        if is_first:
+            self._first_call_ended(worker, attempt, reply, level, late_s)
+        return _response(attempt, reply, late_s), reply.kind != "lost"
+
+    def _first_call_ended(
+        self, worker: _Worker, attempt: Attempt, reply: WorkerReply, level: int, late_s: float
+    ) -> None:
+        first_calls = self._first_calls[attempt.request.service]
+        grace_s = first_calls.grace_s(level)
+        with self.changed:
+            if reply.kind == "done":
+                worker.warm.add(attempt.request.service)
+                first_calls.finished(late_s)
+            elif reply.kind != "raised" and late_s >= grace_s:
+                first_calls.cut_short(level)
+        if late_s > 0 and grace_s and reply.kind != "raised":
+            log.warning(
+                "%s, the service's first in its worker, %s %.2g s after its deadline; "
+                "if the handler loads or compiles something, do that in the node's `setup`",
+                _named(attempt),
+                "finished" if reply.kind == "done" else "was stopped",
+                late_s,
+            )
 
     def close(self) -> None:
         """End every worker. Tasks still held fail, so that their terminals try elsewhere."""
@@ -239,10 +307,9 @@ class WorkerPool:
             for attempt in (*self.backlog.waiting.values(), *self.backlog.running.values()):
                 self.backlog.end(attempt, _failed("the node stopped"), time.monotonic())
             self.changed.notify_all()
-            idle = self._idle()
             for worker in self._workers:
                 worker.inbox.put(None)
-                if worker.process and worker not in idle:
+                if worker.process and (worker.attempts or not worker.ready):
                     worker.process.kill()
         for thread in self._threads:
             thread.join()

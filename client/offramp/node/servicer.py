@@ -1,6 +1,7 @@
 """Takes tasks from terminals over gRPC."""
 
 import contextlib
+import re
 import time
 from collections.abc import Iterator, Sequence
 
@@ -24,6 +25,8 @@ from offramp.v1.agent_pb2 import (
     RunWithInputsRequest,
     RunWithInputsResponse,
 )
+
+_TRACEPARENT = re.compile(r"[0-9a-f]{2}-[0-9a-f]{32}-[0-9a-f]{16}-[0-9a-f]{2}(-[!-~]{0,256})?")
 
 
 @contextlib.contextmanager
@@ -149,6 +152,8 @@ class Servicer(agent_pb2_grpc.AgentServiceServicer):
         arrived_s: float,
         context: grpc.ServicerContext,
     ) -> RunResponse:
+        if request.traceparent and not _TRACEPARENT.fullmatch(request.traceparent):
+            request.ClearField("traceparent")  # as the standard asks: the task itself is good
         # The call's deadline has been running since before the upload.
         due_s = arrived_s + min(request.deadline_s, context.time_remaining())
         attempt = Attempt(request, sum(map(len, inputs)), due_s, inputs, parameters)

@@ -21,55 +21,62 @@ class WorkerLost(OfframpError):
 
 def pickled_handlers(node: NodeSettings) -> HandlerSource:
     """Pickle stores a function by its name, so each worker imports the handlers itself."""
-    for service, handler in node.handlers.items():
+    functions = {f"service {service!r}": handler for service, handler in node.handlers.items()}
+    for what, function in (*functions.items(), ("setup", node.setup)):
         try:
-            pickle.dumps(handler)
+            pickle.dumps(function)
         except Exception as error:
             raise UsageError(
-                f"service {service!r}: workers cannot import its function ({error}); define it "
+                f"{what}: workers cannot import its function ({error}); define it "
                 "at the top level of a module, or start the node with `offramp node MODULE:OBJECT`"
             ) from None
-    return pickle.dumps(node.handlers)
+    return pickle.dumps((node.handlers, node.setup))
 
 
 class WorkerProcess:
-    """Any thread may `kill` it. Only its supervising thread calls the other methods."""
+    """Any thread may `kill` it. It has a slot for each task at once, each used by one thread."""
 
     # multiprocessing reaps every child when it starts one, which races with another's `join`.
     _reaping = threading.Lock()
 
-    def __init__(self, source: HandlerSource, cpus: list[int]) -> None:
+    def __init__(self, source: HandlerSource, cpus: list[int], concurrency: int | None) -> None:
         try:
-            self._pipe, child_end = _SPAWN.Pipe()
-            self._process = _SPAWN.Process(target=work, args=(child_end, source, cpus))
-            with child_end, self._reaping:
+            ends = [_SPAWN.Pipe() for _ in range(concurrency or 1)]
+            self._pipes, child_ends = [end for end, _ in ends], [end for _, end in ends]
+            arguments = child_ends, source, cpus, concurrency is not None
+            self._process = _SPAWN.Process(target=work, args=arguments)
+            with self._reaping:
                 self._process.start()
+            for end in child_ends:
+                end.close()
         except OSError as error:
             raise WorkerLost(f"cannot start a worker: {error.strerror}") from None
 
     def await_ready(self) -> None:
         try:
-            problem = self._pipe.recv()
+            problem = self._pipes[0].recv()
         except (EOFError, OSError):
+            cause = self._exit_cause()
+            hint = '; a script that starts a node must do so under `if __name__ == "__main__":`'
             raise WorkerLost(
-                f"a worker {self._exit_cause()} as it started; a script that starts a node "
-                'must do so under `if __name__ == "__main__":`'
+                f"a worker {cause} as it started{hint if self._process.exitcode == 1 else ''}"
             ) from None
         if problem:
-            raise WorkerLost(f"a worker cannot load the services: {problem}")
+            raise WorkerLost(problem)
 
     @property
     def alive(self) -> bool:
         return not wait([self._process.sentinel], 0.0)
 
-    def run(self, request: WorkerRequest, timeout_s: float) -> WorkerReply:
+    def run(self, slot: int, request: WorkerRequest, timeout_s: float) -> WorkerReply:
+        pipe = self._pipes[slot]
         try:
-            self._pipe.send(request)
-            if not self._pipe.poll(timeout_s):
+            pipe.send(request)
+            if not pipe.poll(timeout_s):
                 raise WorkerLost(
                     "its worker was still busy long after the deadline, and was killed"
                 )
-            reply: WorkerReply = self._pipe.recv()
+            reply: WorkerReply = pipe.recv()
         except (EOFError, OSError):
             raise WorkerLost(f"its worker {self._exit_cause()}") from None
         return reply
@@ -90,7 +97,8 @@ class WorkerProcess:
 
     def close(self, graceful: bool) -> None:
         """`graceful` gives an idle worker a moment to flush its output and exit."""
-        self._pipe.close()
+        for pipe in self._pipes:
+            pipe.close()
         if graceful:
             wait([self._process.sentinel], _EXIT_S)
         self._process.kill()
