@@ -5,6 +5,7 @@ import json
 from aiohttp import web
 
 from offramp import words
+from offramp_controller.gateway.headers import REQUEST_ID
 
 # A refusal by the controller is a 503, and its reason is the mask's.
 _STATUSES = {
@@ -33,18 +34,22 @@ class GatewayError(Exception):
         self.reason = reason
         self.status = _STATUSES[reason]
         self.node = node
+        self.request_id = self.server_timing = ""  # of a request that became a task
 
     def body(self, target: str) -> bytes:
         """`error` has the form that the clients of the request's protocol expect."""
         error: object = str(self)
         if target.startswith("/v1/"):
             error = {"message": error, "type": "offramp", "code": self.reason}
-        return json.dumps({"error": error, "reason": self.reason}).encode() + b"\n"
+        named = {"request_id": self.request_id} if self.request_id else {}
+        return json.dumps({"error": error, "reason": self.reason, **named}).encode() + b"\n"
 
     def headers(self) -> dict[str, str]:
         headers = {"Content-Type": "application/json", "Server": "offramp"}
         if self.node:
             headers["Offramp-Node"] = self.node
+        if self.request_id:
+            headers |= {REQUEST_ID: self.request_id, "Server-Timing": self.server_timing}
         if self.status == 401:
             headers["WWW-Authenticate"] = "Bearer"
         return headers

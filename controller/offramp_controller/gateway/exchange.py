@@ -29,6 +29,7 @@ from offramp_controller.gateway.discovery.site import Token
 from offramp_controller.gateway.errors import GatewayError
 from offramp_controller.gateway.servers import Server, ServerFailed
 from offramp_controller.gateway.tasks import GatewayTask, Tasks
+from offramp_controller.service.ending import Split
 
 # By these a server says that it has not begun. A 429 may be for the caller's own key.
 _DECLINED = {503: Outcome.REFUSED, 429: Outcome.UNSPECIFIED}
@@ -80,6 +81,9 @@ class Exchange:
         self._is_relayed = False  # the reply's headers have gone to the caller
         self._is_abandoned = False
         self._overdue: asyncio.TimerHandle | None = None
+        if task:
+            task.transfer_s = self._loop.time() - call.arrived_s
+            call.headers[headers.REQUEST_ID] = task.request_id
 
     async def serve(self) -> web.StreamResponse:
         connection = self._call.connection
@@ -87,6 +91,9 @@ class Exchange:
         self._site.tasks.exchanges += 1
         try:
             return await self._relay(await self._fetch())
+        except GatewayError as error:
+            self._explain(error)
+            raise
         finally:
             self._site.tasks.exchanges -= 1
             connection.on_leave = None
@@ -98,10 +105,16 @@ class Exchange:
                     self._reply.close()
                 self._end(Outcome.MISSED, judged=self._is_late() and not self._caller_was_slow())
 
+    def _explain(self, error: GatewayError) -> None:
+        if self._task:
+            error.request_id = self._task.request_id
+            error.server_timing = headers.server_timing(self._task.split())
+
     def _miss_deadline(self) -> None:
         deadline_s = self._call.due_s - self._call.arrived_s
         problem = f"{self._call.service!r} missed its deadline of {deadline_s:.3g} s"
-        self._call.connection.refuse(GatewayError("deadline", problem, self._node_header))
+        self._explain(error := GatewayError("deadline", problem, self._node_header))
+        self._call.connection.refuse(error)
         self._abandon()
 
     def _abandon(self) -> None:
@@ -160,6 +173,7 @@ class Exchange:
         self._node, self._node_header, self._sent_s = node, server.header_value, self._loop.time()
         self._secrets = server.secrets
         if self._task:
+            self._task.sent_s = self._sent_s
             self._sample = self._site.discovery.sent(node.name, call.service, len(call.body.data))
         if node.incarnation:
             raise ServerFailed("has been taken over by an agent", False)
@@ -172,8 +186,12 @@ class Exchange:
         if self._is_abandoned:
             return await self._read_out(reply)
         self._timer.cancel()
-        queue_s, server_s = self._sent_s - call.arrived_s, self._loop.time() - self._sent_s
-        fields = headers.for_caller(reply, self._node_header, self._secrets, queue_s, server_s)
+        if self._task:
+            request_id, split = self._task.request_id, self._task.split()
+        else:
+            before_s, running_s = self._sent_s - call.arrived_s, self._loop.time() - self._sent_s
+            request_id, split = "", Split(0.0, 0.0, before_s, running_s)
+        fields = headers.for_caller(reply, self._node_header, self._secrets, request_id, split)
         redactor = Redactor(self._secrets) if self._secrets and reply.status >= 300 else None
         self._is_relayed = True
         if redactor and fields.get("Content-Encoding", "identity").lower() != "identity":

@@ -4,6 +4,10 @@ from aiohttp import ClientResponse, web
 from multidict import CIMultiDict, MultiMapping
 from yarl import URL
 
+from offramp_controller.service.ending import Split
+
+REQUEST_ID = "Offramp-Request-Id"
+
 _HOP_BY_HOP = frozenset(
     {"connection", "keep-alive", "proxy-connection", "te", "transfer-encoding", "upgrade"}
     | {"proxy-authenticate", "proxy-authentication-info", "proxy-authorization"}
@@ -12,7 +16,7 @@ _HOP_BY_HOP = frozenset(
 _NOT_FOR_SERVERS = (
     _HOP_BY_HOP
     | {"host", "content-length", "expect", "x-forwarded-host", "x-forwarded-proto"}
-    | {"offramp-deadline", "offramp-service"}
+    | {"offramp-deadline", "offramp-service", REQUEST_ID.lower()}
 )
 _NOR_THE_TOKEN = _NOT_FOR_SERVERS | {"authorization"}
 
@@ -67,8 +71,18 @@ def _through_the_gateway(location: str, server: URL) -> str:
     return f"/.{path}" if path.startswith(("//", "/\\")) else path  # else it would name a host
 
 
+def server_timing(split: Split) -> str:
+    """`queue` is the sum of the first three parts, and `server` is the last."""
+    deciding, waiting, transfer, running = [1e3 * (part_s or 0.0) for part_s in split]
+    return (
+        f"queue;dur={deciding + waiting + transfer:.1f}, server;dur={running:.1f}, "
+        f"deciding;dur={deciding:.1f}, waiting;dur={waiting:.1f}, "
+        f"transfer;dur={transfer:.1f}, running;dur={running:.1f}"
+    )
+
+
 def for_caller(
-    reply: ClientResponse, node: str, secrets: tuple[str, ...], queue_s: float, server_s: float
+    reply: ClientResponse, node: str, secrets: tuple[str, ...], request_id: str, split: Split
 ) -> CIMultiDict[str]:
     headers = _end_to_end(reply.headers, _HOP_BY_HOP)
     for secret in secrets:
@@ -76,7 +90,8 @@ def for_caller(
     if (location := headers.get("Location")) is not None:
         headers["Location"] = _through_the_gateway(location, reply.url)
     _append(headers, "Via", f"1.{reply.version.minor if reply.version else 1} offramp")
-    timing = f"queue;dur={1e3 * queue_s:.1f}, server;dur={1e3 * server_s:.1f}"
-    _append(headers, "Server-Timing", timing)
+    _append(headers, "Server-Timing", server_timing(split))
     headers["Offramp-Node"] = node
+    if request_id:
+        headers[REQUEST_ID] = request_id
     return headers

@@ -15,6 +15,7 @@ from contextlib import suppress
 from librt.vecs import vec
 
 from offramp import words
+from offramp.wire import request_id
 from offramp_controller.core.decision.result import Assignment
 from offramp_controller.core.enums import MaskReason, Outcome, Placement
 from offramp_controller.core.events import (
@@ -23,12 +24,14 @@ from offramp_controller.core.events import (
     TaskKey,
     TaskRequest,
     TerminalState,
+    Timing,
     Uplinks,
 )
 from offramp_controller.core.nodes.node import NodeState
 from offramp_controller.errors import LimitReached
 from offramp_controller.gateway.errors import GatewayError
 from offramp_controller.service.daemon import Daemon
+from offramp_controller.service.ending import Split
 
 _LINK_BITS_PER_S = 1e15  # so that the transfer is learned as part of the run time
 _REFRESH_S = 1.0
@@ -59,14 +62,18 @@ class Tasks:
         self._unsent: list[Report] = []
         self._will_flush = False
 
+    def use_servers(self, servers: Iterable[str]) -> None:
+        self._servers = list(servers)
+        self._refresh_links(self.loop.time())
+
     def _refresh_links(self, now_s: float) -> None:
-        """Leave out any server whose name an agent has taken."""
+        """Leave out any server whose name an agent has taken. Held requests share the links."""
         self._refresh_s = now_s + _REFRESH_S
         with self.daemon.locked() as (frontend, _):
             nodes = frontend.site.nodes.by_name
-            names = [name for name in self._servers if not nodes[name].incarnation]
-        if names != self._links.nodes:
-            self._links = _links(names)
+            names = [n for n in self._servers if n not in nodes or not nodes[n].incarnation]
+            if names != self._links.nodes:
+                self._links.nodes, self._links.rates = names, _links(names).rates
 
     def new(
         self, tenant: str, service: str, size_bytes: int, due_s: float, priority: float | None
@@ -145,7 +152,12 @@ def _refusal(service: str, why: MaskReason, predicted_delay_s: float) -> Gateway
 class GatewayTask:
     def __init__(self, tasks: Tasks, request: TaskRequest) -> None:
         self.request = request
+        self.request_id = request_id(request.key.incarnation, request.key.task_id)
+        self.transfer_s = 0.0  # of its body from the caller, before it became a task
+        self.sent_s: float | None = None  # to the server that has it
         self._tasks = tasks
+        self._made_s = self._asked_s = tasks.loop.time()
+        self._deciding_s = 0.0
         self._submitted_s = 0.0
         self._released: asyncio.Future[Assignment] = tasks.loop.create_future()
         self._given_up: tuple[tuple[str, Outcome], ...] = ()
@@ -153,6 +165,7 @@ class GatewayTask:
 
     def _ask_again(self, tried: list[str]) -> None:
         request, now_s = self.request, self._tasks.loop.time()
+        self._asked_s = now_s
         request.links = _links([name for name in request.links.nodes if name not in tried])
         request.deadline_s = max(self._submitted_s + request.deadline_s - now_s, 1e-6)
         request.resent, self._released = True, self._tasks.loop.create_future()
@@ -191,6 +204,7 @@ class GatewayTask:
             self._released.set_exception(error)
             return None
         self._is_open = True
+        self._deciding_s += self._tasks.loop.time() - self._asked_s
         return assignment
 
     def _deliver(self, assignment: Assignment) -> None:
@@ -216,6 +230,7 @@ class GatewayTask:
     def give_up(self, node: NodeState, outcome: Outcome) -> None:
         """A node has refused or failed. Its slot is free, and the task may go on elsewhere."""
         self._given_up += ((node.name, outcome),)
+        self.sent_s = None
         report = self._tasks.new_report(self.request, Outcome.UNSPECIFIED)
         report.given_up = self._given_up
         self._tasks.send(report)
@@ -237,9 +252,18 @@ class GatewayTask:
         report = self._tasks.new_report(self.request, outcome)
         report.delay_s = self._tasks.loop.time() - self._submitted_s
         report.given_up = self._given_up
+        timing = report.timing = Timing()
+        timing.deciding_s, timing.waiting_s, timing.transfer_s, timing.running_s = self.split()
         if node is not None:
             report.placement, report.node = Placement.EDGE, node.name
         return report
+
+    def split(self) -> Split:
+        """So far. Its time at servers that it has left counts as waiting."""
+        now_s = self._tasks.loop.time()
+        sent_s = now_s if self.sent_s is None else self.sent_s
+        waiting_s = max(sent_s - self._made_s - self._deciding_s, 0.0)
+        return Split(self._deciding_s, waiting_s, self.transfer_s, now_s - sent_s)
 
     def end_unjudged(self, outcome: Outcome, node: NodeState | None) -> None:
         """Free the node's slot. How the task ended says nothing of its speed or its health."""

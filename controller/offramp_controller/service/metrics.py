@@ -1,5 +1,6 @@
 """The daemon's Prometheus metrics. No label holds a task's or a terminal's name."""
 
+import math
 from collections.abc import Iterable, Iterator, Mapping
 from itertools import accumulate
 
@@ -19,6 +20,8 @@ from offramp_controller.core.nodes.load import NodeLoad, load_cv
 from offramp_controller.core.tasks.totals import OTHER_SERVICE, OUTCOME_WORDS, Histogram, Totals
 from offramp_controller.policies import NamedPolicy
 from offramp_controller.service.daemon import Daemon
+from offramp_controller.service.frontend import Frontend
+from offramp_controller.service.recorder import NO_COUNTS
 
 
 def labelled(
@@ -77,9 +80,41 @@ def _node_families(nodes: list[NodeLoad]) -> Iterator[Metric]:
     )
 
 
+def _node_count_families(counts: Mapping[str, tuple[int, float, int]]) -> Iterator[Metric]:
+    """A summary, since a histogram's buckets would be a dozen more series for each node."""
+    run_times = SummaryMetricFamily(
+        "offramp_node_run_seconds", "The time on a core of a node's finished runs.", labels=["node"]
+    )
+    misses = CounterMetricFamily(
+        "offramp_node_misses", "Tasks that missed their deadline on a node.", labels=["node"]
+    )
+    for name, (runs, run_s, missed) in counts.items():
+        run_times.add_metric([name], runs, run_s)
+        misses.add_metric([name], missed)
+    yield from (run_times, misses)
+
+
+def _spending_families(spent: float, left: float) -> Iterator[Metric]:
+    yield CounterMetricFamily("offramp_spent", "What nodes with a price have cost.", spent)
+    yield labelled(
+        GaugeMetricFamily(
+            "offramp_budget_left", "Of this period's budget. Absent with none.", labels=[]
+        ),
+        {(): max(left, 0.0)} if left < math.inf else {},
+    )
+
+
 class DaemonMetrics(Collector):
     def __init__(self, daemon: Daemon) -> None:
         self._daemon = daemon
+        self._epoch, self._most_spent = "", 0.0
+
+    def _spent(self, frontend: Frontend) -> float:
+        """The most so far: a charge that is corrected downwards would look like a restart."""
+        if frontend.epoch != self._epoch:
+            self._epoch, self._most_spent = frontend.epoch, 0.0
+        self._most_spent = max(self._most_spent, frontend.site.spending.total)
+        return self._most_spent
 
     def collect(self) -> Iterable[Metric]:
         """Copies under the daemon's lock, and builds the families outside it."""
@@ -89,11 +124,18 @@ class DaemonMetrics(Collector):
             services = [*frontend.site.nodes.services, OTHER_SERVICE]
             latency_s = _copy_of_histogram(self._daemon.latency_s)
             held = frontend.controller.held_tasks
+            spent, budget_left = self._spent(frontend), frontend.site.spending.left(now_s)
+            counted, counts = self._daemon.node_counts(), {}
+            for name in frontend.site.nodes.by_name:
+                own = counted.get(name, NO_COUNTS)
+                counts[name] = own.runs, own.run_s, own.misses
         return [
             GaugeMetricFamily("offramp_held_tasks", "Tasks that wait for a server's slot.", held),
             *self._site_families(totals, services),
             *self._daemon_families(latency_s, policy),
             *_node_families(nodes),
+            *_node_count_families(counts),
+            *_spending_families(spent, budget_left),
         ]
 
     def _site_families(self, totals: Totals, services: list[str]) -> Iterator[Metric]:
@@ -168,8 +210,19 @@ class DaemonMetrics(Collector):
         )
         yield CounterMetricFamily(
             "offramp_decision_log_lost_lines",
-            "Decisions missing from the decision log because its disk stalled or failed.",
+            "Lines missing from the decision log because its disk stalled or failed.",
             self._daemon.decision_log.lost_lines if self._daemon.decision_log else 0,
+        )
+        yield labelled(
+            CounterMetricFamily(
+                "offramp_reloads", "Reloads of the configuration, by result.", labels=["result"]
+            ),
+            {(result,): reloads for result, reloads in self._daemon.reloads.items()},
+        )
+        yield CounterMetricFamily(
+            "offramp_state_write_failures",
+            "Times that the state file could not be written.",
+            self._daemon.state_write_failures,
         )
         yield labelled(
             GaugeMetricFamily(

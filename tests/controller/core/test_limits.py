@@ -20,7 +20,6 @@ from offramp.v1.terminal_pb2_grpc import TerminalServiceStub
 from offramp.wire import MAX_MESSAGE_BYTES
 from offramp_controller.core import limits
 from offramp_controller.core.tasks.sequences import SeenSequences
-from offramp_controller.core.tasks.totals import OTHER_SERVICE
 from offramp_controller.errors import BadRequest, LimitReached
 from offramp_controller.policies import Choice, NamedPolicy
 from offramp_controller.policies.view import UserPolicy
@@ -114,7 +113,8 @@ def test_nodes_and_services_are_limited_and_their_room_comes_back(monkeypatch):
         story.controller.advance(story.now)
     story.register(spec("c", ["new"]))
     assert [story.decide(s, service=s).node for s in ("new", "detect", "old")] == ["c", "b", ""]
-    assert story.controller.site.totals.outcomes == {OTHER_SERVICE: [0, 1, 0, 0, 0]}
+    assert not story.controller.site.totals.outcomes
+    assert story.status().outcomes.on_time == 1
     assert not story.status().learned
 
 

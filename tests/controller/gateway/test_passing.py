@@ -9,6 +9,7 @@ from contextlib import closing
 
 import pytest
 
+from decision_logs import logged
 from http_site import read_reply
 from real_site import dead_address
 
@@ -43,6 +44,8 @@ def test_headers_are_passed_dropped_and_added(gateway, web_server):
     )
     site.raw(request.encode("latin-1"))
     reply = site.raw(request.encode())
+    for seen in server.seen:
+        del seen.headers["Offramp-Request-Id"]
     assert server.seen[0].headers.items() == server.seen[1].headers.items()  # and so no cookies
     assert sorted(server.seen[1].headers.items()) == [
         ("Authorization", "Bearer own"),
@@ -59,7 +62,7 @@ def test_headers_are_passed_dropped_and_added(gateway, web_server):
     assert reply.headers.get_all("Offramp-Node") == ["r%C3%A4ck%0A0"]
     assert not {"X-Private", "Keep-Alive", "Connection"} & set(reply.headers)
     assert reply.headers["Via"] == "1.1 offramp"
-    timing = r"gpu;dur=1, queue;dur=[\d.]+, server;dur=[\d.]+"
+    timing = r"gpu;dur=1, queue;dur=[\d.]+, server;dur=[\d.]+, .*"
     assert re.fullmatch(timing, reply.headers["Server-Timing"])
 
 
@@ -149,7 +152,7 @@ def test_the_longest_route_gives_the_terms_and_headers_overrule_it(gateway, web_
     site.call("/a", b"12345", {"Offramp-Service": "b", "Offramp-Deadline": "30000ms"})
     assert site.call("/ab").error == (404, "no_route")
     site.served.close()
-    lines = [json.loads(line) for line in (tmp_path / "log").read_text().splitlines()]
+    lines = logged(tmp_path / "log")
     terms = [(line["service"], round(line["deadline"])) for line in lines]
     assert terms == [("a", 20), ("a", 20), ("b", 40), ("b", 40), ("put", 40), ("b", 30)]
     last = lines[-1]

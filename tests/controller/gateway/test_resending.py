@@ -8,6 +8,7 @@ from contextlib import ExitStack
 import aiohttp
 import pytest
 
+from decision_logs import logged
 from http_site import read_reply, waits
 from offramp_controller.gateway import servers
 from real_site import dead_address, until
@@ -129,7 +130,7 @@ def test_a_resent_request_waits_for_a_slot_and_is_counted_once(gateway, web_serv
     assert site.outcomes() == {"on_time": 5, "refused": 1}
     assert site.metric("decisions_total") == 6
     site.served.close()
-    assert len((tmp_path / "log").read_text().splitlines()) == 6
+    assert len(logged(tmp_path / "log")) == len(logged(tmp_path / "log", "outcome")) == 6
 
 
 def test_an_apps_own_401_is_passed_back(gateway, web_server, tmp_path):

@@ -7,11 +7,13 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from decision_logs import logged
 from offramp.errors import OfframpError
-from offramp_controller.service import decision_log
+from offramp_controller.service import decision_log, recorder
 from offramp_controller.service.config import load_config
+from played_site import PlayedSite
 from real_site import until
-from stories import EDGE, NODE, request
+from stories import EDGE, MISSED, NODE, request
 
 LOST = "offramp_decision_log_lost_lines_total"
 
@@ -25,12 +27,8 @@ def decide(server, task_id, **fields):
     return server.daemon.decide(request(task_id, **fields), print)
 
 
-def lines(path):
-    return [json.loads(line) for line in path.read_text().splitlines()]
-
-
 def ids(path):
-    return [line["task_id"] for line in lines(path)]
+    return [line["task_id"] for line in logged(path)]
 
 
 def test_each_task_has_one_line_however_often_it_is_asked(serve, path):
@@ -44,9 +42,11 @@ def test_each_task_has_one_line_however_often_it_is_asked(serve, path):
     decide(server, "nowhere", can_run_locally=False)
     assert server.registry.get_sample_value(LOST) == 0
     server.close()
-    edge, local, rejected = lines(path)
+    edge, local, rejected = logged(path)
     assert edge == {
-        "version": 1,
+        "version": 2,
+        "event": "decision",
+        "request_id": f"0000000000000000-{odd}",
         "time": pytest.approx(before_s, abs=60),
         "terminal": "camera",
         "task_id": odd,
@@ -75,8 +75,80 @@ def test_a_task_in_a_window_is_logged_once_placed_with_the_time_that_it_came(ser
     decide(server, "high", priority=0.9, clock_s=0.5)
     server.daemon.advance_clock(1.0)
     server.close()
-    logged = [(line["task_id"], line["time"], line["node"]) for line in lines(path)]
-    assert logged == [("high", 0.5, "a"), ("low", 0.25, "a")]
+    found = [(line["task_id"], line["time"], line["node"]) for line in logged(path)]
+    assert found == [("high", 0.5, "a"), ("low", 0.25, "a")]
+
+
+def test_an_outcome_has_the_split_that_its_terminal_gave(serve, path):
+    site = PlayedSite(serve, "a", decision_log=path)
+    split = {"deciding_s": 1, "waiting_s": 2, "transfer_s": 3, "running_s": 4}
+    site.decide(1)
+    site.now = 11
+    for _ in range(2):
+        site.report(1, node="a", delay_s=10, timing=split, given_up=[{"node": "b"}])
+    site.server.close()
+    assert logged(path, "outcome") == [
+        {
+            "version": 2,
+            "event": "outcome",
+            "time": 11,
+            "request_id": logged(path)[0]["request_id"],
+            "terminal": "camera",
+            "outcome": "on_time",
+            "node": "a",
+            "given_up": ["b"],
+            "refusal": None,
+            "is_step": False,
+            "delay_s": 10,
+            **split,
+        }
+    ]
+
+
+@pytest.mark.parametrize("node_is_first", [False, True])
+def test_a_miss_on_an_agent_gets_its_running_time_from_the_heartbeat(serve, path, node_is_first):
+    site = PlayedSite(serve, "a", decision_log=path)
+    site.decide(1)
+    site.now = 100
+    events = [
+        lambda: site.report(1, MISSED, node="a", delay_s=100, timing={"deciding_s": 1}),
+        lambda: site.end_on("a", 1, MISSED, 30),
+    ]
+    events.pop(node_is_first)()
+    site.decide(2)
+    until(lambda: len(logged(path)) == 2)  # which the outcome does not hold up
+    events.pop()()
+    [line] = until(lambda: logged(path, "outcome"))
+    parts = [line[f"{part}_s"] for part in ("deciding", "waiting", "transfer", "running")]
+    assert (line["outcome"], parts) == ("missed", [1, 69, None, 30])
+
+
+@pytest.mark.parametrize("stops", [False, True])
+def test_a_miss_on_a_node_that_died_is_logged_without_it(serve, path, monkeypatch, stops):
+    monkeypatch.setattr(recorder, "_LEAST_PATIENCE_S", 1e6 if stops else 0.01)
+    site = PlayedSite(serve, "a", decision_log=path, heartbeat_interval_s=0.01)
+    site.decide(1)
+    site.report(1, MISSED, node="a", delay_s=100)
+    if stops:
+        site.server.close()
+    [line] = until(lambda: logged(path, "outcome"))
+    assert (line["node"], line["delay_s"], line["running_s"]) == ("a", 100, None)
+
+
+def test_tasks_that_nobody_reports_have_outcomes_too(serve, path):
+    site = PlayedSite(serve, "a", decision_log=path)
+    site.decide("lost")
+    site.decide("unwanted", service="other")
+    site.decide("by its node", will_not_report=True)
+    site.end_on("a", "by its node", run_s=7)
+    site.server.daemon.advance_clock(1e5)
+    site.server.close()
+    keys = "outcome", "node", "refusal", "delay_s", "running_s"
+    assert {o["request_id"][17:]: [o[key] for key in keys] for o in logged(path, "outcome")} == {
+        "lost": ["unreported", None, None, None, None],
+        "unwanted": ["refused", None, "service", None, None],
+        "by its node": ["on_time", "a", None, None, 7],
+    }
 
 
 @pytest.mark.parametrize("rotation", ["move", "move and create", "copy and truncate"])
@@ -115,7 +187,7 @@ def test_a_full_disk_loses_counted_lines_and_leaves_whole_ones(serve, path, monk
     def write_to_small_disk(descriptor, data):
         if not os.path.samestat(os.fstat(descriptor), path.stat()):
             return write(descriptor, data)
-        if room := 1150 - path.stat().st_size:
+        if room := 1350 - path.stat().st_size:
             return write(descriptor, data[:room])
         raise OSError(28, "No space left on device")
 

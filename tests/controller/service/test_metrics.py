@@ -12,7 +12,8 @@ from prometheus_client.parser import text_string_to_metric_families
 from manual import ROOT
 from offramp_sim.replay.harness import replay
 from offramp_sim.replay.metrics import HarnessMetrics
-from stories import Calls, reports, request
+from played_site import PlayedSite
+from stories import MISSED, Calls, reports, request, spec
 from worlds import built_in
 
 
@@ -81,6 +82,71 @@ def test_a_masked_node_has_its_reason_and_the_daemon_its_version(serve):
         assert value("offramp_node_masked", {"node": "a", "reason": "draining"}) == masked
         assert value("offramp_node_available", {"node": "a"}) == available
     assert value("offramp_build_info", {"version": version("offramp")}) == 1
+
+
+def test_a_nodes_runs_and_misses_outlast_its_restart_but_not_its_leaving(serve):
+    site = PlayedSite(serve, "a", "b")
+
+    def counts(node):
+        names = "run_seconds_count", "run_seconds_sum", "misses_total"
+        return [site.metric(f"node_{name}", node=node) for name in names]
+
+    site.end_on("a", 1, run_s=2)
+    site.end_on("a", 2, run_s=4)
+    site.end_on("a", 3, MISSED, run_s=50)
+    for task_id, node in ((3, "a"), (3, "a"), (4, "invented")):
+        site.report(task_id, MISSED, node=node)
+    site.register(spec("a"))
+    assert [counts(node) for node in ("a", "b", "invented")] == [[2, 6, 1], [0] * 3, [None] * 3]
+    site.leave("a")
+    assert counts("a") == [None] * 3
+
+
+def test_the_counts_of_nodes_that_left_do_not_pile_up_with_no_scrape(serve):
+    site = PlayedSite(serve)
+    for index in range(50):
+        site.register(spec(name := str(index)))
+        site.end_on(name, index)
+        site.leave(name)
+    assert len(site.server.daemon._counts) <= 3
+
+
+def test_a_service_whose_only_node_is_away_for_long_leaves_the_rates_alone(serve):
+    site = PlayedSite(serve, "a")
+
+    def counters():
+        found = samples(generate_latest(site.server.registry).decode())
+        return {tuple(s.labels.values()): s.value for s in found if s.name == "offramp_tasks_total"}
+
+    for task_id in range(30):
+        site.report(task_id, MISSED)
+    site.decide("long", deadline_s=3600)
+    site.leave("a")
+    before = counters()
+    for site.now in range(10, 730, 10):
+        site.server.daemon.advance_clock(site.now)
+    assert before["missed", "detect"] == 30
+    assert counters() == {labels: 0 for labels in before if labels[1] == "(other)"}
+    site.report("long")
+    site.register(spec("a"))
+    site.report("new", MISSED)
+    assert {labels: n for labels, n in counters().items() if n} == {
+        ("on_time", "(other)"): 1,
+        ("missed", "detect"): 1,
+    }
+    assert site.server.daemon.frontend.status(site.now).outcomes.missed == 31
+
+
+def test_spending_never_falls_though_a_charge_is_corrected(serve):
+    site = PlayedSite(serve, spec("a", price_per_s=1), budget={"amount": 100, "period_s": 1e4})
+    seen = []
+    for task_id, run_s in ((1, 4), (2, 20)):
+        assert site.decide(task_id).node == "a"
+        site.metric("spent_total")
+        site.end_on("a", task_id, run_s=run_s)
+        seen.append((site.metric("spent_total"), site.metric("budget_left")))
+    assert seen == [(10, 96), (24, 76)]
+    assert PlayedSite(serve).metric("budget_left") is None
 
 
 def test_the_manual_has_every_metric_and_the_rules_use_no_other(serve):

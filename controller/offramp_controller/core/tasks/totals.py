@@ -36,6 +36,8 @@ class Totals:
     def __init__(self) -> None:
         # By service, then by Outcome. A task whose outcome is UNSPECIFIED was never reported.
         self.outcomes: dict[str, list[int]] = {}
+        self._forgotten = [0] * len(OUTCOME_WORDS)  # of the services that are gone
+        self._services: Container[str] | None = None
         self.decisions = vec[i64]([0] * len(Placement))
         self.masks = vec[i64]([0] * len(MaskReason))
         self.refusals = vec[i64]([0] * len(MaskReason))
@@ -48,18 +50,24 @@ class Totals:
 
     def count(self, service: str, outcome: int, tasks: int) -> None:
         if (counts := self.outcomes.get(service)) is None:
-            counts = self.outcomes[service] = [0] * len(OUTCOME_WORDS)
+            if self._services is not None and service not in self._services:
+                service = OTHER_SERVICE  # the task has outlasted its own
+            counts = self.outcomes.setdefault(service, [0] * len(OUTCOME_WORDS))
         counts[outcome] = counts[outcome] + tasks
 
     def keep_services(self, services: Container[str]) -> None:
-        """Move the counts of any other service to OTHER_SERVICE."""
+        """Any other's counts stay only in `by_outcome`: under another label they would look new.
+
+        `services` is the site's own collection, which goes on changing.
+        """
+        self._services = services
         for service in list(self.outcomes):
-            if service not in services:
+            if service not in services and service != OTHER_SERVICE:
                 for outcome, tasks in enumerate(self.outcomes.pop(service)):
-                    self.count(OTHER_SERVICE, outcome, tasks)
+                    self._forgotten[outcome] = self._forgotten[outcome] + tasks
 
     def by_outcome(self) -> dict[str, int]:
         return {
-            word: sum([counts[outcome] for counts in self.outcomes.values()])
+            word: sum([counts[outcome] for counts in [self._forgotten, *self.outcomes.values()]])
             for outcome, word in enumerate(OUTCOME_WORDS)
         }
