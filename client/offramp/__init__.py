@@ -14,6 +14,8 @@ from offramp.errors import (
     UsageError,
 )
 from offramp.node.app import Node
+from offramp.node.current_task import current_task
+from offramp.terminal.timing import Timing
 
 __all__ = [
     "AccessDenied",
@@ -30,7 +32,9 @@ __all__ = [
     "TaskFailed",
     "TaskRefused",
     "Terminal",
+    "Timing",
     "UsageError",
+    "current_task",
 ]
 
 if TYPE_CHECKING:

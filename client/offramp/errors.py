@@ -3,6 +3,8 @@
 import difflib
 from collections.abc import Iterable
 
+from offramp.terminal.timing import UNKNOWN, Timing
+
 
 class OfframpError(Exception):
     """Something that the user can put right."""
@@ -17,7 +19,11 @@ class AccessDenied(OfframpError):
 
 
 class TaskError(OfframpError):
-    """A task ended with no result."""
+    """A task ended with no result. For a pipeline, these describe the step that was lost."""
+
+    request_id = ""
+    timing: Timing = UNKNOWN
+    step: str | None = None
 
 
 class DeadlineMissed(TaskError):

@@ -1,6 +1,7 @@
 """What the protocol allows, so that terminals and agents never send what would be refused."""
 
 import ipaddress
+import re
 from collections.abc import Sequence
 
 from offramp.errors import UsageError
@@ -15,13 +16,29 @@ MAX_DEADLINE_S = 86_400.0
 MAX_STEPS = 64  # of a pipeline
 MAX_PARAMETERS = 16  # of a task
 MAX_PARAMETER_CHARACTERS = 4096  # of one that is text
+MAX_REACHED_NODES = 512  # that a terminal names; each request of a batch lists them
 NO_NODE = "(none)"  # a link to it, with a rate of 0, says that a terminal reaches no node
 MIN_AMOUNT, MAX_AMOUNT = 1e-9, 1e18  # the range of any amount that must be above zero
+REQUEST_ID_HEADER = "Offramp-Request-Id"
+
+_TRACEPARENT = re.compile(
+    r"(?!ff)(?!00.{53}-)[0-9a-f]{2}-(?!0{32})[0-9a-f]{32}-(?!0{16})[0-9a-f]{16}-[0-9a-f]{2}"
+    r"(-[!-~]{0,256})?"
+)
 
 
 def request_id(incarnation: int, task_id: str) -> str:
     """What names a task to people: in results, errors, servers' logs and the decision log."""
     return f"{incarnation:016x}-{task_id}"
+
+
+def is_traceparent(value: str) -> bool:
+    """Whether it is valid by W3C Trace Context. Only versions after 00 may have more fields."""
+    return _TRACEPARENT.fullmatch(value) is not None
+
+
+def is_utf8(text: str) -> bool:
+    return text.encode(errors="replace").decode() == text
 
 
 def is_ip_address(host: str) -> bool:
@@ -70,7 +87,7 @@ def split_targets(target: str | Sequence[str]) -> list[str]:
 def check_name(field: str, value: str) -> None:
     if not isinstance(value, str) or not 0 < len(value) <= MAX_NAME_CHARACTERS:
         problem = f"expected 1 to {MAX_NAME_CHARACTERS} characters"
-    elif value.encode(errors="replace").decode() != value:
+    elif not is_utf8(value):
         problem = "expected text that UTF-8 can hold"
     else:
         return

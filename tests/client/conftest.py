@@ -1,4 +1,4 @@
-"""Fixtures for the tests of agents."""
+"""Fixtures for the tests of agents and terminals."""
 
 from contextlib import ExitStack
 
@@ -6,6 +6,7 @@ import pytest
 
 from agent_calls import caller
 from real_site import dead_address, start_agent
+from stand_ins import stand_in
 
 
 @pytest.fixture
@@ -16,5 +17,25 @@ def agent():
         def start(**settings):
             started = start_agent(stack.enter_context(dead_address()), **settings)
             return stack.enter_context(started), stack.enter_context(caller(started.address))
+
+        yield start
+
+
+@pytest.fixture
+def site(serve):
+    """`site(a=echo, b=None)` serves nodes that answer so, the first the fastest. None is dead."""
+    with ExitStack() as stack:
+
+        def address_of(answer):
+            if isinstance(answer, str):
+                return answer
+            return stack.enter_context(dead_address() if answer is None else stand_in(answer))
+
+        def start(policy="greedy", **answers):
+            nodes = [
+                {"name": name, "address": address_of(answer), "services": ["echo"], "speed_hz": hz}
+                for (name, answer), hz in zip(answers.items(), (9e9, 6e9, 3e9), strict=False)
+            ]
+            return serve(policy=policy, nodes=nodes)
 
         yield start

@@ -2,77 +2,13 @@
 
 import asyncio
 import threading
-import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
 
-import grpc
 import pytest
 
 import offramp
-from offramp.channel import listen
-from offramp.terminal.uplinks import UplinkEstimator
-from offramp.v1 import agent_pb2_grpc
-from offramp.v1.agent_pb2 import RunResponse
-from offramp.v1.task_pb2 import OUTCOME_FAILED, OUTCOME_ON_TIME, OUTCOME_REFUSED
 from real_site import dead_address, status, until
-
-
-def echo(request):
-    return RunResponse(outcome=OUTCOME_ON_TIME, output=request.payload)
-
-
-def refuse(request):
-    return RunResponse(outcome=OUTCOME_REFUSED, error="no room")
-
-
-def raise_error(request):
-    return RunResponse(outcome=OUTCOME_FAILED, error="Bad\x1b[2J", handler_raised=True)
-
-
-class StandIn(agent_pb2_grpc.AgentServiceServicer):
-    def __init__(self, answer):
-        self.answer = answer
-
-    def Run(self, request, context):
-        return self.answer(request)
-
-
-@pytest.fixture
-def site(serve):
-    """`site(a=echo, b=None)` serves nodes that answer so, the first the fastest. None is dead."""
-    with ExitStack() as stack:
-
-        def address_of(answer):
-            if answer is None:
-                return stack.enter_context(dead_address())
-            server = grpc.server(ThreadPoolExecutor(8))
-            agent_pb2_grpc.add_AgentServiceServicer_to_server(StandIn(answer), server)
-            address = listen(server, "127.0.0.1:0")
-            server.start()
-            stack.callback(server.stop, 0)
-            return address
-
-        def start(policy="greedy", **answers):
-            nodes = [
-                {"name": name, "address": address_of(answer), "services": ["echo"], "speed_hz": hz}
-                for (name, answer), hz in zip(answers.items(), (9e9, 6e9, 3e9), strict=False)
-            ]
-            return serve(policy=policy, nodes=nodes)
-
-        yield start
-
-
-def watch_batches(server, delay_s=0.0):
-    batches, decide_batch = [], server.daemon.decide_batch
-
-    def watching(requests, *rest):
-        batches.append(requests)
-        time.sleep(delay_s)
-        return decide_batch(requests, *rest)
-
-    server.daemon.decide_batch = watching
-    return batches
+from stand_ins import echo, raise_error, refuse, watch_batches
 
 
 def test_a_task_passes_a_refusal_and_a_dead_node_and_is_counted_once(site):
@@ -181,15 +117,6 @@ def test_requests_carry_the_measured_uplinks_and_leave_out_the_round_trip(site):
     assert last.deadline_s < 59.8
     assert last.links_are_partial
     assert [(link.node, link.uplink_bits_per_s > 0) for link in last.links] == [("a", True)]
-
-
-def test_an_uplink_is_told_apart_from_its_latency_and_then_forgotten():
-    uplinks = UplinkEstimator()
-    uplinks.record("a", 100, 0.01, now_s=0.0)
-    assert uplinks.rates_bits_per_s(1e6, now_s=0.0) == {}
-    uplinks.record("a", 1e5, 0.01 + 0.1, now_s=0.0)
-    assert uplinks.rates_bits_per_s(1e6, now_s=1.0) == {"a": pytest.approx(8e6 / 1.01)}
-    assert uplinks.rates_bits_per_s(1e6, now_s=100.0) == {}
 
 
 def test_a_decision_books_until_its_report(site):

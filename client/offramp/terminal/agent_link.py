@@ -6,6 +6,8 @@ checks the agent each second. If neither gets a word from it in 3 s, the tasks o
 only the first is silent, its tasks may just be slow. They stay, but once one has missed its
 deadline, later ones get a new connection.
 
+The checks also measure the round trip, so one more is made once the link is idle.
+
 gRPC ends no call while its socket is too full to write to, whether the call has expired, is
 cancelled or has its channel closed. So nothing here waits for it to.
 """
@@ -14,18 +16,24 @@ import asyncio
 import math
 import threading
 import time
+from collections.abc import Callable
+from typing import TypeVar
 
 import grpc
+from google.protobuf.message import Message
 from grpc_health.v1.health_pb2 import HealthCheckRequest
 from grpc_health.v1.health_pb2_grpc import HealthStub
 
 from offramp.access.credentials import Credentials
 from offramp.channel import TASK_OPTIONS, open_channel, open_simple_channel
 from offramp.terminal.calls import call
-from offramp.v1.agent_pb2 import RunRequest, RunResponse
 from offramp.v1.agent_pb2_grpc import AgentServiceStub
 
+Request = TypeVar("Request", bound=Message)
+Reply = TypeVar("Reply", bound=Message)
+
 _CHECK_EVERY_S = 1.0
+_WARM_S = 30.0  # after its last answer, the connection for checks may have to be set up again
 _SILENT_S = 3.0
 _CLOSE_WAIT_S = 0.02
 _EXPIRED = grpc.StatusCode.DEADLINE_EXCEEDED
@@ -38,30 +46,51 @@ def _close(channel: grpc.Channel) -> None:
 
 
 class AgentLink:
-    def __init__(self, address: str, credentials: Credentials) -> None:
-        self._address, self._credentials = address, credentials
+    """`measured` is given a call's bytes, its time on the link, and when it ended."""
+
+    def __init__(
+        self,
+        address: str,
+        credentials: Credentials,
+        measured: Callable[[float, float, float], None],
+    ) -> None:
+        self._address, self._credentials, self._measured = address, credentials, measured
         self._deadlines: set[asyncio.Timeout] = set()  # of the calls in flight
         self._stuck = False  # since the last check began, no call has ended before its deadline
         self._watching: asyncio.Task[None] | None = None
         self._open_for_tasks()
-        self._checks = open_simple_channel(address, credentials)
+        self._open_for_checks()
+
+    def _open_for_checks(self) -> None:
+        self._checks = open_simple_channel(self._address, self._credentials)
+        self._checked_s = -math.inf
 
     def _open_for_tasks(self) -> None:
         self._tasks = open_channel(self._address, self._credentials, TASK_OPTIONS)
-        self._stub = AgentServiceStub(self._tasks)
+        self.stub = AgentServiceStub(self._tasks)
         self._asked_s = math.inf  # when the first call was made since the last answer
-        self.connected = False
+        self._connected = False
 
-    async def run(self, request: RunRequest) -> RunResponse:
-        """Raises grpc.RpcError, TimeoutError at the deadline, or ConnectionError on silence."""
-        deadline = asyncio.timeout(request.deadline_s)
+    async def call(
+        self,
+        method: "grpc.UnaryUnaryMultiCallable[Request, Reply]",
+        request: Request,
+        due_s: float,
+        held_s: Callable[[Reply], float],
+    ) -> tuple[Reply, float]:
+        """The reply of a method of `stub`, and the time beyond what the node held the call for.
+
+        Raises grpc.RpcError, TimeoutError at the deadline, or ConnectionError on silence.
+        """
+        began_s, connected = time.monotonic(), self._connected
+        deadline = asyncio.timeout(due_s - began_s)
         self._deadlines.add(deadline)
-        self._asked_s = min(self._asked_s, time.monotonic())
+        self._asked_s = min(self._asked_s, began_s)
         if self._watching is None or self._watching.done():
             self._watching = asyncio.create_task(self._watch())
         try:
             async with deadline:
-                response = await call(self._stub.Run, request, request.deadline_s)
+                response = await call(method, request, due_s - began_s)
         except (TimeoutError, grpc.RpcError) as error:
             if deadline not in self._deadlines:
                 raise ConnectionError("the node stopped answering") from None
@@ -72,8 +101,12 @@ class AgentLink:
             raise
         finally:
             self._deadlines.discard(deadline)
-        self._stuck, self._asked_s, self.connected = False, math.inf, True
-        return response
+        self._stuck, self._asked_s, self._connected = False, math.inf, True
+        now_s = time.monotonic()
+        transfer_s = max(0.0, now_s - began_s - max(0.0, held_s(response)))
+        if connected:  # a first call also sets up its connection
+            self._measured(request.ByteSize() + response.ByteSize(), transfer_s, now_s)
+        return response, transfer_s
 
     async def _answers(self) -> bool:
         check = HealthStub(self._checks).Check
@@ -85,13 +118,19 @@ class AgentLink:
         return True
 
     async def _watch(self) -> None:
-        while self._deadlines:
-            self._stuck = True
+        busy = True
+        while busy or self._deadlines:
+            busy, self._stuck, began_s = bool(self._deadlines), True, time.monotonic()
             if await self._answers():
-                await asyncio.sleep(_CHECK_EVERY_S)
+                warm, self._checked_s = began_s < self._checked_s + _WARM_S, time.monotonic()
+                if warm:
+                    self._measured(0.0, self._checked_s - began_s, self._checked_s)
+                    await asyncio.sleep(_CHECK_EVERY_S)
+                busy = busy or not warm
                 continue
             self._checks.close()
-            self._checks = open_simple_channel(self._address, self._credentials)
+            self._open_for_checks()
+            busy = False
             if self._stuck:  # a channel that knows it cannot connect is kept, as it fails at once
                 self._give_up()
 

@@ -5,28 +5,34 @@ import itertools
 import secrets
 import socket
 import time
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import AbstractAsyncContextManager, contextmanager
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import AbstractAsyncContextManager, contextmanager, suppress
 from numbers import Real
 from typing import get_args
 
 from offramp import wire
 from offramp.access.credentials import Credentials, File
-from offramp.errors import ControllerUnavailable, DeadlineMissed, NoTimeLeft, UsageError, suggest
-from offramp.terminal.attempts import TaskAttempts, write_place
-from offramp.terminal.controller_link import ControllerLink
-from offramp.terminal.decisions import DecisionSource
-from offramp.terminal.held_tasks import HeldTasks
+from offramp.errors import NoTimeLeft, UsageError, suggest
+from offramp.terminal.attempts import write_place
+from offramp.terminal.dispatcher import Dispatcher
 from offramp.terminal.http_options import http_options
-from offramp.terminal.local_queue import LocalFunction, LocalQueue
-from offramp.terminal.node_links import NodeLinks
+from offramp.terminal.local_queue import LocalFunction
+from offramp.terminal.parameters import Parameters, checked
+from offramp.terminal.reach import Nodes
 from offramp.terminal.results import Decision, Outcome, Place, Result
+from offramp.terminal.task import (
+    Data,
+    Task,
+    check_local,
+    decide_request,
+    identify,
+    valid_traceparent,
+)
+from offramp.terminal.timing import UNKNOWN, Timing
 from offramp.v1 import task_pb2
-from offramp.v1.agent_pb2 import RunRequest
-from offramp.v1.terminal_pb2 import DecideRequest, Report, TerminalState
+from offramp.v1.terminal_pb2 import Report, TerminalState
 
 _MAX_LOCAL_WORKERS = 1024
-_MISSED, _REFUSED = task_pb2.OUTCOME_MISSED, task_pb2.OUTCOME_REFUSED
 
 
 class AsyncTerminal(AbstractAsyncContextManager["AsyncTerminal"]):
@@ -36,7 +42,8 @@ class AsyncTerminal(AbstractAsyncContextManager["AsyncTerminal"]):
     and `tls_ca` to `https://` servers.
     `name` defaults to the host name; the controller keeps its speed estimate under that name.
     `patience` is the fraction of its deadline, up to a second, that a task waits for a decision.
-    `local_workers` local functions run at once. The rest describe the hardware, if known.
+    `local_workers` local functions run at once. `reach` is as for the method of that name.
+    The rest describe the hardware, if known.
     """
 
     def __init__(
@@ -51,6 +58,7 @@ class AsyncTerminal(AbstractAsyncContextManager["AsyncTerminal"]):
         speed_hz: float | None = None,
         energy_j_per_cycle: float | None = None,
         transmit_power_w: float = 0.0,
+        reach: Nodes = None,
     ) -> None:
         self.name = socket.gethostname()[: wire.MAX_NAME_CHARACTERS] if name is None else name
         targets = wire.split_targets(target)
@@ -60,7 +68,7 @@ class AsyncTerminal(AbstractAsyncContextManager["AsyncTerminal"]):
         wire.check_number("speed_hz", speed_hz)
         wire.check_number("energy_j_per_cycle", energy_j_per_cycle or None, 1e-40)
         wire.check_number("transmit_power_w", transmit_power_w, 0.0)
-        self._state = TerminalState(
+        hardware = TerminalState(
             speed_hz=speed_hz,
             energy_j_per_cycle=energy_j_per_cycle,
             transmit_power_w=transmit_power_w,
@@ -68,25 +76,37 @@ class AsyncTerminal(AbstractAsyncContextManager["AsyncTerminal"]):
         credentials = Credentials(tls_ca, token_file)
         self._incarnation = secrets.randbits(63)
         self._task_ids = itertools.count(1)
-        self._local = LocalQueue(local_workers)
-        self._nodes = NodeLinks(credentials)
-        self._link = ControllerLink(
-            targets, credentials, self.name, self._incarnation, self._add_state
+        self._dispatcher = Dispatcher(
+            targets, credentials, self.name, self._incarnation, hardware, patience, local_workers
         )
-        self._held = HeldTasks(self._link)
-        self._decisions = DecisionSource(self._link, self._held, patience)
+        self._dispatcher.nodes.reach.change(reach)
         self._loop: asyncio.AbstractEventLoop | None = None
         self._closed = False
         self._calls = 0
         self._idle = asyncio.Event()
 
-    def _add_state(self, request: DecideRequest) -> None:
-        request.terminal_state.CopyFrom(self._state)
-        self._local.write_state(request.terminal_state)
-        del request.links[:]
-        rates = self._nodes.uplinks.rates_bits_per_s(request.size_bytes, time.monotonic())
-        for node, rate in rates.items():
-            request.links.add(node=node, uplink_bits_per_s=min(rate, wire.MAX_AMOUNT))
+    def reach(self, nodes: Nodes) -> None:
+        """Say which nodes the terminal now reaches: None for all, or their names.
+
+        A mapping gives each name a rate in bits a second. Tasks on a node that is left go on to
+        their next place at once. This is not awaited, and any thread may call it.
+        """
+        self._dispatcher.nodes.reach.change(nodes)
+        if self._loop is not None:
+            with suppress(RuntimeError):  # the loop has closed
+                self._loop.call_soon_threadsafe(self._dispatcher.nodes.leave_unreached)
+
+    def _begin(self, deadline_s: float) -> tuple[task_pb2.TaskKey, float, float]:
+        """A new task's key, and the times of its arrival and its deadline."""
+        arrived_s, task_id = time.monotonic(), str(next(self._task_ids))
+        key = task_pb2.TaskKey(
+            terminal=self.name, terminal_incarnation=self._incarnation, task_id=task_id
+        )
+        if isinstance(deadline_s, Real) and deadline_s < wire.MIN_AMOUNT:
+            error = NoTimeLeft(f"deadline_s: no time is left, found {deadline_s!r:.60}")
+            raise identify(error, key, UNKNOWN)
+        wire.check_number("deadline_s", deadline_s or 0, high=wire.MAX_DEADLINE_S)
+        return key, arrived_s, arrived_s + float(deadline_s)
 
     @contextmanager
     def _in_flight(self) -> Iterator[None]:
@@ -115,48 +135,31 @@ class AsyncTerminal(AbstractAsyncContextManager["AsyncTerminal"]):
         work_cycles: float | None = None,
         best_effort: bool = False,
         hold: bool = False,
+        last_resort: bool = False,
+        output_bytes: float | None = None,
     ) -> Decision:
         """Ask where a task should run, and reserve room there. Call `report` when it ends.
 
         With `best_effort` it is placed even if it is predicted to be late, or to make others late.
         With `hold` it may wait in the controller, until a server with no agent has a slot free.
+        With `last_resort` it is placed on the terminal only if no node admits it.
+        `output_bytes` is the size of the output that must come back, which is otherwise learned.
         """
-        arrived_s = time.monotonic()
-        wire.check_name("service", service)
-        wire.check_number("size_bytes", size_bytes, 0.0)
-        _check_deadline(deadline_s)
-        wire.check_number("priority", priority, 0.0, 1.0)
-        wire.check_number("work_cycles", work_cycles)
-        key = task_pb2.TaskKey(
-            terminal=self.name,
-            terminal_incarnation=self._incarnation,
-            task_id=str(next(self._task_ids)),
-        )
-        request = DecideRequest(
-            terminal=key.terminal,
-            terminal_incarnation=key.terminal_incarnation,
-            task_id=key.task_id,
-            service=service,
-            size_bytes=size_bytes,
-            work_cycles=work_cycles,
-            deadline_s=deadline_s,
+        key, arrived_s, due_s = self._begin(deadline_s)
+        request = decide_request(
+            key,
+            service,
+            size_bytes,
+            can_run_locally=can_run_locally,
+            last_resort=last_resort,
             priority=priority,
-            can_run_locally=bool(can_run_locally),
-            links_are_partial=True,
-            best_effort=bool(best_effort),
-            hold=bool(hold),
+            work_cycles=work_cycles,
+            output_bytes=output_bytes,
+            best_effort=best_effort,
+            hold=hold,
         )
         with self._in_flight():
-            try:
-                return await self._decisions.decide(request, key, arrived_s)
-            except (ControllerUnavailable, DeadlineMissed):
-                self._send(Report(key=key, service=service, outcome=_MISSED), arrived_s)
-                raise
-            except asyncio.CancelledError:
-                if hold:  # it may be held with no call waiting, or have just been given a slot
-                    self._send(Report(key=key, service=service, outcome=_REFUSED), arrived_s)
-                    self._link.send_reports_now()
-                raise
+            return await self._dispatcher.decide(Task(key, request, arrived_s, due_s))
 
     async def run(
         self,
@@ -170,42 +173,46 @@ class AsyncTerminal(AbstractAsyncContextManager["AsyncTerminal"]):
         best_effort: bool = False,
         path: str | None = None,
         headers: Mapping[str, str] | None = None,
+        parameters: Parameters | None = None,
+        last_resort: bool = False,
+        output_bytes: float | None = None,
+        traceparent: str | None = None,
     ) -> Result:
         """Run a task wherever is best, or raise a TaskError by its deadline.
 
         `local` does the service's work on this terminal. A task can run twice: a node that
-        seemed to die may have run it too. `best_effort` is as for `decide`.
-        An HTTP server gets the `headers`, and `path` in place of its address's path and query.
+        seemed to die may have run it too. The other arguments of `decide` are as there.
+        A function gets the `parameters` as keyword arguments, and an HTTP server in its query.
+        That also gets the `headers`, and `path` in place of its address's path and query.
+        A valid W3C `traceparent` is passed on to the node.
         """
+        key, arrived_s, due_s = self._begin(deadline_s)
         payload = wire.as_payload("the payload", payload)
-        if local is not None and not callable(local):
-            raise UsageError(f"local: expected a function, found {type(local).__name__}")
-        http = http_options(path, headers)
+        check_local(local)
+        request = decide_request(
+            key,
+            service,
+            len(payload),
+            can_run_locally=local is not None,
+            last_resort=last_resort,
+            priority=priority,
+            work_cycles=work_cycles,
+            output_bytes=output_bytes,
+            best_effort=best_effort,
+        )
+        task = Task(
+            key,
+            request,
+            arrived_s,
+            due_s,
+            inputs=(Data(payload, len(payload)),),
+            local=local,
+            parameters=checked(parameters),
+            http=http_options(path, headers),
+            traceparent=valid_traceparent(traceparent),
+        )
         with self._in_flight():
-            decision = await self.decide(
-                service,
-                size_bytes=len(payload),
-                deadline_s=deadline_s,
-                can_run_locally=local is not None,
-                priority=priority,
-                work_cycles=work_cycles,
-                best_effort=best_effort,
-                hold=True,
-            )
-            request = RunRequest(
-                key=decision.key, service=service, payload=payload, work_cycles=work_cycles
-            )
-            report = _blank_report(decision)
-            due_s = decision.arrived_s + deadline_s
-            attempts = TaskAttempts(decision, request, http, due_s, best_effort, report)
-            try:
-                return await attempts.run(self._nodes, self._local, local)
-            except asyncio.CancelledError:
-                if report.node:  # release its reservation; with no outcome it counts as unreported
-                    report.given_up.add(node=report.node)
-                raise
-            finally:
-                self._send(report, decision.arrived_s, attempts.tried)
+            return (await self._dispatcher.run(task))[0]
 
     async def report(
         self,
@@ -214,30 +221,33 @@ class AsyncTerminal(AbstractAsyncContextManager["AsyncTerminal"]):
         *,
         place: Place | None = None,
         run_s: float | None = None,
+        output_bytes: float | None = None,
     ) -> None:
         """Say how a task from `decide` ended, and where, if not at `decision.place`.
 
-        `run_s` is how long it ran, without any wait. The controller learns from it.
+        `run_s` is how long it ran, without any wait, and `output_bytes` what came back over the
+        link. The controller learns from both.
         """
         if outcome not in get_args(Outcome):
             hint = suggest(str(outcome), get_args(Outcome))
             raise UsageError(f"outcome: unknown value {outcome!r}; {hint}")
         wire.check_number("run_s", run_s, 0.0)
+        wire.check_number("output_bytes", output_bytes, 0.0)
         if place is not None and place.node is not None:
             wire.check_name("place.node", place.node)
-        report = _blank_report(decision)
-        report.outcome = task_pb2.Outcome.Value(f"OUTCOME_{outcome.upper()}")
+        report = Report(
+            key=decision.key,
+            service=decision.service,
+            size_bytes=decision.size_bytes,
+            outcome=task_pb2.Outcome.Value(f"OUTCOME_{outcome.upper()}"),
+            run_s=run_s,
+            output_bytes=output_bytes,
+        )
         write_place(report, place or decision.place)
-        if run_s is not None:
-            report.run_s = run_s
+        timing = decision.timing + Timing(running_s=run_s)
         with self._in_flight():
-            self._send(report, decision.arrived_s, filter(None, (decision.place, place)))
-
-    def _send(self, report: Report, arrived_s: float, tried: Iterable[Place] = ()) -> None:
-        report.delay_s = time.monotonic() - arrived_s
-        # A plain server sends no heartbeats, so only this report says that it is free again.
-        plain = any(place.address.startswith(("http://", "https://")) for place in tried)
-        self._link.report(report, at_once=plain or self._held.any_recently)
+            tried = filter(None, (decision.place, place))
+            self._dispatcher.send(report, decision.arrived_s, timing, tried)
 
     async def close(self) -> None:
         """Wait for the calls in flight, which end by their deadlines. Send the last reports."""
@@ -246,20 +256,7 @@ class AsyncTerminal(AbstractAsyncContextManager["AsyncTerminal"]):
         self._closed = True
         if self._calls:
             await self._idle.wait()
-        self._local.close()
-        self._nodes.close()
-        self._held.close()
-        await self._link.close()
+        await self._dispatcher.close()
 
     async def __aexit__(self, *_: object) -> None:
         await self.close()
-
-
-def _check_deadline(deadline_s: float) -> None:
-    if isinstance(deadline_s, Real) and deadline_s < wire.MIN_AMOUNT:
-        raise NoTimeLeft(f"deadline_s: no time is left, found {deadline_s!r:.60}")
-    wire.check_number("deadline_s", deadline_s or 0, high=wire.MAX_DEADLINE_S)
-
-
-def _blank_report(decision: Decision) -> Report:
-    return Report(key=decision.key, service=decision.service, size_bytes=decision.size_bytes)

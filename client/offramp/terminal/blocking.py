@@ -12,6 +12,7 @@ from offramp import wire
 from offramp.access.credentials import File
 from offramp.errors import UsageError
 from offramp.terminal.asynchronous import AsyncTerminal
+from offramp.terminal.reach import Nodes
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -47,6 +48,7 @@ class Terminal(AbstractContextManager["Terminal"]):
         speed_hz: float | None = None,
         energy_j_per_cycle: float | None = None,
         transmit_power_w: float = 0.0,
+        reach: Nodes = None,
     ) -> None:
         self._terminal = AsyncTerminal(
             target,
@@ -58,6 +60,7 @@ class Terminal(AbstractContextManager["Terminal"]):
             speed_hz=speed_hz,
             energy_j_per_cycle=energy_j_per_cycle,
             transmit_power_w=transmit_power_w,
+            reach=reach,
         )
         self.name = self._terminal.name
         self._loop = asyncio.new_event_loop()
@@ -90,6 +93,10 @@ class Terminal(AbstractContextManager["Terminal"]):
     decide = _blocking(AsyncTerminal.decide)
     run = _blocking(AsyncTerminal.run)
     report = _blocking(AsyncTerminal.report)
+
+    def reach(self, nodes: Nodes) -> None:
+        """Say which nodes the terminal now reaches, as for AsyncTerminal."""
+        self._terminal.reach(nodes)
 
     def close(self) -> None:
         """Wait for the calls in flight, and send the last reports."""

@@ -69,6 +69,15 @@ def _new_pools() -> urllib3.PoolManager:
     return pools
 
 
+def _headers(request: RunRequest, options: HttpOptions) -> urllib3.HTTPHeaderDict:
+    headers, key = urllib3.HTTPHeaderDict(options.headers), request.key
+    headers.setdefault("Content-Type", "application/octet-stream")
+    headers[wire.REQUEST_ID_HEADER] = wire.request_id(key.terminal_incarnation, key.task_id)
+    if request.traceparent:
+        headers["traceparent"] = request.traceparent
+    return headers
+
+
 def _read(response: urllib3.BaseHTTPResponse, due_s: float) -> bytes:
     """In pieces, so that a reply that trickles in keeps no thread long past the deadline."""
     body = bytearray()
@@ -88,7 +97,7 @@ def _reply(response: urllib3.BaseHTTPResponse, body: bytes) -> NodeReply:
     if response.status in _REFUSALS:
         return NodeReply(OUTCOME_REFUSED, error=error)
     raised = response.status not in _GATEWAY_ERRORS
-    return NodeReply(OUTCOME_FAILED, error=error, handler_raised=raised)
+    return NodeReply(OUTCOME_FAILED, error=error, handler_raised=raised, headers=response.headers)
 
 
 def _cause(error: BaseException) -> BaseException:
@@ -119,9 +128,9 @@ class HttpLink:
                 text.replace("{service}", quote(service, safe=""))
                 for text in (f"{parts.scheme}://{parts.netloc}", path)
             )
-            headers = urllib3.HTTPHeaderDict(options.headers)
-            headers.setdefault("Content-Type", "application/octet-stream")
-            return self._exchange(origin, path, headers, request.payload, due_s)
+            if options.query:
+                path += ("&" if "?" in path else "?") + options.query
+            return self._exchange(origin, path, _headers(request, options), request.payload, due_s)
         except (OSError, ValueError, urllib3.exceptions.HTTPError) as error:
             if time.monotonic() >= due_s:
                 return NodeReply(OUTCOME_MISSED)

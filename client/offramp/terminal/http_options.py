@@ -16,6 +16,7 @@ _FRAMING = ("content-length", "expect", "te", "trailer", "transfer-encoding", "u
 class HttpOptions(NamedTuple):
     path: str | None = None  # None: that of the node's address
     headers: tuple[tuple[str, str], ...] = ()
+    query: str = ""  # is added to that of the path
 
 
 NO_OPTIONS = HttpOptions()

@@ -17,7 +17,7 @@ from dataclasses import dataclass
 from offramp import wire
 from offramp.v1.terminal_pb2 import TerminalState
 
-LocalFunction = Callable[[bytes], bytes] | Callable[[bytes], Awaitable[bytes]]
+LocalFunction = Callable[..., bytes] | Callable[..., Awaitable[bytes]]
 
 _MAX_SERVICES = 1024
 _SMOOTHING = 0.2  # the weight of the latest run in its service's mean
@@ -71,16 +71,19 @@ class LocalQueue:
         left_s = self._times.get(run.service, _NO_RUNS).mean_s - run.run_s
         return left_s if left_s > 0 else run.run_s / 2
 
-    def _slack_s(self, run: LocalRun) -> float:
-        usual_s = statistics.median_low(self._times.get(run.service, _NO_RUNS).recent_s)
-        return run.due_s - usual_s - time.monotonic()
+    def usual_s(self, service: str) -> float:
+        """Its run time here. 0 until it has run twice."""
+        return statistics.median_low(self._times.get(service, _NO_RUNS).recent_s)
 
-    async def run(self, run: LocalRun, function: LocalFunction, payload: bytes) -> bytes:
+    def _slack_s(self, run: LocalRun) -> float:
+        return run.due_s - self.usual_s(run.service) - time.monotonic()
+
+    async def run(self, run: LocalRun, function: LocalFunction, *inputs: bytes) -> bytes:
         """Raises TimeoutError, with `run` not started, if it is given up.
 
         If this is cancelled, a function that has started on a thread still runs to its end.
         """
-        task = self._runs[run] = asyncio.create_task(self._run_when_free(run, function, payload))
+        task = self._runs[run] = asyncio.create_task(self._run_when_free(run, function, *inputs))
         task.add_done_callback(lambda _: self._forget(run))
         try:
             return await asyncio.shield(task)
@@ -89,7 +92,7 @@ class LocalQueue:
                 task.cancel()
             raise
 
-    async def _run_when_free(self, run: LocalRun, function: LocalFunction, payload: bytes) -> bytes:
+    async def _run_when_free(self, run: LocalRun, function: LocalFunction, *inputs: bytes) -> bytes:
         waits = self._free_workers.locked()
         async with asyncio.timeout(self._slack_s(run) if waits else None):
             await self._free_workers.acquire()
@@ -99,9 +102,9 @@ class LocalQueue:
             run.started_s = time.monotonic()
             output: object
             if inspect.iscoroutinefunction(function):
-                output = function(payload)
+                output = function(*inputs)
             else:
-                output = await asyncio.wrap_future(self._threads.submit(_call, function, payload))
+                output = await asyncio.wrap_future(self._threads.submit(_call, function, *inputs))
             if inspect.isawaitable(output):
                 output = await output
             run.ended_s = time.monotonic()
@@ -124,8 +127,8 @@ class LocalQueue:
         self._threads.shutdown(wait=False, cancel_futures=True)
 
 
-def _call(function: LocalFunction, payload: bytes) -> object:
+def _call(function: LocalFunction, *inputs: bytes) -> object:
     try:
-        return function(payload)
+        return function(*inputs)
     except (SystemExit, StopIteration) as error:  # either would break the event loop
         raise RuntimeError(f"the function raised {error!r}") from error

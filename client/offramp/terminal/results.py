@@ -6,6 +6,8 @@ from typing import Literal, NamedTuple
 
 from urllib3 import HTTPHeaderDict
 
+from offramp import wire
+from offramp.terminal.timing import UNKNOWN, Timing
 from offramp.v1 import task_pb2
 
 Outcome = Literal["on_time", "missed", "refused", "failed"]
@@ -20,6 +22,10 @@ class Place(NamedTuple):
     @property
     def is_local(self) -> bool:
         return self.node is None
+
+    @property
+    def is_http(self) -> bool:
+        return self.address.startswith(("http://", "https://"))
 
     def __str__(self) -> str:
         return "local" if self.node is None else self.node
@@ -42,6 +48,11 @@ class Decision:
     key: task_pb2.TaskKey = field(repr=False)
     arrived_s: float = field(repr=False)  # on the monotonic clock
     refusal: str | None = None  # why `place` is None, if the controller said
+    timing: Timing = field(default=UNKNOWN, repr=False)  # until it was made
+
+    @property
+    def request_id(self) -> str:
+        return wire.request_id(self.key.terminal_incarnation, self.key.task_id)
 
 
 @dataclass(frozen=True)
@@ -50,16 +61,23 @@ class Result:
     place: Place  # where it ran
     delay_s: float
     decision: Decision = field(repr=False)
-    given_up: tuple[Place, ...] = ()  # the nodes that refused it or failed before that
+    given_up: tuple[Place, ...] = ()  # the nodes that refused it, failed or left the reach first
     # Of an HTTP server's reply, by name in any case. Empty if the task ran anywhere else.
     headers: Mapping[str, str] = field(default_factory=HTTPHeaderDict, repr=False, compare=False)
+    timing: Timing = UNKNOWN
+
+    @property
+    def request_id(self) -> str:
+        return self.decision.request_id
 
 
 class NodeReply(NamedTuple):
-    """How one attempt ended. The fields are as in an agent's RunResponse."""
+    """How one attempt ended, as in an agent's RunResponse. UNSPECIFIED: it is not to blame."""
 
     outcome: "task_pb2.Outcome.ValueType"
     output: bytes = b""
     error: str = ""
     handler_raised: bool = False
     headers: Mapping[str, str] | None = None
+    timing: Timing = UNKNOWN
+    kept_bytes: int | None = None  # the output's size, if the node keeps it
