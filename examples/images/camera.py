@@ -1,16 +1,17 @@
-"""A terminal. It can find edges itself, but needs a node to remove noise."""
+"""A terminal. It runs the smaller ResNet-18 itself only when no node can answer in time."""
 
 import sys
 
-from filters import edges, photo
+from classifier import classify, load, photo
 
 import offramp
 
+load("resnet18")
+options = {"deadline_s": 2.0, "parameters": {"top": 3}, "local": classify, "last_resort": True}
 with offramp.Terminal(*sys.argv[1:], name="camera") as terminal:
-    for side in range(100, 400, 25):
+    for _ in range(8):
         try:
-            clean = terminal.run("denoise", photo(side), deadline_s=2.0)
-            lines = terminal.run("edges", clean.output, deadline_s=1.0, local=edges)
-            print(f"{side} px: denoise on {clean.place}, edges on {lines.place}")
+            result = terminal.run("classify", photo(), **options)
+            print(f"{result.place}, {result.delay_s * 1000:.0f} ms: {result.output.decode()}")
         except offramp.TaskError as error:
-            print(f"{side} px: {error}")
+            print(error)

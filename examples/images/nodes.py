@@ -1,15 +1,11 @@
-"""Three nodes with different services. Start each with `offramp node nodes:NAME`."""
+"""Two nodes that serve ResNet-50. Start each with `offramp node nodes:NAME`."""
 
-from filters import denoise, edges
+from classifier import classify, load
 
 import offramp
 
-rack = offramp.Node(name="rack", cores=2)
-rack.service(denoise)
-rack.service(edges)
+rack = offramp.Node(name="rack", cores=2, setup=load)
+rack.service(classify)
 
-shelf = offramp.Node(name="shelf")
-shelf.service(denoise)
-
-kiosk = offramp.Node(name="kiosk")
-kiosk.service(edges)
+shelf = offramp.Node(name="shelf", setup=load)
+shelf.service(classify)

@@ -118,7 +118,7 @@ def test_a_handler_knows_its_request_and_the_log_names_it(agent, caplog):
         assert output.decode() == f"00000000000000ff-a {seen}"
     send("model", key=key("b\nc", incarnation=255)).result()
     assert r"task 00000000000000ff-b\nc of 'model' raised an error" in caplog.text
-    assert node_models.current_task() is None
+    assert offramp.current_task() is None
 
 
 def test_async_handlers_overlap_up_to_the_concurrency_of_each_worker(agent, tmp_path):

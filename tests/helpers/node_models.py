@@ -9,7 +9,6 @@ import time
 from pathlib import Path
 
 import offramp
-from offramp.node.current_task import current_task
 
 state = {}
 
@@ -45,7 +44,7 @@ def lazy(payload):
 
 
 def ids(payload):
-    task = current_task()
+    task = offramp.current_task()
     return f"{task.request_id} {task.traceparent}".encode()
 
 
@@ -63,7 +62,7 @@ async def waits(payload):
             await asyncio.sleep(0.01)
     finally:
         path.with_suffix(".ended").touch()
-    return f"{os.getpid()} {current_task().request_id}".encode()
+    return f"{os.getpid()} {offramp.current_task().request_id}".encode()
 
 
 async def times_out(payload):

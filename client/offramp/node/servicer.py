@@ -1,7 +1,6 @@
 """Takes tasks from terminals over gRPC."""
 
 import contextlib
-import re
 import time
 from collections.abc import Iterator, Sequence
 
@@ -25,8 +24,6 @@ from offramp.v1.agent_pb2 import (
     RunWithInputsRequest,
     RunWithInputsResponse,
 )
-
-_TRACEPARENT = re.compile(r"[0-9a-f]{2}-[0-9a-f]{32}-[0-9a-f]{16}-[0-9a-f]{2}(-[!-~]{0,256})?")
 
 
 @contextlib.contextmanager
@@ -152,7 +149,7 @@ class Servicer(agent_pb2_grpc.AgentServiceServicer):
         arrived_s: float,
         context: grpc.ServicerContext,
     ) -> RunResponse:
-        if request.traceparent and not _TRACEPARENT.fullmatch(request.traceparent):
+        if request.traceparent and not wire.is_traceparent(request.traceparent):
             request.ClearField("traceparent")  # as the standard asks: the task itself is good
         # The call's deadline has been running since before the upload.
         due_s = arrived_s + min(request.deadline_s, context.time_remaining())
