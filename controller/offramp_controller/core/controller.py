@@ -31,9 +31,11 @@ from offramp_controller.core.decision.result import Assignment
 from offramp_controller.core.decision.scheduler import Scheduler
 from offramp_controller.core.enums import Outcome, Placement
 from offramp_controller.core.events import Heartbeat, NodeSpec, Reports, TaskKey, TaskRequest
+from offramp_controller.core.holding.held_task import HeldTask
 from offramp_controller.core.holding.room import WaitingRoom
 from offramp_controller.core.nodes.load import NodeLoad, load_cv
 from offramp_controller.core.nodes.node import NodeState
+from offramp_controller.core.nodes.table import FORGET_S
 from offramp_controller.core.reconcile import heartbeats
 from offramp_controller.core.reconcile.reports import TerminalReports
 from offramp_controller.core.site import CostWeights, SiteState
@@ -42,6 +44,7 @@ from offramp_controller.errors import UnknownNode, WrongState
 from offramp_controller.settings import Settings, Weights
 
 _CLEAN_UP_S: Final = 10.0  # between looks for nodes and services that are long gone
+_LEAST_DEADLINE_S: Final = 1e-6
 
 
 @mypyc_attr(allow_interpreted_subclasses=True)
@@ -61,6 +64,14 @@ class Listener(Observer):
         """Run times have overruled what a node or a terminal declared."""
 
 
+def _has_lost_a_server(held: HeldTask) -> bool:
+    task = held.context.task
+    return task.node is None and not all(
+        each.node.current and each.node.is_held_for and task.service in each.node.offers
+        for each in held.servers
+    )
+
+
 class Controller:
     """`epoch` is a random number that differs each time the controller starts.
 
@@ -76,8 +87,7 @@ class Controller:
         self.heartbeats_per_s = limits.HEARTBEATS_PER_S  # that it can take
         self._policy = Chooser()
         self._listener = listener
-        self._weights = settings.weights
-        self._heartbeat_interval_s = settings.heartbeat_interval_s
+        self._settings = settings
         self._always_schedule = settings.placement == "softmax"
         self._priorities = PriorityScorer(settings.priority)
         self._scheduler = Scheduler(self.site, settings.temperature_bytes or 0.0)
@@ -92,7 +102,19 @@ class Controller:
 
     def use_policy(self, policy: Chooser, revision: str, trained_with: Weights | None) -> None:
         self._policy, self.policy_revision = policy, revision
-        self.site.weights = CostWeights(self._weights or trained_with or Weights())
+        self.site.weights = CostWeights(self._settings.weights or trained_with or Weights())
+
+    def change_settings(self, settings: Settings, now_s: float) -> None:
+        """The open window closes, under the old ones. The weights wait for `use_policy`."""
+        self.advance(now_s)
+        if self.site.deferred:
+            self._scheduler.closes_s = now_s
+            self._run_timers(now_s)
+        if settings.temperature_bytes != self._settings.temperature_bytes:
+            self._scheduler = Scheduler(self.site, settings.temperature_bytes or 0.0)
+        self._settings, self._always_schedule = settings, settings.placement == "softmax"
+        self._priorities = PriorityScorer(settings.priority)
+        self.site.change_settings(settings, now_s)
 
     # Terminals
 
@@ -233,6 +255,51 @@ class Controller:
         self._configured[spec.name] = spec
         self.site.add_node(spec, 0, now_s)
 
+    def check_configured(self, specs: list[NodeSpec]) -> None:
+        """Whether there is room for these servers, in place of those that are configured."""
+        agents = [name for name in self.site.nodes.by_name if name not in self.site.servers]
+        self.site.nodes.check_room_for_all(agents, specs)
+
+    def reconfigure(self, specs: list[NodeSpec], now_s: float) -> None:
+        """Replace the configured servers. One with a new address is a new server.
+
+        Tasks that were sent to a server end there. Those that are held for one that can no
+        longer take them are decided again.
+        """
+        self.advance(now_s)
+        site, self._configured = self.site, {spec.name: spec for spec in specs}
+        for name, server in list(site.servers.items()):
+            if name not in self._configured:
+                site.remove_node(server.node)
+        edited: list[str] = []
+        for spec in specs:
+            node = site.nodes.by_name.get(spec.name)
+            if node is None or not (node.incarnation or node.spec.address == spec.address):
+                site.add_node(spec, 0, now_s)
+            elif not node.incarnation and node.spec.message != spec.message:
+                site.edit_node(node, spec, now_s)
+                edited.append(spec.name)
+        displaced = [held for held in self._room.tasks.values() if _has_lost_a_server(held)]
+        for held in displaced:
+            self._room._remove(held)
+        self._room.settle()
+        for name in edited:
+            self._room.look_at(name, now_s)
+        for held in displaced:
+            self._decide_again(held.context, now_s)
+
+    def _decide_again(self, old: Context, now_s: float) -> None:
+        site, task, assignment = self.site, old.task, old.assignment
+        service = site.nodes.service(task.service)
+        context = Context(site, old.request, service, task, assignment, now_s)
+        context.deadline_s = max(task.due_s - now_s, _LEAST_DEADLINE_S)
+        assignment.policy_revision = self.policy_revision
+        site.decisions += 1
+        mask.apply_mask(context)
+        place, share = self.choose(context)
+        if self.commit(context, place, share).placement is not Placement.DEFERRED:
+            self._listener.released(assignment, now_s)
+
     def redescribe(self, spec: NodeSpec, now_s: float, trial_slots: int = 0) -> None:
         """Change a configured node's services or slots. It keeps its tasks and its estimates."""
         self.advance(now_s)
@@ -268,7 +335,7 @@ class Controller:
 
     def _set_interval(self, node: NodeState) -> None:
         agents = self.site.nodes.count() - float(len(self.site.servers))
-        usual_s = max(self._heartbeat_interval_s, agents / self.heartbeats_per_s)
+        usual_s = max(self._settings.heartbeat_interval_s, agents / self.heartbeats_per_s)
         node.interval_s = max(node.asked_interval_s, usual_s)
 
     def _current(self, name: str, incarnation: int) -> NodeState:
@@ -345,6 +412,10 @@ class Controller:
             self._remove(node, now_s)
         for service in site.nodes.forget_unoffered(now_s):
             site.run_times.forget(service)
+        if now_s > FORGET_S:  # only an estimate from before a restart can be of no known service
+            for known in site.run_times.estimates():
+                if known.service not in site.nodes.services:
+                    site.run_times.forget(known.service)
         site.nodes.forget_old_reports(now_s)
         site.totals.keep_services(site.nodes.services)
 

@@ -33,9 +33,12 @@ class CostWeights:
         self.trades_price = weights.price is not None  # else money only saves deadlines
 
 
+def _grace_s(settings: Settings) -> float:
+    return max(settings.grace_s, _GRACE_HEARTBEATS * settings.heartbeat_interval_s)
+
+
 class SiteState:
     def __init__(self, settings: Settings, numbered: list[str], observer: Observer) -> None:
-        grace_s = max(settings.grace_s, _GRACE_HEARTBEATS * settings.heartbeat_interval_s)
         self.weights = CostWeights(settings.weights or Weights())
         self.admission = settings.admission
         self.tenant_weights = settings.shares.tenants
@@ -46,7 +49,7 @@ class SiteState:
         self.totals = Totals()
         self.observer = observer
         self.spending = Spending(settings.budget)
-        self.tasks = TaskTable(self.totals, observer, grace_s)
+        self.tasks = TaskTable(self.totals, observer, _grace_s(settings))
         self.nodes = NodeTable(settings.default_speed_hz, numbered)
         self.servers: dict[str, PlainServer] = {}  # the nodes with no agent
         self.held: dict[str, list[Task]] = {}  # by the others, at their last heartbeats
@@ -64,6 +67,23 @@ class SiteState:
         self._report_lags_s: list[float] = []
         self._report_lag_s = math.inf
         self._random: u64 = settings.seed
+
+    def change_settings(self, settings: Settings, now_s: float) -> None:
+        """All but the seed, and the weights, which may be the policy's."""
+        self.admission, self.window_s = settings.admission, settings.window_s
+        self.default_uplink_bits_per_s = settings.default_uplink_bits_per_s
+        self.tasks._grace_s = _grace_s(settings)
+        self.spending.set_budget(settings.budget)
+        shares = settings.shares
+        if shares.tenants != self.tenant_weights or shares.services != self.service_weights:
+            self.tenant_weights, self.service_weights = shares.tenants, shares.services
+            for node in self.nodes.by_name.values():
+                node.ledger = None  # its flows have the old weights
+        if settings.default_speed_hz != self.nodes.default_speed_hz:
+            self.nodes.default_speed_hz = settings.default_speed_hz
+            for node in self.nodes.by_name.values():
+                if not node.spec.speed_hz:
+                    self.edit_node(node, node.spec, now_s)
 
     def add_node(self, spec: NodeSpec, incarnation: int, now_s: float) -> NodeState:
         self._forget_tasks_on(spec.name)
@@ -84,6 +104,19 @@ class SiteState:
         self.nodes.describe(node, spec)
         for service in spec.speeds_hz:
             self.run_times.update_offer(node, service)
+
+    def edit_node(self, node: NodeState, spec: NodeSpec, now_s: float) -> None:
+        """It keeps its tasks, whose work is estimated anew, since its speed may have changed."""
+        self.catch_up(node, now_s)
+        self.describe(node, spec)
+        if (server := self.servers.get(node.name)) is not None:
+            server.trial_slots = 0
+            server.start_waiting()
+            for task in server.tasks():
+                if task.job is not None and not task.trial:
+                    task.job.work_cycles = self.work_on(task, node)
+            for task, job in server.held.items():
+                job.work_cycles = job.left_cycles = self.work_on(task, node)
 
     def catch_up(self, node: NodeState, now_s: float) -> None:
         """Bring a node's believed queue up to now."""

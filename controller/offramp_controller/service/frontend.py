@@ -13,7 +13,7 @@ from offramp_controller.core import limits
 from offramp_controller.core.controller import Controller, Listener
 from offramp_controller.core.decision.result import Assignment
 from offramp_controller.core.enums import Placement
-from offramp_controller.core.events import Reports, TaskKey, TaskRequest
+from offramp_controller.core.events import NodeSpec, Reports, TaskKey, TaskRequest
 from offramp_controller.errors import BadRequest, LimitReached
 from offramp_controller.policies import NamedPolicy
 from offramp_controller.service import decoding, encoding
@@ -39,6 +39,10 @@ def _add_keys(keys: list[TaskKey], call: DecideCall) -> list[TaskKey]:
     return keys
 
 
+def configured_spec(message: node_pb2.NodeSpec) -> NodeSpec:
+    return decoding.nested(f"node {message.name!r}", message, decoding.node_spec)
+
+
 class Frontend:
     def __init__(
         self,
@@ -55,13 +59,22 @@ class Frontend:
         self.site = self.controller.site
         self.use_policy(policy)
         for message in configured:
-            spec = decoding.nested(f"node {message.name!r}", message, decoding.node_spec)
+            spec = configured_spec(message)
             self.site.nodes.check_room(spec)
             self.controller.configure(spec, 0.0)
 
     def use_policy(self, policy: NamedPolicy) -> None:
         self.policy = policy
         self.controller.use_policy(policy.policy, policy.revision, policy.weights)
+
+    def reconfigure(
+        self, settings: Settings, policy: NamedPolicy, nodes: list[NodeSpec], now_s: float
+    ) -> None:
+        self.controller.check_configured(nodes)
+        self.settings = settings
+        self.controller.change_settings(settings, now_s)
+        self.use_policy(policy)
+        self.controller.reconfigure(nodes, now_s)
 
     # Terminals
 

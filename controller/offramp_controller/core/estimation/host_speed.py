@@ -31,7 +31,8 @@ _LEAST_LEFT: Final = 0.1  # of its estimate is left of a run that has outlasted 
 class HostSpeed:
     def __init__(self, declared_hz: float) -> None:
         self.declared_hz = declared_hz
-        self.recent: list[RunTime] = []
+        self.location = ""  # of a node
+        self.recent: list[RunTime] = []  # it is replaced, and never changed in place
         self.runs = 0
         self.has_run = False  # also true after runs that were just as declared, which are not kept
         self.warned = False
@@ -66,6 +67,12 @@ class HostSpeed:
     def forget(self) -> None:
         self.recent, self._ratios, self.measured_for = [], [], None
         self.learned, self.measured_hz, self.spread, self.error = False, 0.0, 0.0, 0.0
+
+    def move_to(self, location: str) -> None:
+        """Another machine has its name."""
+        self.forget()
+        self.location, self.runs, self.has_run, self.warned = location, 0, False, False
+        self.tried_s, self.confirmations = math.inf, 0
 
     def _paces(self, work: WorkModel) -> list[float]:
         return [run.run_s / work.cycles_of(run) for run in self.recent]

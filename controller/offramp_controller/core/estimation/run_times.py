@@ -7,6 +7,7 @@ The rules that it keeps:
 - A run that was cut short counts only if it had already outlasted its estimate, and then as the
   likely length of such a run. A service's first run always counts.
 - A trial (see `decision.trials`) that goes well replaces all that was measured of its host.
+- A node's runs are forgotten when it declares another speed, or has another address.
 - Only services that some node offers are learned, for a bounded number of hosts.
 """
 
@@ -113,6 +114,8 @@ class RunTimeEstimator:
             known, speed = self.estimate(service, work_declared), offer.speed(work_declared)
             if known is not None:
                 speed = known.speed((Placement.EDGE, node.name)) or speed
+            if speed.location != node.location:
+                speed.move_to(node.location)
             if speed.declared_hz != declared_hz:
                 speed.forget()
                 speed.declared_hz = declared_hz
@@ -257,6 +260,16 @@ class RunTimeEstimator:
         if votes:
             scale: float = statistics.median_low(votes)
             known.work = WorkModel(curve.times(scale), factors)
+
+    def restore(self, estimates: list[ServiceEstimate]) -> None:
+        """Start from those of an earlier run. A node is checked against its runs as it joins."""
+        for known in estimates:
+            (self._declared if known.work_declared else self._undeclared)[known.service] = known
+            for host in known.speeds:
+                self.by_age[known, host] = None
+        for node in self._nodes.by_name.values():
+            for service in node.offers:
+                self.update_offer(node, service)
 
     def forget(self, service: str) -> None:
         for estimates in (self._declared, self._undeclared):

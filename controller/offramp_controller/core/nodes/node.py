@@ -23,6 +23,8 @@ class NodeState:
         self.name = spec.name
         self.spec = spec
         self.incarnation = incarnation
+        # What its run times are true of. An agent's port may differ at each start.
+        self.location = spec.address.rpartition(":")[0] if incarnation else spec.address
         self.instance = 0  # the number that its process registered with
         self.current = True  # false once it has left or restarted
         self.queue = Queue(1.0, spec.discipline, now_s)

@@ -11,7 +11,7 @@ from offramp_controller.core.nodes.service import ServiceState
 from offramp_controller.core.tasks.totals import OTHER_SERVICE
 from offramp_controller.errors import LimitReached, UnknownNode
 
-_FORGET_S: Final = 600.0  # a silent node, or a service that no node offers
+FORGET_S: Final = 600.0  # a silent node, or a service that no node offers
 
 
 class NodeTable:
@@ -48,6 +48,14 @@ class NodeTable:
             raise LimitReached(f"the site already has {limits.NODES} nodes")
         new = [service for service in spec.speeds_hz if service not in self.services]
         if len(self.services) + len(new) > limits.SERVICES:
+            raise LimitReached(f"the site would have over {limits.SERVICES} services")
+
+    def check_room_for_all(self, others: list[str], specs: list[NodeSpec]) -> None:
+        """For a site of these nodes, and the others that are named."""
+        if len({*others, *[spec.name for spec in specs]}) > limits.NODES:
+            raise LimitReached(f"the site would have over {limits.NODES} nodes")
+        offered = [service for spec in specs for service in spec.speeds_hz]
+        if len({*self.services, *offered}) > limits.SERVICES:
             raise LimitReached(f"the site would have over {limits.SERVICES} services")
 
     def _new_handle(self, name: str) -> int:
@@ -106,7 +114,7 @@ class NodeTable:
         return fastest_hz or self.default_speed_hz
 
     def long_silent(self, now_s: float) -> list[NodeState]:
-        return [node for node in self.by_name.values() if node.silent_after_s < now_s - _FORGET_S]
+        return [node for node in self.by_name.values() if node.silent_after_s < now_s - FORGET_S]
 
     def forget_old_reports(self, now_s: float) -> None:
         for node in self.by_name.values():
@@ -121,9 +129,18 @@ class NodeTable:
         for service in list(self.services.values()):
             if service.name not in offered:
                 service.unoffered_since_s = min(service.unoffered_since_s, now_s)
-            if service.unoffered_since_s + _FORGET_S < now_s:
+            if service.unoffered_since_s + FORGET_S < now_s:
                 old.append(self.services.pop(service.name).name)
         return old
+
+    def drained(self) -> list[str]:
+        """The oldest first, with the names of absent nodes."""
+        return list(self._drained)
+
+    def restore_drains(self, names: list[str]) -> None:
+        self._drained = dict.fromkeys(names[-limits.DRAINED_NAMES :], None)
+        for node in self.by_name.values():
+            node.drained = node.name in self._drained
 
     def drain(self, name: str, draining: bool) -> None:
         """A drain outlasts its node, until the names of absent nodes fill the list."""
