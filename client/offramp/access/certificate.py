@@ -52,4 +52,5 @@ class Certificate:
             return grpc.ssl_server_certificate_configuration([served])
 
         first = grpc.ssl_server_certificate_configuration([served])
-        return grpc.dynamic_ssl_server_credentials(first, renewed)
+        # None keeps the one in use, which the stubs do not know.
+        return grpc.dynamic_ssl_server_credentials(first, renewed)  # type: ignore[arg-type]

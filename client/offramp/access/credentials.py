@@ -61,15 +61,15 @@ class Credentials:
         self.bearer = None if token_file is None else _AddToken(_read_token(Path(token_file)))
         authority = None if tls_ca is None else _read_authority(Path(tls_ca))
         self.tls = grpc.ssl_channel_credentials(authority) if authority or self.bearer else None
-        self._authority = authority
+        self.authority = authority
 
     @functools.cached_property
     def https(self) -> ssl.SSLContext:
         """For `https://` servers, which may be signed by `tls_ca` or by a public authority."""
         context = ssl.create_default_context()
         context.set_alpn_protocols(["http/1.1"])
-        if self._authority:
-            context.load_verify_locations(cadata=self._authority.decode("ascii", errors="ignore"))
+        if self.authority:
+            context.load_verify_locations(cadata=self.authority.decode("ascii", errors="ignore"))
         return context
 
 

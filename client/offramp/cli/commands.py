@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any
 
+import grpc
 import typer
 from google.protobuf.descriptor import FieldDescriptor
 from google.protobuf.message import Message
@@ -13,7 +14,7 @@ from offramp import words
 from offramp.access.credentials import Credentials
 from offramp.channel import connect
 from offramp.cli.flags import JsonFlag, Target, TlsCa, TokenFile
-from offramp.cli.watch import node_state, watch_status
+from offramp.cli.watch import distance_and_price, node_state, spending_text, watch_status
 from offramp.errors import UsageError
 from offramp.output import print_json, print_table, printable
 from offramp.v1 import operator_pb2, task_pb2, terminal_pb2
@@ -92,17 +93,21 @@ def _print_status(reply: operator_pb2.StatusResponse) -> None:
     print(f"Drop rate {drop_rate}, unreported share {reply.unreported_share:.3f}", end=", ")
     print(f"load CV {reply.load_cv:.2f}")
     print(f"{reply.decisions:,} decisions, {reply.fallbacks:,} fallbacks; {counts}")
+    if spending := spending_text(reply):
+        print(spending)
     if not reply.nodes:
         print("No nodes: start one, or list some with `offramp serve --config` or `--scenario`.")
         return
+    extra = distance_and_price(reply.nodes)
     print_table(
-        ["node", "state", "load", "tasks", "services"],
+        ["node", "state", "load", "tasks", *extra, "services"],
         (
             [
                 status.node.name,
                 node_state(status),
                 f"{status.load_ratio:.2f}",
                 str(status.tasks),
+                *(cell(status) for cell in extra.values()),
                 " ".join(offer.service for offer in status.node.services),
             ]
             for status in reply.nodes
@@ -212,19 +217,39 @@ def decide(
         _print_decision(reply)
 
 
+def _reload_all(stub: OperatorServiceStub) -> operator_pb2.ReloadResponse | None:
+    """None: the daemon is of a release that reloads only its policy."""
+    try:
+        reply: operator_pb2.ReloadResponse = stub.Reload(
+            operator_pb2.ReloadRequest(), timeout=_RELOAD_TIMEOUT_S
+        )
+    except grpc.RpcError as error:
+        if error.code() != grpc.StatusCode.UNIMPLEMENTED:
+            raise
+        print("This daemon reloads only its policy. Restart it to apply anything else.")
+        return None
+    for line in reply.changes or ["nothing changed"]:
+        print(printable(f"Reloaded: {line}"))
+    if reply.needs_restart:
+        print(printable(f"Not applied until a restart: {', '.join(reply.needs_restart)}"))
+    return reply
+
+
 def reload(
     policy: Annotated[
-        str, typer.Option(help="A rule, a shipped bundle or a bundle's path. [the current one]")
+        str,
+        typer.Option(help="Change only the policy: a rule, a shipped bundle or a bundle's path."),
     ] = "",
     target: Target = DEFAULT_TARGET,
     tls_ca: TlsCa = None,
     token_file: TokenFile = None,
 ) -> None:
-    """Replace a daemon's policy. If the new one is bad, the old one serves on."""
+    """Have a daemon apply its configuration and certificates anew. If any is bad, none is."""
     if policy.endswith(".onnx") and Path(policy).is_file():
         policy = str(Path(policy).resolve())  # the daemon's working directory may differ
     with connect(target, Credentials(tls_ca, token_file)) as channel:
-        reply = OperatorServiceStub(channel).ReloadPolicy(
+        stub = OperatorServiceStub(channel)
+        reply = (None if policy else _reload_all(stub)) or stub.ReloadPolicy(
             operator_pb2.ReloadPolicyRequest(policy=policy), timeout=_RELOAD_TIMEOUT_S
         )
     print(printable(f"Serving {reply.policy}, revision {reply.policy_revision}"))

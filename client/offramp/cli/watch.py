@@ -4,7 +4,7 @@ import os
 import signal
 import sys
 from collections import Counter, deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from time import monotonic, sleep, strftime
 from typing import NamedTuple
@@ -93,6 +93,30 @@ def node_state(node: NodeStatus) -> str:
     return "; ".join(state) or "ready"
 
 
+def spending_text(status: StatusResponse) -> str:
+    """Empty for a site with no price and no budget."""
+    spent = f"Spent {status.spent:,.6g} since the start"
+    if status.HasField("budget_left"):
+        return f"{spent}, with {status.budget_left:,.6g} of the budget left"
+    if status.spent or any(node.node.price_per_s for node in status.nodes):
+        return f"{spent}, with no budget"
+    return ""
+
+
+def _round_trip(node: NodeStatus) -> str:
+    return f"{node.latency_s * 1e3:,.1f} ms" if node.latency_s else ""
+
+
+def _price(node: NodeStatus) -> str:
+    return f"{node.node.price_per_s:g}/s" if node.node.price_per_s else ""
+
+
+def distance_and_price(nodes: Sequence[NodeStatus]) -> dict[str, Callable[[NodeStatus], str]]:
+    """The columns, by heading, that apply to some node."""
+    columns = {"round trip": _round_trip, "price": _price}
+    return {heading: cell for heading, cell in columns.items() if any(map(cell, nodes))}
+
+
 def _is_ready(node: NodeStatus) -> bool:
     return not (node.masked or node.set_aside)
 
@@ -106,7 +130,8 @@ def _as_line(reading: _Reading | str) -> str:
         for node in reading.status.nodes
     )
     load = f"load CV {reading.status.load_cv:.2f}; {nodes or 'no nodes'}"
-    return printable(f"{_recent_text(reading)}; {load}")
+    parts = _recent_text(reading), load, spending_text(reading.status)
+    return printable("; ".join(filter(None, parts)))
 
 
 def _line(text: str, style: str = "") -> Text:
@@ -115,9 +140,11 @@ def _line(text: str, style: str = "") -> Text:
 
 def _node_table(nodes: list[NodeStatus], console: Console) -> Table:
     block, full = "#" if console.options.ascii_only else "█", console.width // 5
+    extra = distance_and_price(nodes)
     table = Table(
         Column("node", max_width=console.width // 3),
         Column("state", max_width=console.width // 3),
+        *(Column(heading, justify="right") for heading in extra),
         Column("tasks", justify="right"),
         Column("load", justify="right"),
         Column(""),
@@ -128,6 +155,7 @@ def _node_table(nodes: list[NodeStatus], console: Console) -> Table:
         table.add_row(
             _line(node.node.name),
             _line(node_state(node), "" if _is_ready(node) else "red"),
+            *(cell(node) for cell in extra.values()),
             f"{node.tasks:,}",
             f"{node.load_ratio:.2f}",
             _line(block * round(full * min(node.load_ratio, 1.0)), "cyan"),
@@ -146,6 +174,7 @@ def _as_screen(reading: _Reading | str, target: str, console: Console) -> Render
         _line(_recent_text(reading), "bold"),
         _line(f"In all: {_rates_text(_outcomes(status))}; {status.fallbacks:,} fallbacks"),
         _line(f"Load CV {status.load_cv:.2f}, {status.open_tasks:,} open tasks"),
+        *([_line(spending)] if (spending := spending_text(status)) else []),
         "",
     ]
     room = max(console.height - len(parts) - 2, 1)  # less the table's header and a last line

@@ -39,6 +39,11 @@ class OperatorServiceStub:
                 request_serializer=offramp_dot_v1_dot_operator__pb2.StatusRequest.SerializeToString,
                 response_deserializer=offramp_dot_v1_dot_operator__pb2.StatusResponse.FromString,
                 _registered_method=True)
+        self.Reload = channel.unary_unary(
+                '/offramp.v1.OperatorService/Reload',
+                request_serializer=offramp_dot_v1_dot_operator__pb2.ReloadRequest.SerializeToString,
+                response_deserializer=offramp_dot_v1_dot_operator__pb2.ReloadResponse.FromString,
+                _registered_method=True)
         self.ReloadPolicy = channel.unary_unary(
                 '/offramp.v1.OperatorService/ReloadPolicy',
                 request_serializer=offramp_dot_v1_dot_operator__pb2.ReloadPolicyRequest.SerializeToString,
@@ -56,6 +61,14 @@ class OperatorServiceServicer:
 
     def Status(self, request, context):
         """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Reload(self, request, context):
+        """Reads the daemon's own configuration and credentials again, and applies all of it or, with
+        FAILED_PRECONDITION, none.
+        """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
@@ -81,6 +94,11 @@ def add_OperatorServiceServicer_to_server(servicer, server):
                     servicer.Status,
                     request_deserializer=offramp_dot_v1_dot_operator__pb2.StatusRequest.FromString,
                     response_serializer=offramp_dot_v1_dot_operator__pb2.StatusResponse.SerializeToString,
+            ),
+            'Reload': grpc.unary_unary_rpc_method_handler(
+                    servicer.Reload,
+                    request_deserializer=offramp_dot_v1_dot_operator__pb2.ReloadRequest.FromString,
+                    response_serializer=offramp_dot_v1_dot_operator__pb2.ReloadResponse.SerializeToString,
             ),
             'ReloadPolicy': grpc.unary_unary_rpc_method_handler(
                     servicer.ReloadPolicy,
@@ -120,6 +138,33 @@ class OperatorService:
             '/offramp.v1.OperatorService/Status',
             offramp_dot_v1_dot_operator__pb2.StatusRequest.SerializeToString,
             offramp_dot_v1_dot_operator__pb2.StatusResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Reload(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/offramp.v1.OperatorService/Reload',
+            offramp_dot_v1_dot_operator__pb2.ReloadRequest.SerializeToString,
+            offramp_dot_v1_dot_operator__pb2.ReloadResponse.FromString,
             options,
             channel_credentials,
             insecure,

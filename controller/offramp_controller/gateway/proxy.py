@@ -34,7 +34,7 @@ class Proxy:
     def __init__(self, site: Site, routes: Routes, access: AccessFile | None) -> None:
         self.held = HeldBytes()
         self.site = site
-        self._routes = routes
+        self.routes = routes
         self._access = access
 
     def _tenant(self, request: web.BaseRequest) -> str:
@@ -64,7 +64,7 @@ class Proxy:
         tenant, target, method = self._tenant(request), _target(request), request.method
         path = target.partition("?")[0]
         preflight = request.headers.get(_PREFLIGHT) if method == "OPTIONS" else None
-        terms = self._routes.terms(preflight or method, path, request.headers)
+        terms = self.routes.terms(preflight or method, path, request.headers)
         answer = site.discovery.answer(method, path)
         if answer is not None and terms.service is None:
             return web.Response(status=answer[0], body=answer[1], content_type="application/json")

@@ -5,7 +5,7 @@ import socket
 import sys
 import threading
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import Future
 from contextlib import AsyncExitStack, suppress
 from typing import Any
@@ -15,13 +15,12 @@ from prometheus_client import Metric
 from prometheus_client.core import CounterMetricFamily
 from prometheus_client.registry import Collector
 
-from offramp.access.credentials import Credentials
 from offramp.access.guard import Guard
 from offramp.errors import OfframpError
 from offramp.wire import split_address
+from offramp_controller.core.events import NodeSpec
 from offramp_controller.gateway import limits, servers
 from offramp_controller.gateway.connections import Connections
-from offramp_controller.gateway.credentials import headers_by_node
 from offramp_controller.gateway.discovery import Discovery
 from offramp_controller.gateway.errors import REASONS
 from offramp_controller.gateway.exchange import Site
@@ -29,7 +28,10 @@ from offramp_controller.gateway.proxy import Proxy
 from offramp_controller.gateway.routes import Routes
 from offramp_controller.gateway.tasks import Tasks
 from offramp_controller.service.daemon import Daemon
+from offramp_controller.service.loading import Loaded
 from offramp_controller.service.metrics import labelled
+
+Commit = Callable[[Mapping[str, NodeSpec]], None]
 
 _BACKLOG = 1024
 _OTHER_FILES = 256  # left for the rest of the daemon
@@ -68,8 +70,10 @@ def _bind(address: str) -> socket.socket:
 class Gateway(Collector):
     """Serves from when it is made until `close`. With no address, it only discovers services."""
 
-    def __init__(self, daemon: Daemon, guard: Guard) -> None:
+    def __init__(self, daemon: Daemon, guard: Guard, loaded: Loaded) -> None:
         self.port = 0
+        self._loaded = loaded
+        self._servers: dict[str, servers.Server] = {}
         self._daemon = daemon
         self._guard = guard
         self._errors = Counter(dict.fromkeys(REASONS, 0))
@@ -93,24 +97,47 @@ class Gateway(Collector):
             started.set_exception(error)
 
     async def _start(self, stack: AsyncExitStack) -> None:
-        config = self._daemon.config
-        credentials = headers_by_node(config)
-        listening = None if config.gateway == "off" else stack.enter_context(_bind(config.gateway))
-        tls = Credentials(config.tls_ca).https if config.tls_ca else None
+        address, self._loop = self._loaded.config.gateway, asyncio.get_running_loop()
+        listening = None if address == "off" else stack.enter_context(_bind(address))
         # Discovery asks servers to close its connections, so no caller's request may get one.
-        unpooled = aiohttp.TCPConnector(limit=0, force_close=True, ssl=tls or True)
+        unpooled = aiohttp.TCPConnector(limit=0, force_close=True)
         own = aiohttp.ClientSession(connector=unpooled, cookie_jar=aiohttp.DummyCookieJar())
-        discovery = Discovery(self._daemon, await stack.enter_async_context(own), credentials)
+        discovery = self._discovery = Discovery(self._daemon, await stack.enter_async_context(own))
         stack.push_async_callback(discovery.close)
-        await discovery.start()
+        discovery.follow(plan := discovery.plan(self._loaded))
+        await discovery.first_looks(plan)
+        self._connector = await stack.enter_async_context(servers.new_connector())
+        self._servers |= servers.servers_by_name(self._loaded, self._connector)
+        site = Site(self._servers, Tasks(self._daemon, self._servers), discovery, set())
+        self.proxy = Proxy(site, Routes(self._loaded.config), self._guard.access)
         if listening is not None:
-            connector = await stack.enter_async_context(servers.new_connector(tls))
-            by_name = servers.servers_by_name(config, credentials, connector)
-            site = Site(by_name, Tasks(self._daemon, by_name), discovery, set())
             await self._serve(stack, site, listening)
 
+    def reconfigure(self, loaded: Loaded, commit: Commit) -> None:
+        """Take the new servers and routes, unless `commit` raises.
+
+        `commit` gets what discovery has found, and changes the controller. It runs in the same
+        turn of the event loop as the gateway's own change, so no request sees only one of them.
+        """
+        asyncio.run_coroutine_threadsafe(self._reconfigure(loaded, commit), self._loop).result()
+
+    async def _reconfigure(self, loaded: Loaded, commit: Commit) -> None:
+        by_name, routes = servers.servers_by_name(loaded, self._connector), Routes(loaded.config)
+        discovery, tasks = self._discovery, self.proxy.site.tasks
+        plan = discovery.plan(loaded)
+        try:
+            await discovery.first_looks(plan)
+            tasks.use_servers(by_name)  # for the held requests that `commit` decides again
+            commit({node.name: server.spec(node) for server, node, _ in plan})
+        except BaseException:
+            tasks.use_servers(servers.servers_by_name(self._loaded, self._connector))
+            discovery.discard(plan)
+            raise
+        self._servers |= by_name  # a removed one stays, for the requests that were given to it
+        self._loaded, self.proxy.routes = loaded, routes
+        discovery.follow(plan)
+
     async def _serve(self, stack: AsyncExitStack, site: Site, listening: socket.socket) -> None:
-        self.proxy = Proxy(site, Routes(self._daemon.config), self._guard.access)
         connections = Connections(self.proxy.handle, _most_connections(), self._errors)
         tls = self._guard.https
         server = await asyncio.get_running_loop().create_server(

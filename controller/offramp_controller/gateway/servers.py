@@ -16,10 +16,12 @@ from aiohttp.client_proto import ResponseHandler
 from multidict import CIMultiDict
 from yarl import URL
 
+from offramp.access.credentials import Credentials
 from offramp.output import printable
 from offramp_controller.gateway import limits
 from offramp_controller.gateway.credentials import secrets_in
-from offramp_controller.service.config import Config, http_origin
+from offramp_controller.service.config import http_origin
+from offramp_controller.service.loading import Loaded
 
 log = logging.getLogger("offramp")
 
@@ -36,8 +38,13 @@ class ServerFailed(Exception):
         self.begun = begun
 
 
-def new_connector(tls: ssl.SSLContext | None) -> aiohttp.TCPConnector:
+def new_connector(tls: ssl.SSLContext | None = None) -> aiohttp.TCPConnector:
     return aiohttp.TCPConnector(limit=0, keepalive_timeout=limits.IDLE_SERVER_S, ssl=tls or True)
+
+
+def trusted(credentials: Credentials) -> ssl.SSLContext | bool:
+    """What aiohttp takes as `ssl`. It pools connections apart for each."""
+    return credentials.https if credentials.authority else True
 
 
 class _Request(aiohttp.ClientRequest):
@@ -45,7 +52,12 @@ class _Request(aiohttp.ClientRequest):
 
 
 async def exchange_heads(
-    connector: aiohttp.BaseConnector, method: str, url: URL, headers: CIMultiDict[str], body: bytes
+    connector: aiohttp.BaseConnector,
+    method: str,
+    url: URL,
+    headers: CIMultiDict[str],
+    body: bytes,
+    tls: ssl.SSLContext | bool = True,
 ) -> aiohttp.ClientResponse:
     """A ClientSession would add headers, repeat a GET after an error, and cost a tenth more CPU."""
     lacks_some = "User-Agent" not in headers or "Content-Type" not in headers
@@ -55,6 +67,7 @@ async def exchange_heads(
         headers=headers,
         skip_auto_headers=("Content-Type", "User-Agent") if lacks_some else None,
         data=io.BytesIO(body) if len(body) > _LARGE_BODY_BYTES else body or None,
+        ssl=tls,
         loop=asyncio.get_running_loop(),
     )
     connection = await connector.connect(request, [], _TIMEOUT)
@@ -104,6 +117,7 @@ class Server:
         origin: str,
         credentials: Mapping[str, str],
         connector: aiohttp.BaseConnector,
+        tls: ssl.SSLContext | bool,
     ) -> None:
         self.name = name
         self.header_value = quote(name, safe=":/@[]")
@@ -112,6 +126,7 @@ class Server:
         self._has_authorization = "Authorization" in CIMultiDict(credentials)
         self._credentials = credentials
         self._connector = connector
+        self._tls = tls
         self._logged_s = -math.inf
 
     async def send(
@@ -124,7 +139,7 @@ class Server:
             headers.popall("Accept-Encoding", None)  # so that an error can be searched for them
         url = self._origin.with_path(target, encoded=True)  # with the query, to leave it as is
         try:
-            reply = await exchange_heads(self._connector, method, url, headers, body)
+            reply = await exchange_heads(self._connector, method, url, headers, body, self._tls)
         except (aiohttp.ClientError, OSError) as error:
             raise _failure(error) from None
         if reply.status == 401 and self._has_authorization:  # which is not the caller's fault
@@ -141,11 +156,10 @@ class Server:
             log.warning("node %r %s", self.name, printable(problem))
 
 
-def servers_by_name(
-    config: Config, credentials: Mapping[str, Mapping[str, str]], connector: aiohttp.BaseConnector
-) -> dict[str, Server]:
+def servers_by_name(loaded: Loaded, connector: aiohttp.BaseConnector) -> dict[str, Server]:
+    tls = trusted(loaded.credentials)
     return {
-        node.name: Server(node.name, origin, credentials[node.name], connector)
-        for node in config.nodes
+        node.name: Server(node.name, origin, loaded.headers.get(node.name, {}), connector, tls)
+        for node in loaded.config.nodes
         if (origin := http_origin(node.address))
     }

@@ -8,8 +8,6 @@ from urllib.parse import urlsplit
 
 import typer
 
-from offramp.access.credentials import Credentials
-from offramp.access.guard import Guard
 from offramp.cli.flags import JsonFlag
 from offramp.errors import OfframpError
 from offramp.installs import needs_install
@@ -19,6 +17,7 @@ from offramp_controller.policies import load_policy, named_bundle
 from offramp_controller.policies.bundle import SHIPPED, Bundle, bundle_path
 from offramp_controller.service.config import Config, http_origin
 from offramp_controller.service.layers import layered, set_variables
+from offramp_controller.service.loading import load_guard, load_nodes
 
 
 class CheckResult(NamedTuple):
@@ -57,19 +56,21 @@ def _gateway_warnings(config: Config) -> Iterator[str]:
             yield f"node {node.name!r}: a password belongs in its credentials_file, not its address"
 
 
+def _price_warnings(config: Config) -> Iterator[str]:
+    if config.budget is None:
+        if priced := [repr(node.name) for node in config.nodes if node.price_per_s]:
+            yield f"no budget limits what is spent on {', '.join(priced[:8])}"
+    elif config.state_dir is None:
+        yield "without state_dir, a restart forgets what has been spent of the budget"
+
+
 def _check_config(name: str) -> CheckResult:
     """Load it as `serve` would on this host, without opening a port or the decision log."""
     config = layered(None, Path(name), {})
     warnings = [f"{variable} overrides the file" for variable in set_variables()]
     try:
-        guard = Guard(config.tls_cert, config.tls_key, config.access_file, config.insecure)
-        for address in {config.listen, config.metrics, config.gateway} - {"off"}:
-            guard.check_address(address)
-        Credentials(config.tls_ca)
-        if config.needs_gateway:
-            from offramp_controller.gateway.credentials import headers_by_node  # loads aiohttp
-
-            headers_by_node(config)
+        load_guard(config)
+        load_nodes(config)
         load_policy(config.policy, provider=config.provider)
     except OfframpError as error:
         raise OfframpError("; ".join([f"{name}: {error}", *warnings])) from None
@@ -78,7 +79,12 @@ def _check_config(name: str) -> CheckResult:
     if no_address := [repr(node.name) for node in config.nodes if not node.address]:
         warnings.append(f"terminals are told no address for {', '.join(no_address[:8])}")
     warnings += _gateway_warnings(config)
+    warnings += _price_warnings(config)
     summary = f"policy {config.policy} on {config.listen}, with {len(config.nodes)} listed nodes"
+    if priced := sum(node.price_per_s > 0.0 for node in config.nodes):
+        summary += f", {priced} with a price"
+    if budget := config.budget:
+        summary += f", and a budget of {budget.amount:g} in any {budget.period_s:g} s"
     return CheckResult("config", summary, warnings)
 
 

@@ -1,7 +1,9 @@
 """`offramp serve`."""
 
+import functools
 import logging
 import signal
+from contextlib import suppress
 from pathlib import Path
 from queue import SimpleQueue
 from typing import Annotated, Literal
@@ -9,8 +11,8 @@ from typing import Annotated, Literal
 import typer
 
 from offramp.cli.flags import AccessPath, Insecure, TlsCert, TlsKey
-from offramp.errors import OfframpError
 from offramp.installs import description, installed, needs_install
+from offramp.waiting import next_item
 from offramp_controller import BUILD_STATUS
 from offramp_controller.policies.bundle import Provider
 from offramp_controller.service.gc_tuning import short_pauses
@@ -79,7 +81,7 @@ def serve(
     access_file: AccessPath = None,
     insecure: Insecure = False,
 ) -> None:
-    """Run the daemon. SIGHUP reloads the policy; SIGTERM finishes the calls in flight.
+    """Run the daemon. SIGHUP reloads its configuration; SIGTERM finishes the calls in flight.
 
     Flags override OFFRAMP_KEY variables, which override the keys of the file.
     """
@@ -104,10 +106,11 @@ def serve(
     }
     if scenario and installed() != "full":
         raise needs_install("--scenario (or OFFRAMP_SCENARIO)", "full")
-    settings = layered(scenario, config, flags, servers or ())
+    read_config = functools.partial(layered, scenario, config, flags, servers or ())
+    settings = read_config()
     log.log(logging.INFO if BUILD_STATUS == "compiled" else logging.WARNING, description())
     signals: SimpleQueue[int] = SimpleQueue()
-    with Server(settings) as server, short_pauses():
+    with Server(settings, read_config=read_config) as server, short_pauses():
         for name in ("SIGINT", "SIGTERM", "SIGHUP"):
             if hasattr(signal, name):
                 signal.signal(getattr(signal, name), lambda number, _: signals.put(number))
@@ -117,9 +120,7 @@ def serve(
         if server.metrics_address:
             log.info("metrics on %s://%s/metrics", scheme, server.metrics_address)
         log.info("serving policy %r on %s", settings.policy, server.address)
-        while signals.get() not in (signal.SIGINT, signal.SIGTERM):
-            try:
-                server.daemon.reload()
-            except OfframpError as error:
-                log.error("the reload failed, so the old policy serves on: %s", error)
+        while next_item(signals) not in (signal.SIGINT, signal.SIGTERM):
+            with suppress(Exception):  # it has been logged, and the daemon serves on
+                server.reloader.reload()
         log.info("stopping")

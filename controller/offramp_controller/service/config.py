@@ -127,6 +127,10 @@ class ConfiguredNode(Model):
             raise ValueError(f"service_speeds_hz names {extra[0]!r}, which is not in services")
         return self
 
+    def given(self) -> dict[str, object]:
+        """The keys that are set. Discovery may fill in one that is not, whatever its default."""
+        return self.model_dump(exclude_unset=True)
+
     def spec(self) -> NodeSpec:
         not_on_the_wire = {"service_speeds_hz", "probe", "probe_interval_s", "credentials_file"}
         return NodeSpec(
@@ -177,9 +181,10 @@ class Config(Settings):
         return self
 
     @model_validator(mode="after")
-    def _gateway_has_a_wall_clock(self) -> Self:
-        if self.gateway != "off" and self.clock == "replay":
-            raise ValueError("gateway: it needs the wall clock, and clock is replay")
+    def _has_the_wall_clock_if_needed(self) -> Self:
+        if self.clock == "replay" and (self.gateway != "off" or self.state_dir):
+            key = "state_dir" if self.state_dir else "gateway"
+            raise ValueError(f"{key}: it needs the wall clock, and clock is replay")
         return self
 
     @model_validator(mode="after")

@@ -12,6 +12,7 @@ from offramp.errors import OfframpError
 from offramp.v1 import replay_pb2
 from offramp.v1.node_pb2 import HeartbeatRequest, HeartbeatResponse, NodeSpec
 from offramp.v1.terminal_pb2 import DecideBatchResponse, DecideRequest, DecideResponse
+from offramp_controller.core import events
 from offramp_controller.core.decision.result import Assignment
 from offramp_controller.core.enums import Outcome, Placement
 from offramp_controller.core.events import Reports, TaskKey, TaskRequest
@@ -43,6 +44,10 @@ _ERROR_LOG_INTERVAL_S = 10.0
 _NOT_REPLAY = "this needs a daemon started with --clock replay"
 
 
+def _tick_s(config: Config) -> float:
+    return min(max(config.heartbeat_interval_s, _LEAST_TICK_S), 1.0)
+
+
 class Daemon(Recorder):
     def __init__(self, config: Config, clock: Callable[[], float] = time.monotonic) -> None:
         self.config = config
@@ -51,14 +56,14 @@ class Daemon(Recorder):
         self.queue = CallQueue()
         self.reloads = {"applied": 0, "failed": 0}
         self.state_write_failures = 0
+        self.saved_slots: dict[tuple[str, str], int] = {}  # by a server's name and address
         self._heartbeat_rate = HeartbeatRate()
-        self._policy = load_policy(config.policy, provider=config.provider)
+        self.policy = load_policy(config.policy, provider=config.provider)
         self._clock = clock
         self._started_s, self._awake_s = clock(), 0.0
-        self._tick_s = min(max(config.heartbeat_interval_s, _LEAST_TICK_S), 1.0)
+        self._tick_s = _tick_s(config)
         self._lock = threading.Lock()
         self._timer_changed = threading.Condition(self._lock)
-        self._reloading = threading.Lock()
         self._stopping = False
         self._next_tick_s, self._timer_works = 0.0, True
         self._set_health: Callable[[bool], object] = bool
@@ -66,9 +71,9 @@ class Daemon(Recorder):
         self._timer_wakes_s = math.inf
         self._logged_s = -_ERROR_LOG_INTERVAL_S
         super().__init__(
-            DecisionLog(config.decision_log, self._origin_s) if config.decision_log else None
+            DecisionLog(config.decision_log, self.origin_s) if config.decision_log else None
         )
-        self._restart(config, self._policy, [node.spec() for node in config.nodes])
+        self._restart(config, self.policy, [node.spec() for node in config.nodes])
         self._warn_of_misfit()
         self._timer = threading.Thread(target=self._keep_time, name="offramp-timer", daemon=True)
         if not self.replaying:
@@ -83,11 +88,11 @@ class Daemon(Recorder):
 
     def _warn_of_misfit(self) -> None:
         """It is no error, since nodes may yet register or leave."""
-        policy, nodes = self._policy.policy, len(self.frontend.site.nodes.by_name)
+        policy, nodes = self.policy.policy, len(self.frontend.site.nodes.by_name)
         if isinstance(policy, RoscoChooser) and nodes != policy.nodes:
             log.warning("a rule answers for now: %s", policy.misfit(nodes))
 
-    def _origin_s(self) -> float:
+    def origin_s(self) -> float:
         """The time since the epoch at which the controller's clock read 0."""
         return 0.0 if self.replaying else time.time() - (self._clock() - self._started_s)
 
@@ -305,25 +310,26 @@ class Daemon(Recorder):
         if self.decision_log:
             self.decision_log.close()
 
-    def reload(self, spec: str = "") -> NamedPolicy:
-        """Swap in a policy that has loaded and answered. If it does not, the old one serves on."""
-        with self._reloading:
-            policy = load_policy(
-                spec or self._policy.name, provider=self.config.provider, allow_code=not spec
-            )
-            with self._lock:
-                self._policy = policy
-                self.frontend.use_policy(policy)
-        log.info("serving policy %r, revision %s", policy.name, policy.revision)
+    def reconfigure(
+        self, config: Config, policy: NamedPolicy, nodes: list[events.NodeSpec] | None
+    ) -> None:
+        """With no `nodes`, only the policy changes."""
+        with self.locked() as (frontend, now_s):
+            if nodes is None:
+                frontend.use_policy(policy)
+            else:
+                frontend.reconfigure(config, policy, nodes, now_s)
+                self._tick_s, self._next_tick_s = _tick_s(config), now_s
+                self._timer_changed.notify()
+            self.config, self.policy = config, policy
         self._warn_of_misfit()
-        return policy
 
     def reset(self, request: replay_pb2.ResetRequest) -> str:
         """Start a replay from nothing. Returns the new epoch."""
         if not self.replaying:
             raise WrongState(_NOT_REPLAY)
         config = replay_config(self.config, request)
-        policy = self._policy
+        policy = self.policy
         if request.rule_parameters:
             if policy.rule is None:
                 raise OfframpError(f"rule_parameters: the policy {policy.name!r} is not a rule")

@@ -3,6 +3,7 @@
 import http.client
 import logging
 import threading
+from collections.abc import Iterable
 from typing import NamedTuple
 from urllib.parse import urlsplit
 
@@ -71,6 +72,8 @@ def _watch(
     while node.probe and not stop.is_set():
         result = try_probe(node.probe, credentials, max(node.probe_interval_s, 0.5))
         with daemon.locked() as (frontend, now_s):
+            if stop.is_set():
+                return
             frontend.controller.probed(node.name, result.healthy, result.timed_out, now_s)
         if result != before:
             log.info("node %r %s", node.name, printable(result.text))
@@ -78,10 +81,34 @@ def _watch(
         stop.wait(node.probe_interval_s)
 
 
-def start_probes(daemon: Daemon, stop: threading.Event) -> None:
+class _Running(NamedTuple):
+    node: ConfiguredNode
+    credentials: Credentials
+    stop: threading.Event
+
+
+class Probes:
     """One thread for each probe, so that a node that hangs delays no other's."""
-    credentials = Credentials(daemon.config.tls_ca)
-    for node in daemon.config.nodes:
-        if node.probe and not daemon.replaying:
-            arguments = (daemon, node, credentials, stop)
-            threading.Thread(target=_watch, args=arguments, daemon=True).start()
+
+    def __init__(self, daemon: Daemon) -> None:
+        self._daemon = daemon
+        self._running: dict[str, _Running] = {}
+
+    def follow(self, nodes: Iterable[ConfiguredNode], credentials: Credentials) -> None:
+        """Probe these nodes, and no others. What a probe found is dropped with that probe."""
+        wanted = {node.name: node for node in nodes if node.probe and not self._daemon.replaying}
+        for name, old in list(self._running.items()):
+            new = wanted.get(name)
+            if (new, credentials) != (old.node, old.credentials):
+                self._running.pop(name).stop.set()
+            if new is None or (new.probe, new.address) != (old.node.probe, old.node.address):
+                with self._daemon.locked() as (frontend, now_s):
+                    frontend.controller.probed(name, True, False, now_s)
+        for name, node in wanted.items():
+            if name not in self._running:
+                running = self._running[name] = _Running(node, credentials, threading.Event())
+                threading.Thread(target=_watch, args=(self._daemon, *running), daemon=True).start()
+
+    def close(self) -> None:
+        for running in self._running.values():
+            running.stop.set()

@@ -1,7 +1,7 @@
-"""A running daemon: its gRPC server, its metrics port, its gateway and its probes."""
+"""A running daemon: its gRPC server, its metrics port, its gateway, its probes and its state."""
 
 import functools
-import threading
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from typing import Self
@@ -18,9 +18,11 @@ from offramp.v1 import node_pb2_grpc, operator_pb2_grpc, replay_pb2_grpc, termin
 from offramp_controller.service import servicers, terminal_service
 from offramp_controller.service.config import Config
 from offramp_controller.service.daemon import Daemon
+from offramp_controller.service.loading import load_guard, load_nodes
 from offramp_controller.service.metrics import DaemonMetrics
 from offramp_controller.service.metrics_port import serve_metrics
-from offramp_controller.service.probes import start_probes
+from offramp_controller.service.reloading import Reloader
+from offramp_controller.service.state.saving import SavedState
 
 _SERVICES = [f"offramp.v1.{name}Service" for name in ("Terminal", "Node", "Operator", "Replay")]
 _SPARE_THREADS = 64
@@ -33,16 +35,26 @@ def _with_port(address: str, port: int) -> str:
 
 
 class Server:
-    """Serves from when it is made until `close`. Port 0 picks a free one."""
+    """Serves from when it is made until `close`. Port 0 picks a free one.
 
-    def __init__(self, config: Config, registry: CollectorRegistry | None = None) -> None:
-        guard = Guard(config.tls_cert, config.tls_key, config.access_file, config.insecure)
-        for address in (config.listen, config.metrics, config.gateway):
-            if address != "off":
-                guard.check_address(address)
+    A reload applies what `read_config` returns, which by default is `config` again.
+    """
+
+    def __init__(
+        self,
+        config: Config,
+        registry: CollectorRegistry | None = None,
+        read_config: Callable[[], Config] | None = None,
+    ) -> None:
+        guard, loaded = load_guard(config), load_nodes(config)
         with ExitStack() as stack:
             self.daemon = Daemon(config)
             stack.callback(self.daemon.stop)
+            self._state = None
+            if config.state_dir:
+                self._state = SavedState(self.daemon, config.state_dir)
+                stack.callback(self._state.close)
+            self.reloader = Reloader(self.daemon, guard, loaded, read_config or (lambda: config))
             self.registry = registry or CollectorRegistry()
             self.registry.register(DaemonMetrics(self.daemon))
             self.metrics_address = None
@@ -54,22 +66,15 @@ class Server:
                 stack.callback(metrics.server_close)
                 stack.callback(metrics.shutdown)
                 self.metrics_address = _with_port(config.metrics, metrics.server_port)
-            stop_probes = threading.Event()
-            stack.callback(stop_probes.set)
-            start_probes(self.daemon, stop_probes)
-            if config.needs_gateway and not self.daemon.replaying:
-                self._start_gateway(stack, guard)
+            stack.callback(self.reloader.close)
+            self.reloader.start()
+            if (gateway := self.reloader.gateway) is not None and gateway.port:
+                self.gateway = gateway
+                self.registry.register(gateway)
+                self.gateway_address = _with_port(config.gateway, gateway.port)
+            if self._state is not None:
+                self._state.start()
             self._stack = stack.pop_all()
-
-    def _start_gateway(self, stack: ExitStack, guard: Guard) -> None:
-        # aiohttp is slow to load, and many daemons never need it.
-        from offramp_controller.gateway.running import Gateway
-
-        self.gateway = Gateway(self.daemon, guard)
-        stack.callback(self.gateway.close)
-        if self.gateway.port:
-            self.registry.register(self.gateway)
-            self.gateway_address = _with_port(self.daemon.config.gateway, self.gateway.port)
 
     def _start_grpc(self, stack: ExitStack, guard: Guard) -> None:
         terminals = terminal_service.Terminals(self.daemon)
@@ -87,7 +92,8 @@ class Server:
         )
         terminal_pb2_grpc.add_TerminalServiceServicer_to_server(terminals, server)
         node_pb2_grpc.add_NodeServiceServicer_to_server(servicers.Nodes(daemon, node_pool), server)
-        operator_pb2_grpc.add_OperatorServiceServicer_to_server(servicers.Operators(daemon), server)
+        operators = servicers.Operators(daemon, self.reloader, self._state)
+        operator_pb2_grpc.add_OperatorServiceServicer_to_server(operators, server)
         replay_pb2_grpc.add_ReplayServiceServicer_to_server(servicers.Replays(daemon), server)
         checker = Health()
         health_pb2_grpc.add_HealthServicer_to_server(checker, server)

@@ -16,10 +16,12 @@ from offramp.v1 import (
     replay_pb2,
     replay_pb2_grpc,
 )
-from offramp_controller.errors import BadRequest
+from offramp_controller.errors import BadRequest, WrongState
 from offramp_controller.service import ownership
 from offramp_controller.service.daemon import Daemon
+from offramp_controller.service.reloading import Reloader
 from offramp_controller.service.rpc import CallLimit, Context, abort, refusing, run_on
+from offramp_controller.service.state.saving import SavedState
 
 REFLECTION_STREAMS = 16
 
@@ -55,8 +57,10 @@ class Nodes(node_pb2_grpc.NodeServiceServicer):
 
 
 class Operators(operator_pb2_grpc.OperatorServiceServicer):
-    def __init__(self, daemon: Daemon) -> None:
+    def __init__(self, daemon: Daemon, reloader: Reloader, state: SavedState | None) -> None:
         self._daemon = daemon
+        self._reloader = reloader
+        self._state = state
 
     def Status(
         self, request: operator_pb2.StatusRequest, context: Context
@@ -67,11 +71,22 @@ class Operators(operator_pb2_grpc.OperatorServiceServicer):
         return status
 
     @refusing
+    def Reload(
+        self, request: operator_pb2.ReloadRequest, context: Context
+    ) -> operator_pb2.ReloadResponse:
+        try:
+            return self._reloader.reload()
+        except OfframpError as error:
+            raise WrongState(f"nothing changed: {error}") from None
+
+    @refusing
     def ReloadPolicy(
         self, request: operator_pb2.ReloadPolicyRequest, context: Context
     ) -> operator_pb2.ReloadPolicyResponse:
         try:
-            policy = self._daemon.reload(request.policy)
+            policy = self._reloader.swap_policy(request.policy)
+        except WrongState:
+            raise
         except OfframpError as error:
             raise BadRequest("policy", str(error)) from None
         return operator_pb2.ReloadPolicyResponse(
@@ -84,6 +99,8 @@ class Operators(operator_pb2_grpc.OperatorServiceServicer):
     ) -> operator_pb2.DrainNodeResponse:
         with self._daemon.locked() as (frontend, now_s):
             frontend.drain(request.node, not request.resume, now_s)
+        if self._state is not None:
+            self._state.save_drains()
         return operator_pb2.DrainNodeResponse()
 
 

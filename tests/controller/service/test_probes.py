@@ -20,7 +20,7 @@ from offramp.terminal.node_links import NodeLinks
 from offramp.terminal.results import Place
 from offramp.v1.agent_pb2 import RunRequest
 from offramp_controller.service.config import Config
-from offramp_controller.service.probes import start_probes, try_probe
+from offramp_controller.service.probes import Probes, try_probe
 from real_site import PATIENCE_S, dead_address, ready_nodes, until
 from stories import NODE
 
@@ -79,14 +79,15 @@ def test_a_probe_names_its_cause_and_tells_silence_from_failure(web_server, serv
 
 def test_the_controller_hears_of_a_timeout_and_the_log_says_it_once(caplog):
     caplog.set_level(logging.INFO, "offramp")
-    frontend, stop = Mock(), threading.Event()
+    frontend = Mock()
     with socket.create_server(("127.0.0.1", 0)) as busy:
         probe = f"http://127.0.0.1:{busy.getsockname()[1]}"
         config = Config(nodes=[NODE | {"probe": probe, "probe_interval_s": 0.01}])
-        daemon = Mock(config=config, replaying=False, locked=lambda: nullcontext((frontend, 7.0)))
-        start_probes(daemon, stop)
+        daemon = Mock(replaying=False, locked=lambda: nullcontext((frontend, 7.0)))
+        probes = Probes(daemon)
+        probes.follow(config.nodes, Credentials())
         until(lambda: frontend.controller.probed.call_count >= 3)
-        stop.set()
+        probes.close()
         frontend.controller.probed.assert_called_with("a", False, True, 7.0)
         assert caplog.text.count("node 'a' did not answer its probe") == 1
 

@@ -1,7 +1,9 @@
 """Reads a server's small replies about itself."""
 
 import json
+import ssl
 from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -30,13 +32,12 @@ def parsed(body: bytes) -> Any:
         return None
 
 
+@dataclass(frozen=True)
 class Reader:
-    def __init__(
-        self, session: aiohttp.ClientSession, origin: str, credentials: Mapping[str, str]
-    ) -> None:
-        self._session = session
-        self.origin = origin
-        self._credentials = credentials
+    session: aiohttp.ClientSession
+    origin: str
+    credentials: Mapping[str, str] = field(repr=False)
+    tls: ssl.SSLContext | bool
 
     async def read(self, url: str, payload: bytes | None = None) -> tuple[int, bytes]:
         """POST the payload, or GET without one."""
@@ -51,13 +52,14 @@ class Reader:
         if payload is not None:
             headers["Content-Type"] = "application/json"
         if http_origin(url) == self.origin:
-            headers.update(self._credentials)
-        async with self._session.request(
+            headers.update(self.credentials)
+        async with self.session.request(
             "GET" if payload is None else "POST",
             url,
             data=payload,
             headers=headers,
             allow_redirects=False,
+            ssl=self.tls,
             timeout=aiohttp.ClientTimeout(total=TIMEOUT_S),
         ) as reply:
             body = bytearray()

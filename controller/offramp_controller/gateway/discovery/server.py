@@ -6,6 +6,7 @@ The rules that it keeps:
 - A server loses a model only by saying so. One that is down, or answers garbage, keeps its
   models and is unhealthy.
 - Silence says nothing of a server that had requests of ours to work on.
+- It looks from when it is made, but tells the controller nothing until `follow`.
 - Each state is logged once, as it begins.
 """
 
@@ -13,12 +14,14 @@ import asyncio
 import logging
 import math
 import time
+from typing import NamedTuple
 from urllib.parse import urlsplit
 
 import aiohttp
 
 from offramp.errors import OfframpError
 from offramp.output import printable
+from offramp_controller.core.events import NodeSpec
 from offramp_controller.gateway.discovery import protocols, queues
 from offramp_controller.gateway.discovery.protocols import Identity, Model
 from offramp_controller.gateway.discovery.reader import TIMEOUT_S, Reader, Unavailable
@@ -34,27 +37,57 @@ _IN_USE_S = 10.0  # after a request
 _NAMES_LOGGED = 8
 
 
+class _Description(NamedTuple):
+    services: tuple[str, ...]
+    cores: int
+    slots: int  # with those on trial
+    cancels_running: bool
+
+    def spec(self, node: ConfiguredNode) -> NodeSpec:
+        found = {key: getattr(self, key) for key in ("services", "cores", "cancels_running")}
+        return decoding.node_spec(node.model_copy(update=found).spec())
+
+
 class WatchedServer:
     def __init__(self, daemon: Daemon, node: ConfiguredNode, reader: Reader) -> None:
         self.node = node
         self.identity: Identity | None = None
         self.models: list[Model] = []
         self.looked = asyncio.Event()
+        self.has_been_awaited = False
         self._daemon, self._reader = daemon, reader
         self._in_doubt = True  # of its identity, since another program may have its address now
         self._is_foreign = False  # its last answer was in neither protocol
         self._has_spoken = False  # either protocol, ever
-        self._services = node.services or ()
         self._once_listed: set[str] = set()  # of the configured services
         self._own_slots: int | None = None  # as it says itself
-        self._finder = None if "cores" in node.model_fields_set else SlotFinder()
-        self._described = self._services, node.cores, node.cores, node.cancels_running
-        if self._finder is None:
-            self._keep_to_slots()
+        self._finder = SlotFinder(daemon.saved_slots.get((node.name, node.address), 1))
+        self._is_followed = False
+        self._is_healthy = True
+        self._told: _Description | None = None
         self._ours = self._most_ours = 0  # requests there now, and at most during this reading
         self._used_s = -math.inf
         self._has_queue = False  # it has shown one, ever
         self._logged: dict[str, str] = {}
+        self.watcher = asyncio.create_task(self._watch())
+
+    def follow(self, node: ConfiguredNode, reader: Reader) -> None:
+        """Tell the controller of it from now on, by these settings. What was found stands."""
+        if node.given() != self.node.given() or reader != self._reader:
+            self.node, self._reader, self._in_doubt = node, reader, True
+            self.watcher.cancel()
+            self.watcher = asyncio.create_task(self._watch())
+        elif self._is_followed:
+            return
+        self._is_followed, self._told = True, None
+        self._describe()
+        self._keep_to_slots()
+        self._set_health(self._is_healthy)
+
+    def stop(self) -> None:
+        self.watcher.cancel()
+        self._set_health(True)  # nothing would take it back, if its node stays
+        self._is_followed = False
 
     # Requests
 
@@ -62,13 +95,14 @@ class WatchedServer:
         self._ours += 1
         self._most_ours = max(self._most_ours, self._ours)
         self._used_s = now_s = time.monotonic()
-        if self._finder is None or self._own_slots:
+        if self._has_stated_slots():
             return None
         return self._finder.sent(service, size_bytes, now_s)
 
     def ended(self, request: Request | None, ok: bool) -> None:
         self._ours -= 1
-        if (finder := self._finder) is not None and request is not None:
+        if request is not None:
+            finder = self._finder
             slots, found = finder.slots, finder.found
             finder.ended(request, ok, time.monotonic())
             if (finder.slots, finder.found) != (slots, found):
@@ -78,7 +112,7 @@ class WatchedServer:
 
     # Looking
 
-    async def watch(self) -> None:
+    async def _watch(self) -> None:
         wait_s = interval_s = self.node.probe_interval_s
         has_services = self.node.services is not None
         while True:
@@ -123,12 +157,12 @@ class WatchedServer:
         models = await protocols.list_models(reader, identity.protocol, self.node.services or ())
         is_llama = identity.product == "llamacpp"
         self._own_slots = await queues.llama_slots(reader) if is_llama else None
-        if self._own_slots:
-            self._keep_to_slots()
+        self._keep_to_slots()
         self._in_doubt = not models
         self._take(models)
-        names = ", ".join(map(repr, self._services[:_NAMES_LOGGED])) or "nothing yet"
-        if (more := len(self._services) - _NAMES_LOGGED) > 0:
+        services = self._services(self.node)
+        names = ", ".join(map(repr, services[:_NAMES_LOGGED])) or "nothing yet"
+        if (more := len(services) - _NAMES_LOGGED) > 0:
             names += f" and {more} more"
         return f"speaks {identity.protocol.value}, and serves {names}"
 
@@ -144,15 +178,15 @@ class WatchedServer:
         return "speaks neither KServe v2 nor OpenAI's protocol, so its services stand"
 
     def _take(self, models: list[Model]) -> None:
+        self.models = models
+        self._once_listed |= {model.name for model in models} & set(self.node.services or ())
+
+    def _services(self, node: ConfiguredNode) -> tuple[str, ...]:
         """A configured service that it has never listed may be no model's name, and so stays."""
-        self.models, ready = models, {model.name for model in models if model.ready}
-        if (configured := self.node.services) is None:
-            self._services = tuple(sorted(ready))
-        else:
-            self._once_listed |= {model.name for model in models} & set(configured)
-            self._services = tuple(
-                s for s in configured if s in ready or s not in self._once_listed
-            )
+        ready = {model.name for model in self.models if model.ready}
+        if node.services is None:
+            return tuple(sorted(ready))
+        return tuple(s for s in node.services if s in ready or s not in self._once_listed)
 
     def _failed(self, state: str, timed_out: bool = False) -> None:
         self._in_doubt = True
@@ -166,7 +200,7 @@ class WatchedServer:
             requests = await self._requests_there()
         except (TimeoutError, aiohttp.ClientError, Unavailable):
             requests = None
-        if requests is None and not self._has_queue:
+        if not self._is_followed or (requests is None and not self._has_queue):
             return
         self._has_queue = True
         # Ours that ended during the reading must not be taken for someone else's.
@@ -188,36 +222,47 @@ class WatchedServer:
 
     # Telling
 
-    def _describe(self) -> None:
-        node, product = self.node, self.identity.product if self.identity else ""
+    def _description(self, node: ConfiguredNode) -> _Description:
         cores = slots = node.cores
-        if (finder := self._finder) is not None:
-            slots = self._own_slots or finder.slots
-            cores = self._own_slots or min(finder.found, slots)
+        if "cores" not in node.model_fields_set:
+            slots = self._own_slots or self._finder.slots
+            cores = self._own_slots or min(self._finder.found, slots)
         cancels = node.cancels_running
         if "cancels_running" not in node.model_fields_set:
-            cancels = product == "vllm" or self._own_slots is not None
-        if (described := (self._services, cores, slots, cancels)) == self._described:
+            is_vllm = self.identity is not None and self.identity.product == "vllm"
+            cancels = is_vllm or self._own_slots is not None
+        return _Description(self._services(node), cores, slots, cancels)
+
+    def spec(self, node: ConfiguredNode) -> NodeSpec:
+        """By these settings, and what has been found."""
+        told = self._told if node.given() == self.node.given() else None
+        return (told or self._description(node)).spec(node)
+
+    def _describe(self) -> None:
+        if not self._is_followed or (description := self._description(self.node)) == self._told:
             return
-        changes = {"services": self._services, "cores": cores, "cancels_running": cancels}
         try:
-            spec = decoding.node_spec(node.model_copy(update=changes).spec())
+            spec = description.spec(self.node)
             with self._daemon.locked() as (frontend, now_s):
-                frontend.site.nodes.check_room(spec)
-                frontend.controller.redescribe(spec, now_s, slots - cores)
+                frontend.controller.redescribe(spec, now_s, description.slots - description.cores)
         except OfframpError as error:
             self._say("limit", f"keeps the services that it had: {error}", logging.WARNING)
         else:
-            self._described = described
+            self._told = description
+
+    def _has_stated_slots(self) -> bool:
+        return "cores" in self.node.model_fields_set or bool(self._own_slots)
 
     def _keep_to_slots(self) -> None:
         """A number that is stated is a limit, so no request is sent just ahead of a slot."""
-        with self._daemon.locked() as (frontend, _):
-            if (server := frontend.site.servers.get(self.node.name)) is not None:
-                server.takes_early = False
+        if self._is_followed and self._has_stated_slots():
+            with self._daemon.locked() as (frontend, _):
+                if (server := frontend.site.servers.get(self.node.name)) is not None:
+                    server.takes_early = False
 
     def _set_health(self, healthy: bool, timed_out: bool = False) -> None:
-        if self.node.probe is None:
+        self._is_healthy = healthy
+        if self._is_followed and self.node.probe is None:
             with self._daemon.locked() as (frontend, now_s):
                 frontend.controller.probed(self.node.name, healthy, timed_out, now_s)
 

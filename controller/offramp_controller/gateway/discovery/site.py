@@ -2,7 +2,6 @@
 
 import asyncio
 import json
-from collections.abc import Mapping
 from contextlib import suppress
 
 import aiohttp
@@ -14,12 +13,15 @@ from offramp_controller.gateway.discovery.protocols import Model, Protocol
 from offramp_controller.gateway.discovery.reader import Reader
 from offramp_controller.gateway.discovery.server import WatchedServer
 from offramp_controller.gateway.discovery.slots import Request
-from offramp_controller.service.config import http_origin
+from offramp_controller.gateway.servers import trusted
+from offramp_controller.service.config import ConfiguredNode, http_origin
 from offramp_controller.service.daemon import Daemon
+from offramp_controller.service.loading import Loaded
 
 _FIRST_LOOK_S = 2.0
 
 Token = tuple[WatchedServer, Request | None] | None
+Plan = list[tuple[WatchedServer, ConfiguredNode, Reader]]  # each server, and its settings to be
 
 
 class Discovery:
@@ -28,34 +30,53 @@ class Discovery:
     service_of = staticmethod(model_names.model_of)
     is_light = staticmethod(model_names.is_light)
 
-    def __init__(
-        self,
-        daemon: Daemon,
-        session: aiohttp.ClientSession,
-        headers_by_node: Mapping[str, Mapping[str, str]],
-    ) -> None:
+    def __init__(self, daemon: Daemon, session: aiohttp.ClientSession) -> None:
         self._daemon = daemon
-        self._servers = {
-            node.name: WatchedServer(
-                daemon, node, Reader(session, origin, headers_by_node.get(node.name, {}))
-            )
-            for node in daemon.config.nodes
-            if (origin := http_origin(node.address))
-        }
-        self._watchers: list[asyncio.Task[None]] = []
+        self._session = session
+        self._servers: dict[str, WatchedServer] = {}
 
-    async def start(self) -> None:
+    def plan(self, loaded: Loaded) -> Plan:
+        """Begin to look at the servers that are new. `follow` or `discard` the result."""
+        plan, tls = [], trusted(loaded.credentials)
+        for node in loaded.config.nodes if loaded.config.needs_gateway else ():
+            if origin := http_origin(node.address):
+                reader = Reader(self._session, origin, loaded.headers.get(node.name, {}), tls)
+                server = self._servers.get(node.name)
+                if server is None or server.node.address != node.address:
+                    server = WatchedServer(self._daemon, node, reader)
+                plan.append((server, node, reader))
+        return plan
+
+    @staticmethod
+    async def first_looks(plan: Plan) -> None:
         """Returns once each server has been looked at, or a slow one has been waited for."""
-        self._watchers = [asyncio.create_task(s.watch()) for s in self._servers.values()]
         with suppress(TimeoutError):
             async with asyncio.timeout(_FIRST_LOOK_S):
-                for server in self._servers.values():
-                    await server.looked.wait()
+                for server, _, _ in plan:
+                    if not server.has_been_awaited:
+                        await server.looked.wait()
+        for server, _, _ in plan:
+            server.has_been_awaited = True
+
+    def follow(self, plan: Plan) -> None:
+        """Call it once the controller has the plan's nodes."""
+        before, self._servers = self._servers, {node.name: server for server, node, _ in plan}
+        for name, server in before.items():
+            if self._servers.get(name) is not server:
+                server.stop()
+        for server, node, reader in plan:
+            server.follow(node, reader)
+
+    def discard(self, plan: Plan) -> None:
+        for server, node, _ in plan:
+            if self._servers.get(node.name) is not server:
+                server.stop()
 
     async def close(self) -> None:
-        for watcher in self._watchers:
+        watchers = [server.watcher for server in self._servers.values()]
+        for watcher in watchers:
             watcher.cancel()
-        await asyncio.gather(*self._watchers, return_exceptions=True)
+        await asyncio.gather(*watchers, return_exceptions=True)
 
     def is_awaiting_servers(self) -> bool:
         """Some were given no services, and none of those has yet said which models it has."""

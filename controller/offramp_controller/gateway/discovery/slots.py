@@ -55,14 +55,14 @@ def _times_at(level: int, other: int, samples: Iterable[_Sample]) -> list[Time]:
 
 
 class SlotFinder:
-    def __init__(self) -> None:
-        self.found = 1
-        self.slots = 1  # to use now; during a trial, the number that is being tried
+    def __init__(self, found: int = 1) -> None:
+        self.found = found
+        self.slots = found  # to use now; during a trial, the number that is being tried
         self._running: dict[int, Request] = {}  # by identity
         self._clock_s = self._request_seconds = 0.0
         self._watched_s = self._full_s = 0.0
         self._samples: deque[_Sample] = deque(maxlen=4 * _MOST)
-        self._to_try = self._more()
+        self._to_try = self._more() + self._fewer()
         self._needed = _FEWEST
         self._baseline: list[Time] = []  # at `found`, from before the trial
         self._ended = 0  # requests during this trial,
