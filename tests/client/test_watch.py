@@ -9,12 +9,14 @@ from itertools import count
 import pytest
 from rich.console import Console
 
+import real_site
 from offramp.cli import watch
 from offramp.errors import AccessDenied, OfframpError
 from offramp.v1 import task_pb2
 from offramp.v1.operator_pb2 import NodeStatus, StatusResponse
 from processes import COMMAND
-from stories import spec
+from site_keys import command
+from stories import NODE, spec
 
 HOSTILE = "[red]a\x1b[2J\n"
 
@@ -137,3 +139,18 @@ def test_it_ends_quietly_when_its_reader_does(serve):
             assert (run.wait(), run.stderr.read()) == (0, b"")
         finally:
             run.kill()
+
+
+def test_round_trips_prices_and_spending_show_only_where_they_apply(serve, capsys):
+    cloud = NODE | {"name": "cloud", "latency_s": "40 ms", "price_per_s": 0.25}
+    words = "round trip", "40.0 ms", "0.25/s", "Spent 2.5 since the start, with 5.5 of the budget"
+    for site in ({"nodes": [NODE]}, {"nodes": [cloud], "budget": {"amount": 8}}):
+        target = serve(**site).address
+        task = "--service", "detect", "--work", 10, "--deadline", 100, "--no-local"
+        assert command("decide", *task, "--target", target) == 0
+        assert command("status", "--target", target) == 0
+        printed, console = capsys.readouterr().out, Console(width=100, height=24)
+        reading = watch._History().add(real_site.status(target), 0.0)
+        console.print(watch._as_screen(reading, target, console))
+        for text in (printed, capsys.readouterr().out):
+            assert [word in text for word in words] == ["budget" in site] * len(words)

@@ -81,6 +81,7 @@ class Daemon(Recorder):
 
     def _restart(self, config: Config, policy: NamedPolicy, nodes: Sequence[NodeSpec]) -> None:
         self.frontend = Frontend(config, policy, nodes, self, secrets.randbits(32))
+        self.forget_records()
         if self.replaying:  # as in the simulator, heartbeats take none of this clock's time
             self.frontend.controller.heartbeats_per_s = math.inf
         self._replay_s = 0.0

@@ -151,3 +151,19 @@ def test_decide_takes_units_and_finds_its_daemon_by_a_variable(serve, monkeypatc
     monkeypatch.setenv("OFFRAMP_TARGET", server.address)
     decision = result("decide --service s --deadline 1min --work 50Mcycles --size 125kB")
     assert decision["predicted_delay_s"] == pytest.approx(0.05 + 0.01)
+
+
+@pytest.mark.parametrize(
+    ("keys", "summary", "warning"),
+    [
+        ("", "1 with a price.", "no budget limits what is spent on 'cloud'"),
+        ("budget = { amount = 5 }", "a budget of 5 in any 3600 s", "a restart forgets"),
+        ('budget = { amount = 5 }\nstate_dir = "s"', "a budget of 5", None),
+    ],
+)
+def test_check_shows_prices_and_the_budget(tmp_path, keys, summary, warning):
+    node = 'name = "cloud", address = "c:1", services = ["x"], price_per_s = 1'
+    (path := tmp_path / "site.toml").write_text(f"version = 1\n{keys}\nnodes = [{{ {node} }}]")
+    code, out, error = call(f"check {path}")
+    assert code == 0 and summary in out and (warning in error if warning else not error)
+    assert not (tmp_path / "s").exists()
