@@ -1,5 +1,6 @@
-"""Serves metrics over HTTP, behind the same TLS and tokens as the gRPC port."""
+"""Serves metrics and the live page over HTTP, behind the same TLS and tokens as the gRPC port."""
 
+import base64
 import logging
 import socket
 import threading
@@ -26,24 +27,53 @@ class _Handler(WSGIRequestHandler):
         """Scrapes are not logged."""
 
 
+def _is_for_page(environ: WSGIEnvironment) -> bool:
+    return f"{environ['PATH_INFO']}/".startswith("/ui/")
+
+
+def _with_page(metrics: WSGIApplication, page: WSGIApplication) -> WSGIApplication:
+    return lambda environ, start: (page if _is_for_page(environ) else metrics)(environ, start)
+
+
+def _as_bearer(authorization: str) -> str:
+    """A browser can ask its user only for a name and a password. Either may be the token."""
+    scheme, _, encoded = authorization.partition(" ")
+    if scheme.lower() != "basic":
+        return authorization
+    try:
+        name, _, password = base64.b64decode(encoded).decode().partition(":")
+    except ValueError:
+        return ""
+    return f"Bearer {(password or name).strip()}"
+
+
 def _for_operators(app: WSGIApplication, access: AccessFile) -> WSGIApplication:
     def guarded(environ: WSGIEnvironment, start_response: StartResponse) -> Iterable[bytes]:
-        grant = access.grant_of(environ.get("HTTP_AUTHORIZATION", ""))
+        grant = access.grant_of(_as_bearer(environ.get("HTTP_AUTHORIZATION", "")))
         if grant and "operator" in grant.roles:
             return app(environ, start_response)
-        status = "403 Forbidden" if grant else "401 Unauthorized"
-        start_response(status, [("Content-Type", "text/plain"), ("WWW-Authenticate", "Bearer")])
-        return [b"this needs a token with the role operator\n"]
+        status, scheme, advice = "403 Forbidden" if grant else "401 Unauthorized", "Bearer", ""
+        if _is_for_page(environ):  # after a 403 a browser would never ask for another token
+            status, scheme = "401 Unauthorized", 'Basic realm="Offramp"'
+            advice = "; reload, and give it as the password"
+        start_response(status, [("Content-Type", "text/plain"), ("WWW-Authenticate", scheme)])
+        return [f"this needs a token with the role operator{advice}\n".encode()]
 
     return guarded
 
 
-def serve_metrics(registry: CollectorRegistry, address: str, guard: Guard = NO_GUARD) -> WSGIServer:
+def serve_metrics(
+    registry: CollectorRegistry,
+    address: str,
+    guard: Guard = NO_GUARD,
+    page: WSGIApplication | None = None,
+) -> WSGIServer:
     host, port = split_address(address)
     guard.check_address(address)
 
     class Server(ThreadingWSGIServer):
         address_family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        request_queue_size = 64  # viewers all ask when a new reading is due
 
         def handle_error(self, request: Any, client_address: Any) -> None:
             log.debug("a scrape from %s broke off", client_address, exc_info=True)
@@ -52,7 +82,9 @@ def serve_metrics(registry: CollectorRegistry, address: str, guard: Guard = NO_G
         server = Server((host, port), _Handler)
     except OSError as error:
         raise OfframpError(f"cannot serve metrics on {address}: {error.strerror}") from None
-    app = make_wsgi_app(registry)
+    app: WSGIApplication = make_wsgi_app(registry)
+    if page:
+        app = _with_page(app, page)
     server.set_app(_for_operators(app, guard.access) if guard.access else app)
     if guard.https:
         # The handshake runs in the connection's own thread, so a slow client blocks no other.

@@ -1,0 +1,1 @@
+"""The live page at /ui on the metrics port."""
