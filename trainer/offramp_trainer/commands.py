@@ -105,13 +105,27 @@ def export(
     """Make a bundle from a run, and check it against the torch model."""
     with needs_train_extra():
         from offramp_trainer import export as exporter
+        from offramp_trainer.checkpoint import Checkpoint
 
     out = out or Path(f"{run.resolve()}.onnx")
     if out.suffix != ".onnx":
         raise UsageError(f"--out must end in .onnx, found {out}")
+    checkpoint = Checkpoint.load(run)
+    done, total = checkpoint.update, checkpoint.plan.settings.updates
+    unfinished = f"is unfinished, at update {done:,} of {total:,}"
+    resume = "repeat its `offramp train` command with --resume"
+    if done < total and not checkpoint.best_update:
+        raise OfframpError(
+            f"the run in {run} {unfinished}, and has kept only the model that it began with; "
+            f"{resume}"
+        )
     metadata, checked = exporter.export(run, out)
     figures = ", ".join(f"{k.replace('_', ' ')} {v:.3f}" for k, v in metadata.evaluation.items())
     print(printable(f"Bundle: {out}"))
     print(f"  ONNX Runtime and torch agree on {checked:,} recorded states.")
     print(printable(f"  On {metadata.evaluated_on}: {figures}."))
-    print(printable(f"  Serve it with: offramp serve --policy {shlex.quote(str(out))}"))
+    if done < total:
+        print(f"  The run {unfinished}. This is its model of update {metadata.updates:,}.")
+        print(f"  To finish it, {resume}.")
+    else:
+        print(printable(f"  Serve it with: offramp serve --policy {shlex.quote(str(out))}"))
