@@ -28,7 +28,12 @@ def series(name: str, *matchers: str) -> str:
 
 
 def rate(name: str, *matchers: str, by: str = "site") -> str:
-    return f"sum by ({by}) (rate({series(name, *matchers)}[$__rate_interval]))"
+    """Draws at any scrape interval up to a minute, whatever the data source believes it to be.
+
+    Where Grafana's window holds too few samples, a live series' last two give the rate.
+    """
+    each = series(name, *matchers)
+    return f"sum by ({by}) (rate({each}[$__rate_interval]) or (irate({each}[3m]) and {each}))"
 
 
 def drop_rate(tasks: str = "tasks_total", by: str = "site") -> str:
@@ -59,6 +64,11 @@ def load_cv() -> str:
     mean = f"{rate('load_cv_sampled_sum', by=each)} / {rate('load_cv_sampled_count', by=each)}"
     running = f"{rate('decisions_total', by=each)} and on ({each}) {series('load_cv')}"
     return f"max by (site) (({mean}) and topk by (site) (1, {running}))"
+
+
+def by_node(name: str) -> str:
+    """Every daemon hears the same agents, so their rates must not be added."""
+    return f"max by (site, node) ({rate(name, by='site, instance, node')})"
 
 
 def targets(queries: Queries) -> list[prometheus.Dataquery]:
@@ -163,6 +173,29 @@ def site_dashboard() -> dashboard.Dashboard:
             {"{{site}}": load_cv()},
         ),
     ]
+    causes = [
+        chart(
+            "Refusals by reason",
+            "Tasks given no place, each second. It is empty while there are none.",
+            "short",
+            {"{{site}} {{reason}}": f"{rate('refusals_total', by='site, reason')} > 0"},
+        ),
+        chart(
+            "Misses per node",
+            "Tasks that missed their deadline on it, each second.",
+            "short",
+            {"{{site}} {{node}}": rate("node_misses_total", by="site, node")},
+        ),
+        chart(
+            "Run time per node",
+            "The mean of its finished runs, over all services.",
+            "s",
+            {
+                "{{site}} {{node}}": f"{by_node('node_run_seconds_sum')} "
+                f"/ {by_node('node_run_seconds_count')}"
+            },
+        ),
+    ]
     tasks = [
         chart(
             "Task delay",
@@ -257,6 +290,34 @@ def site_dashboard() -> dashboard.Dashboard:
             {"{{site}} {{reason}}": f"{rate('gateway_errors_total', by='site, reason')} > 0"},
         )
     ]
+    money = [
+        chart(
+            "Spending",
+            "On nodes with a price, each hour, in the unit of their prices.",
+            "short",
+            {"{{site}} {{instance}}": f"3600 * {rate('spent_total', by='site, instance')}"},
+        ),
+        chart(
+            "Budget left",
+            "What each daemon may still spend now. It is empty without a budget.",
+            "short",
+            {"{{site}} {{instance}}": series("budget_left")},
+        ),
+    ]
+    upkeep = [
+        chart(
+            "Reloads",
+            "Since each daemon started. A failed one changes nothing, and the log says why.",
+            "none",
+            {"{{site}} {{instance}} {{result}}": series("reloads_total")},
+        ),
+        chart(
+            "Failed writes of state",
+            "Since each daemon started. Decisions go on, but a restart would lose what is unsaved.",
+            "none",
+            {"{{site}} {{instance}}": series("state_write_failures_total")},
+        ),
+    ]
     cost = [
         chart(
             "Daemon CPU",
@@ -271,7 +332,8 @@ def site_dashboard() -> dashboard.Dashboard:
             {"{{site}} {{instance}}": series("process_resident_memory_bytes")},
         ),
     ]
-    rows: list[Sequence[Panel]] = [first, tasks, decisions, policy, details, gateway, cost]
+    rows: list[Sequence[Panel]] = [first, causes, tasks, decisions, policy, details]
+    rows += [gateway, money, upkeep, cost]
     return board("offramp", "Offramp", "Outcomes, load and decisions at each site.", rows)
 
 

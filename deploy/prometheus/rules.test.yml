@@ -212,3 +212,96 @@ tests:
         exp_alerts:
           - exp_labels: { severity: warning, site: bad }
             exp_annotations: { summary: The terminals of bad are split between daemons. }
+
+  - name: refusals
+    interval: 1m
+    input_series:
+      - { series: 'offramp_decisions_total{site="bad", placement="edge"}', values: 0+540x15 }
+      - { series: 'offramp_decisions_total{site="bad", placement="reject"}', values: 0+60x15 }
+      - { series: 'offramp_refusals_total{site="bad", reason="full"}', values: 0+48x15 }
+      - { series: 'offramp_refusals_total{site="bad", reason="late"}', values: 0+12x15 }
+      # Too few to judge by.
+      - { series: 'offramp_decisions_total{site="quiet", placement="reject"}', values: 0+2x15 }
+      - { series: 'offramp_refusals_total{site="quiet", reason="full"}', values: 0+2x15 }
+    alert_rule_test:
+      - { eval_time: 4m, alertname: OfframpRefusalsHigh }
+      - eval_time: 12m
+        alertname: OfframpRefusalsHigh
+        exp_alerts:
+          - exp_labels: { severity: warning, site: bad, reason: full }
+            exp_annotations: { summary: "bad refuses 8% of its tasks, for the reason full." }
+
+  - name: nodes that miss deadlines
+    interval: 1m
+    input_series:
+      # A standby hears of the same runs, which must not thin the misses.
+      - { series: 'offramp_node_misses_total{site="s", instance="a", node="bad"}', values: 0+30x15 }
+      - { series: 'offramp_node_run_seconds_count{site="s", instance="a", node="bad"}', values: 0+100x15 }
+      - { series: 'offramp_node_run_seconds_count{site="s", instance="b", node="bad"}', values: 0+100x15 }
+      - { series: 'offramp_node_misses_total{site="s", instance="a", node="hung"}', values: 0+10x15 }
+      - { series: 'offramp_node_run_seconds_count{site="s", instance="a", node="hung"}', values: 0x15 }
+      - { series: 'offramp_node_misses_total{site="s", instance="a", node="busy"}', values: 0+30x15 }
+      - { series: 'offramp_node_run_seconds_count{site="s", instance="a", node="busy"}', values: 0+600x15 }
+      - { series: 'offramp_node_misses_total{site="s", instance="a", node="quiet"}', values: 0+1x15 }
+      - { series: 'offramp_node_run_seconds_count{site="s", instance="a", node="quiet"}', values: 0x15 }
+    alert_rule_test:
+      - { eval_time: 4m, alertname: OfframpNodeMissesHigh }
+      - eval_time: 12m
+        alertname: OfframpNodeMissesHigh
+        exp_alerts:
+          - exp_labels: { severity: warning, site: s, node: bad }
+            exp_annotations: { summary: Node bad of s missed 150 deadlines in five minutes. }
+          - exp_labels: { severity: warning, site: s, node: hung }
+            exp_annotations: { summary: Node hung of s missed 50 deadlines in five minutes. }
+
+  - name: nodes that slow down after 100 minutes
+    interval: 1m
+    input_series:
+      - { series: 'offramp_node_run_seconds_count{site="s", node="bad"}', values: 0+10x120 }
+      - { series: 'offramp_node_run_seconds_sum{site="s", node="bad"}', values: 0+1x100 103+3x19 }
+      # Three times the tasks, each as long as before.
+      - { series: 'offramp_node_run_seconds_count{site="s", node="busier"}', values: 0+10x100 1030+30x19 }
+      - { series: 'offramp_node_run_seconds_sum{site="s", node="busier"}', values: 0+1x100 103+3x19 }
+      - { series: 'offramp_node_run_seconds_count{site="s", node="quiet"}', values: 0+1x120 }
+      - { series: 'offramp_node_run_seconds_sum{site="s", node="quiet"}', values: 0+1x100 103+3x19 }
+    alert_rule_test:
+      - { eval_time: 108m, alertname: OfframpNodeSlowed }
+      - eval_time: 118m
+        alertname: OfframpNodeSlowed
+        exp_alerts:
+          - exp_labels: { severity: warning, site: s, node: bad }
+            exp_annotations: { summary: Runs on bad of s take 3 times as long as before. }
+
+  - name: budgets, reloads and state
+    interval: 1m
+    input_series:
+      - { series: 'offramp_budget_left{site="bad", instance="a"}', values: 100 50 5x28 }
+      - { series: 'offramp_reloads_total{site="bad", instance="a", result="failed"}', values: 0x4 1x25 }
+      - { series: 'offramp_state_write_failures_total{site="bad", instance="a"}', values: 0+6x10 60x19 }
+      # It has had nothing left for as long as it has been scraped.
+      - { series: 'offramp_budget_left{site="spent", instance="a"}', values: 0x30 }
+      - { series: 'offramp_budget_left{site="good", instance="a"}', values: 100 50 20x28 }
+      - { series: 'offramp_reloads_total{site="good", instance="a", result="applied"}', values: 0x4 1x25 }
+      - { series: 'offramp_reloads_total{site="good", instance="a", result="failed"}', values: 0x30 }
+      - { series: 'offramp_state_write_failures_total{site="good", instance="a"}', values: 7x30 }
+    alert_rule_test:
+      - { eval_time: 4m, alertname: OfframpBudgetLow }
+      - eval_time: 10m
+        alertname: OfframpBudgetLow
+        exp_alerts:
+          - exp_labels: { severity: warning, site: bad, instance: a }
+            exp_annotations: { summary: Daemon a of bad has 5 of its budget left. }
+          - exp_labels: { severity: warning, site: spent, instance: a }
+            exp_annotations: { summary: Daemon a of spent has 0 of its budget left. }
+      - eval_time: 10m
+        alertname: OfframpReloadFailed
+        exp_alerts:
+          - exp_labels: { severity: warning, site: bad, instance: a, result: failed }
+            exp_annotations: { summary: "A reload of a at bad failed, and changed nothing." }
+      - { eval_time: 25m, alertname: OfframpReloadFailed }
+      - eval_time: 10m
+        alertname: OfframpStateNotSaved
+        exp_alerts:
+          - exp_labels: { severity: warning, site: bad, instance: a }
+            exp_annotations: { summary: Daemon a of bad cannot write its state. }
+      - { eval_time: 20m, alertname: OfframpStateNotSaved }

@@ -97,6 +97,43 @@ groups:
         annotations:
           summary: Node {{ $labels.node }} of {{ $labels.site }} is silent or unhealthy.
 
+      - alert: OfframpRefusalsHigh
+        expr: |
+          (sum by (site, reason) (increase(offramp_refusals_total[5m])) > 20)
+            / on (site) group_left sum by (site) (increase(offramp_decisions_total[5m])) > 0.05
+        for: 5m
+        labels:
+          severity: warning
+        annotations:
+          summary: '{{ $labels.site }} refuses {{ $value | humanizePercentage }} of its tasks, for the reason {{ $labels.reason }}.'
+
+      # Every daemon hears the same agents, so their counts of runs must not be added.
+      - alert: OfframpNodeMissesHigh
+        expr: |
+          (sum by (site, node) (increase(offramp_node_misses_total[5m])) > 20)
+            > 0.2 * max by (site, node) (increase(offramp_node_run_seconds_count[5m]))
+        for: 5m
+        labels:
+          severity: warning
+        annotations:
+          summary: Node {{ $labels.node }} of {{ $labels.site }} missed {{ $value | humanize }} deadlines in five minutes.
+
+      - alert: OfframpNodeSlowed
+        expr: |
+          max by (site, node) (
+            increase(offramp_node_run_seconds_sum[5m])
+              / (increase(offramp_node_run_seconds_count[5m]) > 20)
+              / (
+                increase(offramp_node_run_seconds_sum[1h] offset 30m)
+                  / (increase(offramp_node_run_seconds_count[1h] offset 30m) > 20)
+              )
+          ) > 2
+        for: 10m
+        labels:
+          severity: warning
+        annotations:
+          summary: Runs on {{ $labels.node }} of {{ $labels.site }} take {{ $value | humanize }} times as long as before.
+
       # A nearly idle site has a high CV too, which does no harm.
       - alert: OfframpLoadUneven
         expr: |
@@ -159,3 +196,26 @@ groups:
           severity: warning
         annotations:
           summary: The decision log of {{ $labels.instance }} at {{ $labels.site }} loses lines.
+
+      # The most that was left in a day stands for the budget's amount.
+      - alert: OfframpBudgetLow
+        expr: offramp_budget_left <= 0.1 * max_over_time(offramp_budget_left[1d])
+        for: 5m
+        labels:
+          severity: warning
+        annotations:
+          summary: Daemon {{ $labels.instance }} of {{ $labels.site }} has {{ $value | humanize }} of its budget left.
+
+      - alert: OfframpReloadFailed
+        expr: increase(offramp_reloads_total{result="failed"}[15m]) > 0
+        labels:
+          severity: warning
+        annotations:
+          summary: A reload of {{ $labels.instance }} at {{ $labels.site }} failed, and changed nothing.
+
+      - alert: OfframpStateNotSaved
+        expr: increase(offramp_state_write_failures_total[5m]) > 0
+        labels:
+          severity: warning
+        annotations:
+          summary: Daemon {{ $labels.instance }} of {{ $labels.site }} cannot write its state.

@@ -8,13 +8,16 @@ import socket
 import subprocess
 import time
 from contextlib import ExitStack, contextmanager
+from itertools import product
 from urllib.parse import urlencode
 from urllib.request import ProxyHandler, build_opener
 
 import pytest
 import yaml
 from prometheus_client import CollectorRegistry
+from prometheus_client.parser import text_string_to_metric_families
 
+import offramp
 from http_site import Site
 from manual import ROOT
 from offramp_controller.service.metrics_port import serve_metrics
@@ -23,6 +26,7 @@ from offramp_sim.replay.metrics import HarnessMetrics
 from worlds import built_in
 
 PROMETHEUS, GRAFANA = ROOT / "deploy/prometheus", ROOT / "deploy/grafana"
+COMPOSE = ROOT / "deploy/compose"
 RULES = yaml.safe_load((PROMETHEUS / "rules.yml").read_text())["groups"][0]["rules"]
 
 
@@ -63,16 +67,23 @@ def test_each_alert_has_a_firing_case_and_a_quiet_one_and_each_rule_is_in_the_ma
     assert rows("docs/metrics.md", r"\w+:\w+:\w+") == {r["record"] for r in RULES if "record" in r}
 
 
+def fetch(url):
+    with build_opener(ProxyHandler({})).open(url, timeout=30) as response:
+        return response.read().decode()
+
+
 class Prometheus:
     def __init__(self, address):
         self.address = address
 
     def query(self, expression):
         """The labels and the value of each series."""
-        url = f"http://{self.address}/api/v1/query?{urlencode({'query': expression})}"
-        with build_opener(ProxyHandler({})).open(url, timeout=30) as response:
-            rows = json.load(response)["data"]["result"]
+        rows = self.result("query", query=expression)
         return [(row["metric"], float(row["value"][1])) for row in rows]
+
+    def result(self, call, **arguments):
+        text = fetch(f"http://{self.address}/api/v1/{call}?{urlencode(arguments)}")
+        return json.loads(text)["data"]["result"]
 
     def wait_for(self, expression):
         give_up = time.monotonic() + 120
@@ -95,7 +106,7 @@ def prometheus(binary, folder, sites_by_job):
     for job in config["scrape_configs"]:
         job["static_configs"] = [
             {"targets": targets, "labels": {"site": site}}
-            for site, targets in sites_by_job[job["job_name"]].items()
+            for site, targets in sites_by_job.get(job["job_name"], {}).items()
         ]
     (folder / "prometheus.yml").write_text(yaml.safe_dump(config))
     with socket.create_server(("127.0.0.1", 0)) as free:
@@ -109,34 +120,61 @@ def prometheus(binary, folder, sites_by_job):
             process.terminate()
 
 
-def panels(server, sites):
-    """What each dashboard shows, by its name, the panel's title and the series' legend."""
-    shown = {}
+def queries(sites, rate_interval):
+    """Each with its dashboard's name, its panel's title and its legend."""
     for dashboard in contents(GRAFANA / "dashboards").values():
         for panel in dashboard["panels"]:
             for target in panel["targets"]:
-                expr = target["expr"].replace("$__rate_interval", "10m").replace("$site", sites)
-                rows = [row for row in server.query(expr) if math.isfinite(row[1])]
-                assert {labels["site"] for labels, _ in rows} == set(sites.split("|")), expr
+                assert not panel.get("interval") and not target.get("interval")  # as macros assume
+                expr = target["expr"].replace("$__rate_interval", rate_interval)
                 legend = target["legendFormat"].replace("{{", "{").replace("}}", "}")
-                for labels, value in rows:
-                    key = dashboard["uid"], panel["title"], legend.format(**labels)
-                    assert key not in shown, "two lines have one legend"
-                    shown[key] = value
+                yield dashboard["uid"], panel["title"], legend, expr.replace("$site", sites)
+
+
+def panels(server, sites):
+    """What each dashboard shows, by its name, the panel's title and the series' legend."""
+    shown = {}
+    for name, title, legend, expr in queries(sites, "10m"):
+        rows = [row for row in server.query(expr) if math.isfinite(row[1])]
+        assert {labels["site"] for labels, _ in rows} == set(sites.split("|")), expr
+        for labels, value in rows:
+            key = name, title, legend.format(**labels)
+            assert key not in shown, "two lines have one legend"
+            shown[key] = value
     return shown
+
+
+def daemon_settings(run):
+    services = [service.name for service in run.scenario.services]
+    return {
+        "policy": "greedy",
+        "metrics": "127.0.0.1:0",
+        "gateway": "127.0.0.1:0",
+        "budget": {"amount": 7},
+        "nodes": [{"name": "spare", "services": services}],
+    }
+
+
+def cause_refusals(served):
+    """One by the gateway, and one by the controller."""
+    assert Site(served).call().error == (404, "no_route")
+    with (
+        offramp.Terminal(served.address, name="lost") as terminal,
+        pytest.raises(offramp.TaskRefused),
+    ):
+        terminal.run("unknown", b"", deadline_s=60)
 
 
 def test_every_panel_has_data_and_agrees_with_the_harness(serve, program, tmp_path):
     """Site `east` has an idle standby, and plays in lockstep. Site `west` is on the wall clock."""
     runs = {
         "east": built_in(duration_s=2),
-        "west": built_in(duration_s=1, arrivals={"rate_per_s": 500}),
+        "west": built_in(duration_s=1.5, arrivals={"rate_per_s": 500}),
     }
     services = [service.name for service in runs["east"].scenario.services]
-    usual = {"policy": "greedy", "metrics": "127.0.0.1:0"}
-    usual["nodes"] = [{"name": "spare", "services": services}]
-    east = serve(clock="replay", **usual)
-    standby, west = (serve(gateway="127.0.0.1:0", **usual) for _ in range(2))
+    usual = daemon_settings(runs["east"])
+    east = serve(**usual | {"clock": "replay", "gateway": "off"})
+    standby, west = serve(**usual), serve(**usual)
     seen = {site: HarnessMetrics(services) for site in runs}
     targets = {
         "offramp": {
@@ -155,13 +193,13 @@ def test_every_panel_has_data_and_agrees_with_the_harness(serve, program, tmp_pa
         server = stack.enter_context(prometheus(program("prometheus"), tmp_path, targets))
         server.wait_for("sum(up) == 5")
         for served in (standby, west):
-            assert Site(served).call().error == (404, "no_route")
+            cause_refusals(served)
         figures = {
             "east": replay(runs["east"], east.address, None, seen["east"]).figures,
             "west": replay(runs["west"], west.address, 0.5, seen["west"]).figures,
         }
         tasks = sum(each.tasks for each in figures.values())
-        server.wait_for(f"sum(offramp_tasks_total) == {tasks}")
+        server.wait_for(f"sum(offramp_tasks_total) == {tasks + 2}")  # with the two refused
         server.wait_for(f"sum(offramp_harness_tasks_total) == {tasks}")
         shown = panels(server, "east|west")
         assert panels(server, "west").keys() < shown.keys()
@@ -176,6 +214,11 @@ def test_every_panel_has_data_and_agrees_with_the_harness(serve, program, tmp_pa
         assert shown["offramp-replay", "Drop rate", f"{site} harness"] == drop_rate
         assert shown["offramp", "Drop rate", f"{site} unreported share"] == 0
         assert shown["offramp", "Gateway errors", f"{site} no_route"] > 0
+        assert shown["offramp", "Refusals by reason", f"{site} service"] > 0
+    assert shown["offramp", "Misses per node", "east node-0"] > 0
+    assert shown["offramp", "Budget left", f"west {west.metrics_address}"] == 7
+    # Tasks have 15 to 85 million cycles, and this node does 8 billion a second.
+    assert 15e6 / 8e9 < shown["offramp", "Run time per node", "east node-0"] < 85e6 / 8e9
     truth = figures["east"]
     assert shown["offramp", "Load CV", "east"] == pytest.approx(truth.load_cv, abs=0.05)
     assert shown["offramp", "Local share", "east local"] == pytest.approx(
@@ -184,3 +227,55 @@ def test_every_panel_has_data_and_agrees_with_the_harness(serve, program, tmp_pa
     assert shown["offramp", "Energy per task", "east"] == pytest.approx(
         truth.energy_j_per_task, rel=0.05
     )
+
+
+def steady_history(scrapes, intervals_s, start_s, end_s):
+    """OpenMetrics text, with a site for each interval. A counter gains its value each second."""
+    for (instance, families), interval_s in product(scrapes.items(), intervals_s):
+        for family in families:
+            for name, labels, value, *_ in family.samples:
+                pairs = labels | {"site": f"every-{interval_s}", "instance": instance}
+                series = name + "{" + ",".join(f'{k}="{v}"' for k, v in pairs.items()) + "}"
+                for age_s in range(1, end_s - start_s, interval_s):
+                    level = value if family.type == "gauge" else value * (age_s + 1000)
+                    yield f"{series} {level} {start_s + age_s}\n"
+    yield "# EOF\n"
+
+
+def test_every_panel_draws_at_scrape_intervals_of_5_to_60_s(serve, program, tmp_path):
+    run, intervals_s = built_in(duration_s=0.3), (5, 15, 30, 60)
+    usual = daemon_settings(run)
+    first, standby = serve(**usual | {"clock": "replay", "gateway": "off"}), serve(**usual)
+    seen = HarnessMetrics([service.name for service in run.scenario.services])
+    cause_refusals(standby)
+    decisions = {"first": replay(run, first.address, None, seen).figures.tasks, "standby": 1}
+    scrapes = {"harness": seen.collect()}
+    for name, served in {"first": first, "standby": standby}.items():
+        text = fetch(f"http://{served.metrics_address}/metrics")
+        scrapes[name] = list(text_string_to_metric_families(text))
+    end_s = int(time.time()) - 3600
+    history = steady_history(scrapes, intervals_s, end_s - 420, end_s)
+    (tmp_path / "history").write_text("".join(history))
+    backfill = "tsdb create-blocks-from openmetrics history data"
+    subprocess.run([program("promtool"), *backfill.split()], cwd=tmp_path, check=True)
+
+    sources = GRAFANA / "provisioning/datasources/prometheus.yml", COMPOSE / "datasource.yml"
+    stated = [yaml.safe_load(p.read_text())["datasources"][0]["jsonData"] for p in sources]
+    sites = {f"every-{interval_s}" for interval_s in intervals_s}
+    with prometheus(program("prometheus"), tmp_path, {}) as server:
+        server.wait_for("vector(1)")
+        # With 15 s, which an imported dashboard meets in a data source left as Grafana makes it.
+        for step_s in {15, *(int(each["timeInterval"].removesuffix("s")) for each in stated)}:
+            # Over the default half hour, $__interval is the stated interval. $__rate_interval is
+            # the larger of their sum and four times the stated one.
+            span = {"start": end_s - 120, "end": end_s, "step": step_s}
+            for _, title, _, expr in queries(".*", f"{4 * step_s}s"):
+                lines = [
+                    (row["metric"], [float(v) for _, v in row["values"] if v != "NaN"])
+                    for row in server.result("query_range", query=expr, **span)
+                ]
+                points = 120 // step_s + 1
+                assert {labels["site"] for labels, v in lines if len(v) == points} == sites, title
+                if title == "Decisions by daemon":
+                    for labels, values in lines:
+                        assert values == pytest.approx([decisions[labels["instance"]]] * points)
