@@ -1,4 +1,5 @@
 # A simulated site with its dashboards: docker compose up --build, then http://127.0.0.1:3000
+# for Grafana, or http://127.0.0.1:9464/ui for the daemon's own page.
 # Nothing here asks for a token or a password, so ports are published on loopback only.
 name: offramp
 
@@ -21,7 +22,9 @@ services:
     <<: *offramp
     command: >-
       serve --scenario reference --listen 0.0.0.0:50051 --metrics 0.0.0.0:9464 --insecure
-    ports: ["127.0.0.1:50051:50051"]
+      --state-dir /var/cache/offramp/simulated
+    ports: ["127.0.0.1:50051:50051", "127.0.0.1:9464:9464"]
+    volumes: ["state:/var/cache/offramp"]
     healthcheck:
       test: [CMD, offramp, status, --target, "127.0.0.1:50051"]
       interval: 15s
@@ -65,3 +68,4 @@ services:
 
 volumes:
   prometheus:
+  state:

@@ -8,6 +8,7 @@ services:
     command: >-
       serve --config /etc/offramp/offramp.toml --gateway 0.0.0.0:8080
       --listen 0.0.0.0:50051 --metrics 0.0.0.0:9464 --insecure
+      --state-dir /var/cache/offramp/state
     ports: ["127.0.0.1:8080:8080"]
     volumes: ["${SITE:?give the whole path of the folder that holds offramp.toml}:/etc/offramp:ro"]
     extra_hosts: ["host.docker.internal:host-gateway"] # for servers on this host

@@ -9,6 +9,7 @@ import re
 import socket
 import subprocess
 import sys
+import tempfile
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -38,7 +39,7 @@ class Host(ExitStack):
             }
 
     def moved(self, text):
-        text = re.sub(r"/(etc|srv|var/cache|var/log)/offramp", rf"{self.root}\g<0>", text)
+        text = re.sub(r"/(etc|srv|var/cache|var/lib|var/log)/offramp", rf"{self.root}\g<0>", text)
         text = text.replace("/opt/offramp/bin", str(Path(sys.executable).parent))
         return re.sub(
             r"(?:0\.0\.0\.0|127\.0\.0\.1|controller):(\d+)",
@@ -50,6 +51,23 @@ class Host(ExitStack):
         path = Path(self.moved(name))
         path.mkdir(parents=True, exist_ok=True)
         return path
+
+    def give(self, name):
+        """A folder that the commands can write, as a volume or a unit's StateDirectory is."""
+        os.chown(path := self.folder(name), self.user, -1)
+        return path
+
+    def project(self, name, files):
+        """Mount or update a ConfigMap or a Secret as the kubelet does, by swapping one link."""
+        folder = self.folder(name)
+        version = Path(tempfile.mkdtemp(prefix="..", dir=folder))
+        os.chown(version, self.user, -1)
+        for key, text in files.items():
+            (version / key).write_text(self.moved(text))
+            if not (folder / key).is_symlink():
+                (folder / key).symlink_to(f"..data/{key}")
+        (folder / "..next").symlink_to(version.name)
+        (folder / "..next").replace(folder / "..data")
 
     def write(self, name, text):
         path = self.folder(str(Path(name).parent)) / Path(name).name

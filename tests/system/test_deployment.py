@@ -11,6 +11,7 @@ import subprocess
 import sys
 import tempfile
 import tomllib
+from contextlib import nullcontext
 from pathlib import Path
 from string import Template
 from types import SimpleNamespace
@@ -22,14 +23,17 @@ import yaml
 import offramp
 from http_site import Site, WebServer
 from manual import ROOT
-from offramp.cli import main
 from offramp.installs import COMMAND_INSTALLS
+from offramp.v1.task_pb2 import MASK_REASON_DRAINING
+from real_site import status, until
+from site_keys import command as run_offramp
 from stand_in_host import Host
 
 SYSTEMD, COMPOSE, CHART = (
     ROOT / "deploy" / name for name in ("systemd", "compose", "helm/offramp")
 )
 UNITS = ["offramp-controller.service", "offramp-node@.service"]
+CACHE = "/var/cache/offramp"  # the image's one writable folder, where volumes go
 HANDLERS = """
 import os, offramp
 app = offramp.Node()
@@ -93,8 +97,27 @@ def start_unit(host, name, instance=""):
         path = Path(host.moved(file.lstrip("-")))
         if path.exists() or not file.startswith("-"):
             environment |= re.findall(r"^(\w+)=(.*)", path.read_text(), re.MULTILINE)
+    for folder in settings(unit, "StateDirectory"):
+        host.give(f"/var/lib/{folder}")
     command = shlex.split(Template(*settings(unit, "ExecStart")).substitute(environment))
     return host.start(command, environment, *settings(unit, "WorkingDirectory"))
+
+
+def reload_unit(host, name, process):
+    """As `systemctl reload`. Returns the output of the command that failed, if one did."""
+    unit = (SYSTEMD / name).read_text()
+    environment = {"MAINPID": str(process.pid)}
+    environment |= (pair.split("=", 1) for pair in settings(unit, "Environment"))
+    for command in settings(unit, "ExecReload"):
+        code, said = host.run(shlex.split(command), environment)
+        if code:
+            return said
+    return None
+
+
+def nodes_and_drains(host):
+    nodes = status(host.moved("127.0.0.1:50051")).nodes
+    return {each.node.name: each.masked == MASK_REASON_DRAINING for each in nodes}
 
 
 @pytest.mark.parametrize("name", UNITS)
@@ -107,20 +130,46 @@ def test_a_unit_is_valid_and_confined(program, name):
     assert not settings(unit, "MemoryDenyWriteExecute")
 
 
+@pytest.mark.parametrize("name", UNITS)
+def test_one_setting_gives_a_unit_its_devices_and_it_cannot_set_the_clock(program, name):
+    """Before systemd 252, ProtectClock allows the clock's device, which forbids every other."""
+    unit = (SYSTEMD / name).read_text()
+    assert not any(settings(unit, key) for key in ("ProtectClock", "DeviceAllow", "DevicePolicy"))
+    rating = program("systemd-analyze"), "security", "--offline=true", "--json=short"
+    checks = json.loads(subprocess.check_output([*rating, SYSTEMD / name]).splitlines()[0])
+    passed = {check["name"] for check in checks if check["set"]}
+    assert {"SystemCallFilter=~@clock", "CapabilityBoundingSet=~CAP_SYS_TIME"} <= passed
+
+
 def test_the_units_commands_run_a_task_reload_and_stop(host):
-    unit = (SYSTEMD / UNITS[0]).read_text()
     host.write("/etc/offramp/offramp.toml", (SYSTEMD / "offramp.toml").read_text())
     host.write("/etc/offramp/nodes/rack-0.env", (SYSTEMD / "node.env").read_text())
     host.write("/srv/offramp/handlers.py", HANDLERS)
     controller, node = start_unit(host, UNITS[0]), start_unit(host, UNITS[1], "rack-0")
     host.wait_for(controller, "serving policy")
     host.wait_for(node, "registered with")
+    assert reload_unit(host, UNITS[1], node) is None
+    host.wait_for(node, "reload")
     with offramp.Terminal(host.moved("127.0.0.1:50051"), name="camera") as terminal:
         assert terminal.run("whoami", b"", deadline_s=60).output == str(host.user).encode()
-    reload = shlex.split(*settings(unit, "ExecReload"))
-    assert host.run(reload, {"MAINPID": str(controller.pid)}) == (0, "")
-    host.wait_for(controller, "revision")
     stop(node)
+    stop(controller)
+
+
+def test_the_controllers_unit_applies_an_edit_refuses_a_wrong_one_and_keeps_a_drain(host):
+    usual = (SYSTEMD / "offramp.toml").read_text()
+    host.write("/etc/offramp/offramp.toml", usual)
+    controller = start_unit(host, UNITS[0])
+    host.wait_for(controller, "serving policy")
+    host.write("/etc/offramp/offramp.toml", f"{usual}polcy = 1")
+    assert "polcy" in reload_unit(host, UNITS[0], controller)
+    host.write("/etc/offramp/offramp.toml", f'{usual}nodes = [{{ name = "a", services = ["s"] }}]')
+    assert reload_unit(host, UNITS[0], controller) is None
+    until(lambda: nodes_and_drains(host) == {"a": False})
+    assert run_offramp("drain", "a", "--target", host.moved("127.0.0.1:50051")) == 0
+    stop(controller)
+    controller = start_unit(host, UNITS[0])
+    assert nodes_and_drains(host) == {"a": True}
     stop(controller)
 
 
@@ -150,6 +199,7 @@ def image_environment():
 def start_container(host, arguments):
     entrypoint, workdir = json.loads(*instructions("ENTRYPOINT")), instructions("WORKDIR")[-1]
     host.folder(workdir)
+    host.give(CACHE)
     return host.start([*entrypoint, *arguments], image_environment(), workdir)
 
 
@@ -222,6 +272,10 @@ def test_composes_harness_replays_against_its_controller(services, host):
     assert harness.returncode == 0, said
     assert "counts of outcomes equal the harness's" in said
     stop(controller)
+    assert [(v["type"], v["target"]) for v in services["controller"]["volumes"]] == [
+        ("volume", CACHE)
+    ]
+    assert list(host.folder(CACHE).glob("*/state.json"))
 
 
 def test_composes_gateway_takes_the_place_of_its_simulated_site(program, host, model_server):
@@ -231,13 +285,16 @@ def test_composes_gateway_takes_the_place_of_its_simulated_site(program, host, m
     site = {"SITE": host.moved("/etc/offramp")}
     services = json.loads(subprocess.check_output(command, env=os.environ | site))["services"]
     assert services.keys() == {"controller", "prometheus", "grafana"}
-    (volume,), ports = services["controller"]["volumes"], services["controller"]["ports"]
-    assert volume["source"] == host.moved(volume["target"])
-    assert {(p["host_ip"], p["target"]) for p in ports} == {("127.0.0.1", p) for p in (50051, 8080)}
+    volumes = {v["target"]: v["source"] for v in services["controller"]["volumes"]}
+    assert volumes == {"/etc/offramp": site["SITE"], CACHE: "state"}
+    ports = services["controller"]["ports"]
+    assert {p["target"] for p in ports if p["host_ip"] == "127.0.0.1"} == {50051, 8080, 9464}
+    assert len(ports) == 3
     controller = start_container(host, services["controller"]["command"])
     host.wait_for(controller, "serving policy")
     assert node_that_answers(host) == "rack-0"
     stop(controller)
+    assert list(host.folder(CACHE).glob("*/state.json"))
 
 
 # Helm
@@ -303,6 +360,65 @@ def test_the_chart_refuses_an_unknown_value(helm):
         helm("template", values={"replicas": 2})
 
 
+class Cluster(dict):
+    """The pages of an API server that holds a release, whose daemons are ready or not."""
+
+    def __init__(self, ready):
+        pods, sets = "/api/v1", "/apis/apps/v1"
+        self["/api"], self["/apis"] = {"versions": ["v1"]}, {"groups": []}
+        for path, kinds in {
+            pods: ["Pod", "ConfigMap", "Service"],
+            sets: ["StatefulSet"],
+            "/apis/policy/v1": ["PodDisruptionBudget"],
+        }.items():
+            version = {"groupVersion": path.split("/", 2)[2], "version": "v1"}
+            resources = [{"name": f"{k.lower()}s", "kind": k, "namespaced": True} for k in kinds]
+            self[path] = version | {"resources": resources}
+            if path != pods:
+                self["/apis"]["groups"].append({"name": path.split("/")[2], "versions": [version]})
+        self[f"{sets}/namespaces/default/statefulsets/offramp-harbour"] = {
+            "apiVersion": "apps/v1",
+            "kind": "StatefulSet",
+            "spec": {"replicas": len(ready)},
+        }
+        for index, state in enumerate(ready):
+            name = f"offramp-harbour-{index}"
+            self[f"{pods}/namespaces/default/pods/{name}"] = state is not None and {
+                "apiVersion": "v1",
+                "kind": "Pod",
+                "metadata": {"name": name},
+                "status": {"conditions": [{"type": "Ready", "status": str(state)}]},
+            }
+        self["/version"] = {"major": "1", "minor": "34", "gitVersion": "v1.34.0"}
+
+    def get(self, path):
+        return super().get(path.partition("?")[0])
+
+
+@pytest.mark.parametrize(
+    ("ready", "values", "refused"),
+    [
+        ([True, True], {}, False),
+        ([False, True], {}, True),
+        ([None, True], {}, True),  # the first pod is gone
+        ([False, True], {"daemons": 1}, True),
+        ([False, True], {"allowOutage": True}, False),
+        ([True, False], {}, False),  # the last is replaced first, and then waited for
+        ([False, False], {}, False),
+        ([False, True, True], {"daemons": 3}, False),
+        ([True], {"daemons": 1}, False),
+    ],
+)
+def test_an_upgrade_never_stops_the_only_daemon_that_is_up(helm, tmp_path, ready, values, refused):
+    as_upgrade = "--dry-run=server", "--is-upgrade", "--disable-openapi-validation"
+    with WebServer(pages=Cluster(ready)) as cluster:
+        (tmp_path / "kubeconfig").write_text("")
+        flags = f"--kubeconfig={tmp_path}/kubeconfig", f"--kube-apiserver={cluster.url}"
+        refusal = pytest.raises(AssertionError, match="would stop offramp-harbour-1, and no other")
+        with refusal if refused else nullcontext():
+            helm("template", "harbour", *as_upgrade, *flags, values=values)
+
+
 def test_each_daemon_has_its_own_address_and_is_scraped_once_under_its_site(helm):
     objects = rendered(helm, EVERYTHING)
     services = {name: each for (kind, name), each in objects.items() if kind == "Service"}
@@ -326,27 +442,29 @@ def test_the_chart_has_no_gateway_unless_asked(helm):
     assert "--gateway=off" in text and not re.search(r"(name|[pP]ort): gateway", text)
 
 
-def test_the_charts_container_passes_its_probes_with_tls_on(helm, host, program, model_server):
+def test_the_charts_container_passes_its_probes_and_takes_a_new_certificate(
+    helm, host, program, model_server
+):
     objects = rendered(helm, {"gateway": {"enabled": True}, "config": NODES})
     pod = objects["StatefulSet", "offramp-harbour"]["spec"]["template"]["spec"]
     (container,) = pod["containers"]
     mounts = {mount["name"]: mount["mountPath"] for mount in container["volumeMounts"]}
-    for name, text in objects["ConfigMap", "offramp-harbour"]["data"].items():
-        host.write(f"{mounts['config']}/{name}", text)
-    tls, access = host.folder(mounts["tls"]), host.folder(mounts["access"]) / "access.toml"
-    new = "req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=elsewhere"
-    output(program("openssl"), *new.split(), "-keyout", tls / "tls.key", "-out", tls / "tls.crt")
-    os.chown(tls / "tls.key", host.user, -1)  # as the pod's fsGroup lets it read
-    with pytest.raises(SystemExit, match="0"):
-        main(
-            [
-                "token",
-                f"{host.root}/token",
-                "--role=terminal",
-                "--name=a",
-                f"--access-file={access}",
-            ]
-        )
+    host.project(mounts["config"], objects["ConfigMap", "offramp-harbour"]["data"])
+    access = host.folder(mounts["access"]) / "access.toml"
+
+    def new_certificate():
+        """Put it in the Secret, and return a client's context that trusts only it."""
+        new = "req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=elsewhere"
+        key, certificate = host.root / "tls.key", host.root / "tls.crt"
+        output(program("openssl"), *new.split(), "-keyout", key, "-out", certificate)
+        host.project(mounts["tls"], {path.name: path.read_text() for path in (key, certificate)})
+        trusting = ssl.create_default_context(cafile=certificate)
+        trusting.check_hostname = False
+        return trusting
+
+    trusting = new_certificate()
+    role = "--role=terminal", "--name=a"
+    assert run_offramp("token", host.root / "token", *role, f"--access-file={access}") == 0
 
     daemon = start_container(host, container["args"])
     host.wait_for(daemon, "metrics on https://")
@@ -354,10 +472,15 @@ def test_the_charts_container_passes_its_probes_with_tls_on(helm, host, program,
     for probe in ("startupProbe", "readinessProbe"):
         port = host.ports[ports[container[probe]["tcpSocket"]["port"]]]
         socket.create_connection(("127.0.0.1", port)).close()
-    trusting = ssl.create_default_context(cafile=tls / "tls.crt")
-    trusting.check_hostname = False
     token = {"Authorization": f"Bearer {(host.root / 'token').read_text().strip()}"}
     assert node_that_answers(host, trusting, token) == "rack-0"
+
+    trusting = new_certificate()
+    host.project(mounts["config"], {"offramp.toml": NODES.replace("rack-0", "rack-1")})
+    daemon.send_signal(signal.SIGHUP)
+    host.wait_for(daemon, "rack-1")
+    assert node_that_answers(host, trusting, token) == "rack-1"
+
     alive = container["livenessProbe"]["exec"]["command"]
     assert host.run(alive, image_environment()) == (0, "")
 
@@ -368,3 +491,4 @@ def test_the_charts_container_passes_its_probes_with_tls_on(helm, host, program,
     daemon.send_signal(signal.SIGCONT)
     assert waiting.wait() == 0
     stop(daemon)
+    assert list(host.folder(mounts["cache"]).glob("*/state.json"))

@@ -4,6 +4,9 @@ site: ""
 # The first daemon and its standbys. Each has a Service of its own, since nodes report to all.
 daemons: 2
 
+# An upgrade that would stop the only daemon that is up is refused, unless this is set.
+allowOutage: false
+
 # No image is published: build the Dockerfile, and push or import it.
 image:
   repository: offramp
@@ -45,8 +48,8 @@ serviceMonitor:
   labels: {} # those that your Prometheus selects by
   serverName: "" # a name in the certificate. Empty: NAME-0
 
-# Give each daemon a volume at /var/cache/offramp that outlasts its pod, as for a decision log.
-# The daemon needs none.
+# Give each daemon a volume at /var/cache/offramp, so that its learned run times and drains outlast
+# its pod. Without one they outlast only a restart of its container. Choose at the install.
 persistence:
   enabled: false
   size: 1Gi

@@ -34,3 +34,27 @@ helm.sh/chart: {{ .Chart.Name }}-{{ .Chart.Version }}
 {{- end -}}
 {{- merge (deepCopy $own) (dict "port" $service.port "gatewayPort" (first .).Values.gateway.port) | toJson -}}
 {{- end }}
+
+{{/*
+Fails an upgrade that would stop the only daemons that are up. A StatefulSet with Parallel pods
+replaces its last pod whether or not the others are ready, and asks no disruption budget.
+Each later step waits for the pod before it, so only the first can do harm. A lone daemon is exempt.
+*/}}
+{{- define "offramp.keepOneUp" -}}
+{{- $name := include "offramp.name" . -}}
+{{- $spared := max 1 (sub .Values.daemons 1) -}}
+{{- $up := list -}}
+{{- $oneStays := false -}}
+{{- range $index := until (int (dig "spec" "replicas" 0 (lookup "apps/v1" "StatefulSet" .Release.Namespace $name))) -}}
+{{- $pod := lookup "v1" "Pod" $.Release.Namespace (printf "%s-%d" $name $index) -}}
+{{- range dig "status" "conditions" list $pod -}}
+{{- if and (eq .type "Ready") (eq .status "True") (not $pod.metadata.deletionTimestamp) -}}
+{{- $up = append $up $pod.metadata.name -}}
+{{- $oneStays = or $oneStays (lt $index $spared) -}}
+{{- end -}}
+{{- end -}}
+{{- end -}}
+{{- if and $up (not $oneStays) -}}
+{{- fail (printf "this upgrade would stop %s, and no other daemon is ready. Bring %s-0 back first, or add --set allowOutage=true" (join " and " $up) $name) -}}
+{{- end -}}
+{{- end }}

@@ -1,4 +1,5 @@
 {{- $name := include "offramp.name" . -}}
+{{- if not .Values.allowOutage }}{{ include "offramp.keepOneUp" . }}{{ end -}}
 apiVersion: apps/v1
 kind: StatefulSet
 metadata:
@@ -7,7 +8,7 @@ metadata:
 spec:
   serviceName: {{ $name }}-pods
   replicas: {{ .Values.daemons }}
-  podManagementPolicy: Parallel
+  podManagementPolicy: Parallel # or a standby would not start while the first daemon is down
   minReadySeconds: 10 # for nodes to register with a new daemon, before the next one stops
   selector:
     matchLabels: {{- include "offramp.selector" . | nindent 6 }}
@@ -53,6 +54,7 @@ spec:
             - --config=/etc/offramp/config/offramp.toml
             - --listen=0.0.0.0:50051
             - --metrics=0.0.0.0:9464
+            - --state-dir=/var/cache/offramp/state
             - --gateway={{ ternary "0.0.0.0:8080" "off" .Values.gateway.enabled }}
             {{- if .Values.insecure }}
             - --insecure
@@ -102,7 +104,7 @@ spec:
             allowPrivilegeEscalation: false
             readOnlyRootFilesystem: true
             capabilities: { drop: [ALL] }
-          # Whole folders, never subPath, so that a change to the access file reaches the daemon.
+          # Whole folders, never subPath, so that a changed Secret reaches the running pod.
           volumeMounts:
             - { name: config, mountPath: /etc/offramp/config, readOnly: true }
             - { name: cache, mountPath: /var/cache/offramp }
