@@ -212,13 +212,19 @@ def test_a_script_that_never_closes_its_agent_or_terminal_still_exits(serve, tmp
     target = serve(heartbeat_interval_s=1.0).address
     script = tmp_path / "script.py"
     script.write_text(
-        f"""import sys, offramp
+        f"""import atexit, contextlib, grpc, sys, offramp
 app = offramp.Node(target={target!r})
 @app.service
 def shout(payload):
     return payload.upper()
 if __name__ == "__main__":
-    app.start().wait_until_registered()
+    agent = app.start()
+    agent.wait_until_registered()
+    @atexit.register
+    def check_on_it_too_late():
+        check = grpc.insecure_channel(agent.address).unary_unary("/grpc.health.v1.Health/Check")
+        with contextlib.suppress(grpc.RpcError):
+            check(b"", timeout=0.2)
     print(offramp.Terminal({target!r}).run("shout", b"hello", deadline_s=60).output.decode())
     print(sorted({{"numpy", "numba", "onnxruntime"}} & set(sys.modules)))
 """

@@ -8,7 +8,7 @@ import signal
 import socket
 import threading
 import time
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import AbstractContextManager, ExitStack
 from queue import SimpleQueue
 from typing import Any
@@ -41,6 +41,18 @@ _REPLY_GRACE_S = 5.0
 _UPKEEP_S = 1.0
 _WAKE_S = 0.25  # on Windows, a signal is handled only when the main thread wakes
 _RELOAD = "SIGHUP"
+
+
+class _Threads(ThreadPoolExecutor):
+    """A call that arrives as the program exits goes unanswered, where gRPC would print an error."""
+
+    def submit(self, *arguments: Any, **keywords: Any) -> Future[Any]:
+        try:
+            return super().submit(*arguments, **keywords)
+        except RuntimeError as error:
+            if "shutdown" not in str(error):
+                raise
+            return Future()
 
 
 def _health(threads: ThreadPoolExecutor) -> Health:
@@ -98,7 +110,7 @@ class Agent(AbstractContextManager["Agent"]):
             stack.callback(self._pool.close)
             self._pool.start()
             credentials = self._read_credentials()  # again, since a setup may take long
-            threads = ThreadPoolExecutor(node.queue_limit_tasks + _REFUSAL_THREADS, "offramp-task")
+            threads = _Threads(node.queue_limit_tasks + _REFUSAL_THREADS, "offramp-task")
             stack.callback(threads.shutdown, wait=False)
             self._server = grpc.server(
                 threads,
@@ -106,7 +118,7 @@ class Agent(AbstractContextManager["Agent"]):
                 options=AGENT_SERVER_OPTIONS,
                 maximum_concurrent_rpcs=MAX_CALLS,
             )
-            health_threads = ThreadPoolExecutor(_HEALTH_THREADS, "offramp-health")
+            health_threads = _Threads(_HEALTH_THREADS, "offramp-health")
             stack.callback(health_threads.shutdown, wait=False)
             self._health = _health(health_threads)
             health_pb2_grpc.add_HealthServicer_to_server(self._health, self._server)
