@@ -115,6 +115,8 @@ def serve(
             if hasattr(signal, name):
                 signal.signal(getattr(signal, name), lambda number, _: signals.put(number))
         scheme = "https" if settings.tls_cert else "http"
+        if server.metrics_address:
+            log.info("live page on %s://%s/ui", scheme, server.metrics_address)
         if server.gateway_address:
             log.info("gateway on %s://%s", scheme, server.gateway_address)
         if server.metrics_address:

@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from typing import Self
 
 import grpc
@@ -23,6 +23,7 @@ from offramp_controller.service.metrics import DaemonMetrics
 from offramp_controller.service.metrics_port import serve_metrics
 from offramp_controller.service.reloading import Reloader
 from offramp_controller.service.state.saving import SavedState
+from offramp_controller.service.ui.page import Page
 
 _SERVICES = [f"offramp.v1.{name}Service" for name in ("Terminal", "Node", "Operator", "Replay")]
 _SPARE_THREADS = 64
@@ -62,7 +63,8 @@ class Server:
             self._start_grpc(stack, guard)
             if config.metrics != "off":
                 ProcessCollector(namespace="offramp", registry=self.registry)
-                metrics = serve_metrics(self.registry, config.metrics, guard)
+                page = stack.enter_context(closing(Page(self.daemon)))
+                metrics = serve_metrics(self.registry, config.metrics, guard, page)
                 stack.callback(metrics.server_close)
                 stack.callback(metrics.shutdown)
                 self.metrics_address = _with_port(config.metrics, metrics.server_port)
