@@ -1,0 +1,1 @@
+"""What `offramp demo` runs, and the report that it writes."""
