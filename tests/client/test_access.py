@@ -60,6 +60,7 @@ def calls(channel):
         ],
         "admin": [
             (operators.Status, operator_pb2.StatusRequest()),
+            (operators.Reload, operator_pb2.ReloadRequest()),
             (operators.ReloadPolicy, operator_pb2.ReloadPolicyRequest()),
             (operators.DrainNode, operator_pb2.DrainNodeRequest(node="rack")),
             (replays.Reset, replay_pb2.ResetRequest()),

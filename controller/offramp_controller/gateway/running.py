@@ -36,6 +36,7 @@ Commit = Callable[[Mapping[str, NodeSpec]], None]
 _BACKLOG = 1024
 _OTHER_FILES = 256  # left for the rest of the daemon
 _STOP_GRACE_S = 5.0
+_SET_UP_S = 0.01
 
 
 def _most_connections() -> int:
@@ -152,6 +153,7 @@ class Gateway(Collector):
         stack.push_async_callback(_cancel, site.abandoned)
         stack.push_async_callback(connections.close, _STOP_GRACE_S)
         stack.callback(server.close)
+        stack.push_async_callback(_stop_accepting, listening)
 
     def collect(self) -> Iterable[Metric]:
         family = CounterMetricFamily(
@@ -165,6 +167,13 @@ class Gateway(Collector):
         """Finish the requests in flight, and stop."""
         self._stopping.set_result(None)
         self._thread.join()
+
+
+async def _stop_accepting(listening: socket.socket) -> None:
+    """asyncio leaks a connection that it has accepted, if its server closes before it is set up."""
+    with suppress(NotImplementedError):  # on Windows
+        asyncio.get_running_loop().remove_reader(listening)
+    await asyncio.sleep(_SET_UP_S)
 
 
 async def _cancel(tasks: set["asyncio.Task[Any]"]) -> None:
