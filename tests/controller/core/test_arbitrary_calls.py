@@ -23,6 +23,7 @@ METHODS = {
     for service in module.DESCRIPTOR.services_by_name.values()
     for method in service.methods
 }
+OF_AGENTS = agent_pb2.DESCRIPTOR.services_by_name["AgentService"].methods_by_name
 NAMES = ["", "a", "b", "1", "camera", "detect", "greedy", "lookahead,a=nan", "\0\n%s{}", "é" * 9000]
 EDGES = [0, -0.0, 5e-324, 1e-40, 1e-9, 0.5, 1, 86_400, 1e18, 1e308, -1e18, math.inf, math.nan]
 VALUES = {
@@ -52,6 +53,7 @@ def good_messages(incarnation):
         "Heartbeat": node_pb2.HeartbeatRequest(node=spec("a"), incarnation=incarnation, **beat),
         "Leave": node_pb2.LeaveRequest(node="a", incarnation=incarnation),
         "Status": operator_pb2.StatusRequest(),
+        "Reload": operator_pb2.ReloadRequest(),
         "ReloadPolicy": operator_pb2.ReloadPolicyRequest(policy="greedy"),
         "DrainNode": operator_pb2.DrainNodeRequest(node="a"),
         "Reset": replay_pb2.ResetRequest(),
@@ -110,7 +112,7 @@ def snapshot(daemon):
         return now_s, status, tasks, nodes, site.demand.count, site.work_error
 
 
-@pytest.mark.parametrize("name", [name for name in METHODS if name != "Run"])
+@pytest.mark.parametrize("name", [name for name in METHODS if name not in OF_AGENTS])
 def test_any_call_to_the_daemon_is_served_or_refused_whole(serve, name, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     server, statuses = serve(policy="d3qn", clock="replay"), set()
@@ -133,7 +135,7 @@ def test_any_call_to_the_daemon_is_served_or_refused_whole(serve, name, tmp_path
         assert math.isfinite(after.predicted_delay_s) and math.isfinite(after.cpu_share)
 
     check()
-    assert "OK" in statuses and (name == "Status" or statuses & REFUSALS)
+    assert "OK" in statuses and (name in ("Status", "Reload") or statuses & REFUSALS)
 
 
 def test_any_task_sent_to_an_agent_is_served_or_refused():
