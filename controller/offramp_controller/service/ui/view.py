@@ -1,4 +1,4 @@
-"""What one viewer is sent: the site's figures, and one page of each list. It is not a public API."""
+"""What a viewer is sent: the site's figures, and one page of each list. Its form is not public."""
 
 import math
 from collections.abc import Callable, Sequence
