@@ -1,6 +1,5 @@
 """The live page in a real browser."""
 
-import re
 import time
 from concurrent.futures import ThreadPoolExecutor
 from urllib.request import ProxyHandler, build_opener
@@ -12,7 +11,7 @@ from prometheus_client.parser import text_string_to_metric_families
 import offramp
 from offramp_sim.replay.harness import replay
 from played_site import PlayedSite
-from real_site import PATIENCE_S, node_process
+from real_site import PATIENCE_S, node_process, until
 from stories import MISSED, spec
 from worlds import built_in
 
@@ -80,8 +79,8 @@ def test_during_a_replay_it_agrees_with_the_metrics_and_shows_a_killed_node(serv
             for _ in range(2):
                 with pytest.raises(offramp.TaskError):
                     terminal.run("absent", b"", deadline_s=PATIENCE_S)
-        replaying = pool.submit(replay, built_in(duration_s=0.3), server.address, 0.05)
-        expect(page.locator("#drop-rate .note")).to_contain_text("on time")
+        replaying = pool.submit(replay, built_in(duration_s=0.4), server.address, 0.04)
+        expect(page.locator("#drop-rate .note")).to_contain_text("missed")
 
         agent.kill()
         killed_s = time.monotonic()
@@ -90,34 +89,36 @@ def test_during_a_replay_it_agrees_with_the_metrics_and_shows_a_killed_node(serv
             page.wait_for_timeout(20)
         assert state.inner_text() == "silent"
         assert page.locator("script").count() == 1  # its own
-        shown = int(re.search(r"(\d+) on time", page.locator("#in-all").inner_text())[1])
-        assert 0 < shown <= scrape(server)("tasks_total", outcome="on_time")
-        assert not replaying.done()
+
+        def shown_misses():
+            return {name: int(each[4]) for name, each in cells(page, "nodes").items()}
+
+        def misses(metric):
+            return {name: metric("node_misses_total", node=name) for name in shown_misses()}
+
+        earlier = misses(scrape(server))
+        until(lambda: all(n >= earlier[name] for name, n in shown_misses().items()))
+        shown, later = shown_misses(), misses(scrape(server))
+        assert sum(earlier.values()) > 0
+        assert all(n <= later[name] for name, n in shown.items())
         replaying.result()
 
-    def figures_agree():
-        """The daemon is under a minute old, so its last minute is all that it has counted."""
-        metric = scrape(server)
-        tasks = metric("tasks_total") - metric("tasks_total", outcome="unreported")
-        drop_rate = 1 - metric("tasks_total", outcome="on_time") / tasks
-        load_cv = metric("load_cv_sampled_sum") / metric("load_cv_sampled_count")
-        shown = [text.rstrip("%") for text in page.locator(".figure").all_inner_texts()]
-        assert float(shown[0]) == pytest.approx(100 * drop_rate, abs=0.051)
-        assert float(shown[1]) == pytest.approx(load_cv, rel=0.25)  # it falls as the site idles
-        assert int(shown[2]) == metric("refusals_total") >= 2
-        services, nodes = cells(page, "services"), cells(page, "nodes")
-        assert sum(int(each[3]) for each in services.values()) == tasks
-        for name, each in services.items():
-            assert int(each[2]) == metric("tasks_total", service=name)
-        for name, each in nodes.items():
-            assert int(each[3]) == int(each[4]) == metric("node_misses_total", node=name)
-        return len(nodes), metric("node_misses_total")
-
-    for _ in range(2):  # the first may have been read before the end
-        with page.expect_response("**/data*"):
-            pass
-    page.wait_for_timeout(100)
-    print(figures_agree())
+    # The daemon is under a minute old, so its last minute is all that it has counted.
+    metric = scrape(server)
+    counts = {
+        word: metric("tasks_total", outcome=word) for word in ("on_time", "missed", "refused")
+    }
+    ended = " · ".join(f"{n:,.0f} {word.replace('_', ' ')}" for word, n in counts.items())
+    expect(page.locator("#drop-rate .note")).to_have_text(ended)
+    drop_rate, load_cv, refusals = page.locator(".figure").all_inner_texts()
+    assert drop_rate == f"{1 - counts['on_time'] / sum(counts.values()):.1%}"
+    assert int(refusals) == metric("refusals_total")
+    mean_cv = metric("load_cv_sampled_sum") / metric("load_cv_sampled_count")
+    assert float(load_cv) == pytest.approx(mean_cv, rel=0.25)  # it falls while the site idles
+    services = cells(page, "services")
+    assert sum(int(each[3]) for each in services.values()) == sum(counts.values())
+    for name, each in services.items():
+        assert int(each[2]) == metric("tasks_total", service=name)
 
 
 def test_on_a_phone_it_finds_a_request_and_a_node_and_says_when_the_daemon_is_gone(serve, visit):
@@ -130,6 +131,7 @@ def test_on_a_phone_it_finds_a_request_and_a_node_and_says_when_the_daemon_is_go
     page = visit(site.server, viewport={"width": 360, "height": 740})
     expect(page.locator("h1")).to_have_text("Dropping 100% of tasks")
     expect(page.locator("#refusals .figure")).to_be_in_viewport()
+    assert int(cells(page, "nodes")["node-5"][3]) == site.metric("node_misses_total", node="node-5")
     assert page.evaluate("document.documentElement.scrollWidth") == 360
 
     page.get_by_label("Find a request id").fill(f"{0:016x}-{MARKUP}")

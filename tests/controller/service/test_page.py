@@ -58,7 +58,7 @@ def test_the_verdict_follows_a_site_from_empty_to_overloaded(play):
     site.report(9, MISSED, node="a")
     site.report(10, MISSED, node="a")  # over a tenth, but too few to tell
     assert verdict(site)[:2] == ("good", "Healthy")
-    site.now = 5000
+    site.now = 3600
     site.beat("a")
     troubles = ["Silent, with no heartbeats: “b”.", "No node is ready for “rare”."]
     assert verdict(site) == ("warning", "Needs attention", troubles)

@@ -7,7 +7,6 @@ const $ = (selector) => document.querySelector(selector);
 const PARTS = ["deciding", "waiting", "transfer", "running"];
 const LEVELS = { ready: "good", draining: "idle", "set aside": "warning" };
 const REASONS = 3;
-const SHORTEST_CHART_S = 60;
 
 const chip = (level, text) => element("span", `chip ${level}`, text);
 const sentence = (text) => text[0].toUpperCase() + text.slice(1);
@@ -32,7 +31,7 @@ function showFigures(site) {
   const span = site.recent_s < 58 ? `last ${Math.ceil(site.recent_s)} s` : "last minute";
   for (const label of document.querySelectorAll(".span")) setText(label, span);
   const oldestS = site.points[0]?.[0] ?? 0;
-  const spanS = Math.min(Math.ceil(oldestS / SHORTEST_CHART_S || 1) * SHORTEST_CHART_S, site.charted_s);
+  const spanS = Math.min(Math.ceil(oldestS / 60 || 1) * 60, site.charted_s); // in whole minutes
   const draw = (id, column, options) =>
     $(`${id} .chart`).replaceChildren(
       ...chart(site.points.map((point) => [point[0], point[column]]), { spanS, ...options }),
@@ -100,7 +99,7 @@ function showTable(id, listing, cellsOf, whenEmpty, isAsked) {
   const row = (item) => {
     const cells = cellsOf(item).map((children, column) => {
       const cell = element("td", heads[column].className, ...children);
-      cell.dataset.label = heads[column].textContent;
+      cell.dataset.label = heads[column].dataset.short ?? heads[column].textContent;
       cell.classList.toggle("quiet", ["0", NONE].includes(cell.textContent));
       return cell;
     });
