@@ -96,10 +96,10 @@ def test_during_a_replay_it_agrees_with_the_metrics_and_shows_a_killed_node(serv
         def misses(metric):
             return {name: metric("node_misses_total", node=name) for name in shown_misses()}
 
+        until(lambda: scrape(server)("node_misses_total"))
         earlier = misses(scrape(server))
         until(lambda: all(n >= earlier[name] for name, n in shown_misses().items()))
         shown, later = shown_misses(), misses(scrape(server))
-        assert sum(earlier.values()) > 0
         assert all(n <= later[name] for name, n in shown.items())
         replaying.result()
 

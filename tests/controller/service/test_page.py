@@ -65,11 +65,13 @@ def test_the_verdict_follows_a_site_from_empty_to_overloaded(play):
     for task_id in range(11, 20):
         site.decide(task_id, deadline_s=1, will_not_report=True)
     why = [
-        "9 refused, because it would miss its deadline on every node.",
+        "9 were refused. The usual reason: it would miss its deadline on every node.",
         "2 missed their deadline, 2 of them on “a”.",
     ]
     assert verdict(site) == ("bad", "Dropping 55% of tasks", [*why, *troubles])
     assert [row[:2] for row in data(site)["refusals"]] == [["late", 9]]
+    site.decide("large", work_cycles=90)
+    assert "The nodes are busy, at a mean load of" in verdict(site)[2][2]
 
 
 def test_a_site_with_no_node_to_use_and_a_daemon_in_trouble_say_so(play):

@@ -28,6 +28,8 @@ def _why_refused(ending: Ending) -> str:
     assignment = ending.task.assignment
     if assignment and assignment.held and ending.refusal and not ending.report:
         return "It waited for a server's slot until it was refused, or its caller left."
+    if assignment and assignment.held and ending.refusal == "late":
+        return "It waited for a server's slot until it could no longer be on time."
     if assignment and ending.refusal:
         return f"It was refused, because {refusal(ending.refusal, assignment.predicted_delay_s)}."
     if place := _place(ending):

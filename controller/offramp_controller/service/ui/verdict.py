@@ -1,5 +1,6 @@
 """Says whether the site is healthy, and if not, why. Its thresholds are those of the alerts."""
 
+import statistics
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Literal, NamedTuple
@@ -10,6 +11,7 @@ from offramp_controller.service.ui.reading import Reading
 
 HIGH_SHARE = 0.1
 _FEW = 4  # tasks; a share of no more than these may be chance
+_BUSY = 0.5  # a load ratio
 _NAMED = 3
 _NODE_TROUBLES = {
     "silent": "Silent, with no heartbeats",
@@ -51,10 +53,9 @@ def _why_dropped(site: Reading) -> Iterator[str]:
         if tasks <= HIGH_SHARE * recent.drops:
             continue
         if outcome == "refused":
-            reason, refused = _most(recent.refusals)
-            mostly = "" if refused >= tasks else "most often "
-            why = f"{mostly}because {refusal(reason)}" if reason else "by nodes or terminals"
-            yield f"{tasks:,} refused, {why}."
+            reason, _ = _most(recent.refusals)
+            why = f". The usual reason: {refusal(reason)}" if reason else " by nodes or terminals"
+            yield f"{tasks:,} were refused{why}."
         elif outcome == "missed":
             node, misses = _most(recent.node_misses)
             stands_out = 2 * misses > tasks and len(site.nodes) > 1
@@ -62,6 +63,9 @@ def _why_dropped(site: Reading) -> Iterator[str]:
             yield f"{tasks:,} missed their deadline{where}."
         elif outcome == "failed":
             yield f"{tasks:,} failed, by an error in a handler, a server or a link."
+    loads = [node.load_ratio for node in site.available if not node.spec.price_per_s]
+    if loads and (mean := statistics.fmean(loads)) >= _BUSY:
+        yield f"The nodes are busy, at a mean load of {mean:.2f}. Add a node, or send less work."
 
 
 def _warnings(site: Reading) -> Iterator[str]:

@@ -114,18 +114,20 @@ def _services(site: Reading, query: Query) -> Json:
 
 
 def _drop(ending: Ending, now_s: float) -> Json:
-    task, report, delay_s = ending.task, ending.report, ending.delay_s
-    unseen_s = delay_s - report.delay_s if delay_s and report else 0.0  # by the controller
+    task, report, delay_s, split = ending.task, ending.report, ending.delay_s, ending.split()
+    # The gateway asks with what is left of the deadline after the upload, or an earlier attempt.
+    used_s = delay_s - report.delay_s - (split.deciding_s or 0.0) if delay_s and report else 0.0
     return {
         "id": printable(ending.request_id),
         "outcome": OUTCOME_WORDS[ending.outcome],
         "service": printable(task.service),
         "terminal": printable(task.key.terminal),
+        "node": printable(ending.node),
         "is_step": task.is_step,
         "age_s": now_s - ending.ended_s,
-        "deadline_s": task.deadline_s and task.deadline_s + unseen_s,
+        "deadline_s": task.deadline_s and task.deadline_s + max(used_s, 0.0),
         "delay_s": delay_s,
-        "split": ending.split(),
+        "split": split,
         "cause": causes.cause(ending),
     }
 

@@ -24,7 +24,7 @@ export function showVerdict({ level, headline, reasons }) {
 
 function outcomes(counts, words) {
   const some = words.filter((word) => counts[word]);
-  return some.map((word) => `${count(counts[word])} ${word.replace("_", " ")}`).join(" · ");
+  return some.map((word) => `${count(counts[word])}_${word}`.replaceAll("_", "\u00a0")).join(" · ");
 }
 
 function showFigures(site) {
@@ -129,6 +129,7 @@ function dropItem(drop) {
     element("bdi", "", drop.service),
     drop.is_step ? ", a pipeline’s step, from " : " from ",
     element("bdi", "", drop.terminal),
+    ...(drop.node ? [" on ", element("bdi", "", drop.node)] : []),
     drop.age_s < 1 ? " · just now" : ` · ${duration(Math.round(drop.age_s))} ago`,
   ];
   const times = [];
