@@ -52,20 +52,19 @@ def _send_tasks(server: Server, nodes: int, done: threading.Event) -> None:
 
 def _view(address: str, tls: ssl.SSLContext | None, done: threading.Event) -> tuple[Any, float]:
     """Asks as the page does. Returns its last answer, and the mean time between answers."""
-    began_s = time.monotonic()
-    for asked in itertools.count(1):
-        connection = (
-            http.client.HTTPSConnection(address, timeout=TIMEOUT_S, context=tls)
-            if tls
-            else http.client.HTTPConnection(address, timeout=TIMEOUT_S)
-        )
-        with closing(connection):
+    began_s, asked, fresh_s = time.monotonic(), 0, 0.0
+    connection = (
+        http.client.HTTPSConnection(address, timeout=TIMEOUT_S, context=tls)
+        if tls
+        else http.client.HTTPConnection(address, timeout=TIMEOUT_S)
+    )
+    with closing(connection):
+        while not done.wait(fresh_s + 0.01):
             connection.request("GET", "/ui/data")
             reply = connection.getresponse()
-            site = json.loads(reply.read())
-        if done.wait(float(reply.headers["Fresh-For"]) + 0.01):
-            return site, (time.monotonic() - began_s) / asked
-    raise AssertionError
+            site, fresh_s = json.loads(reply.read()), float(reply.headers["Fresh-For"])
+            asked += 1
+    return site, (time.monotonic() - began_s) / asked
 
 
 def _page_cpu_s() -> float:

@@ -5,7 +5,9 @@ import logging
 import socket
 import threading
 from collections.abc import Iterable
-from typing import Any
+from http.server import BaseHTTPRequestHandler
+from typing import Any, cast
+from wsgiref.handlers import SimpleHandler
 from wsgiref.simple_server import WSGIRequestHandler, WSGIServer
 from wsgiref.types import StartResponse, WSGIApplication, WSGIEnvironment
 
@@ -20,8 +22,40 @@ from offramp.wire import split_address
 log = logging.getLogger("offramp")
 
 
+class _Server(ThreadingWSGIServer):
+    request_queue_size = 64  # viewers all ask when a new reading is due
+    is_closed = False
+
+    def handle_error(self, request: Any, client_address: Any) -> None:
+        log.debug("a scrape from %s broke off", client_address, exc_info=True)
+
+    def server_close(self) -> None:
+        self.is_closed = True
+        super().server_close()
+
+
 class _Handler(WSGIRequestHandler):
+    """It keeps the page's connections open, since a TLS handshake costs more than its data."""
+
+    server: _Server
     timeout = 10.0  # so that an idle connection does not hold its thread
+    protocol_version = "HTTP/1.1"
+    disable_nagle_algorithm = True
+    handle = BaseHTTPRequestHandler.handle  # which, unlike wsgiref's, goes on to the next request
+
+    def _answer(self) -> None:
+        if self.server.is_closed:
+            self.close_connection = True
+            return
+        environ = self.get_environ()
+        has_body = "Content-Length" in self.headers or "Transfer-Encoding" in self.headers
+        self.close_connection |= has_body or self.command != "GET" or not _is_for_page(environ)
+        reply = SimpleHandler(self.rfile, self.wfile, self.get_stderr(), environ)  # type: ignore[arg-type]
+        reply.os_environ = {}  # else the daemon's own variables could pass for headers
+        reply.http_version = "1.0" if self.close_connection else "1.1"
+        reply.run(cast(WSGIApplication, self.server.get_app()))
+
+    do_GET = do_HEAD = do_POST = do_PUT = do_PATCH = do_DELETE = do_OPTIONS = _answer
 
     def log_message(self, format: str, *args: Any) -> None:
         """Scrapes are not logged."""
@@ -71,12 +105,8 @@ def serve_metrics(
     host, port = split_address(address)
     guard.check_address(address)
 
-    class Server(ThreadingWSGIServer):
+    class Server(_Server):
         address_family = socket.AF_INET6 if ":" in host else socket.AF_INET
-        request_queue_size = 64  # viewers all ask when a new reading is due
-
-        def handle_error(self, request: Any, client_address: Any) -> None:
-            log.debug("a scrape from %s broke off", client_address, exc_info=True)
 
     try:
         server = Server((host, port), _Handler)

@@ -186,6 +186,17 @@ def test_it_only_reads_and_serves_only_its_own_files(play):
     assert b"offramp_tasks_total" in fetch(server, "/").body
 
 
+def test_a_viewer_keeps_its_connection_unless_it_sends_a_body(play):
+    with closing(http.client.HTTPConnection(play().server.metrics_address)) as connection:
+        sockets = []
+        for body in (None, None, b"GET /ui HTTP/1.1\r\n\r\n"):
+            connection.request("GET", "/ui/data", body)
+            assert json.loads(connection.getresponse().read())["verdict"]
+            sockets.append(connection.sock)
+        assert sockets[0] is sockets[1] is not None
+        assert sockets[2] is None
+
+
 def test_it_needs_an_operators_token_which_may_come_as_a_password(serve, keys):
     server = serve(metrics="127.0.0.1:0", **keys.server)
 
