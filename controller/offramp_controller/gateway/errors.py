@@ -5,7 +5,7 @@ import json
 from aiohttp import web
 
 from offramp import words
-from offramp_controller.gateway.headers import REQUEST_ID
+from offramp.wire import REQUEST_ID_HEADER
 
 # A refusal by the controller is a 503, and its reason is the mask's.
 _STATUSES = {
@@ -49,7 +49,7 @@ class GatewayError(Exception):
         if self.node:
             headers["Offramp-Node"] = self.node
         if self.request_id:
-            headers |= {REQUEST_ID: self.request_id, "Server-Timing": self.server_timing}
+            headers |= {REQUEST_ID_HEADER: self.request_id, "Server-Timing": self.server_timing}
         if self.status == 401:
             headers["WWW-Authenticate"] = "Bearer"
         return headers

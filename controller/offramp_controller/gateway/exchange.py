@@ -18,6 +18,7 @@ from aiohttp import web
 from aiohttp.http import HttpProcessingError
 from multidict import CIMultiDict
 
+from offramp.wire import REQUEST_ID_HEADER
 from offramp_controller.core.enums import Outcome
 from offramp_controller.core.nodes.node import NodeState
 from offramp_controller.gateway import headers, limits
@@ -83,7 +84,7 @@ class Exchange:
         self._overdue: asyncio.TimerHandle | None = None
         if task:
             task.transfer_s = self._loop.time() - call.arrived_s
-            call.headers[headers.REQUEST_ID] = task.request_id
+            call.headers[REQUEST_ID_HEADER] = task.request_id
 
     async def serve(self) -> web.StreamResponse:
         connection = self._call.connection

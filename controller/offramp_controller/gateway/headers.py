@@ -4,9 +4,8 @@ from aiohttp import ClientResponse, web
 from multidict import CIMultiDict, MultiMapping
 from yarl import URL
 
+from offramp.wire import REQUEST_ID_HEADER
 from offramp_controller.service.ending import Split
-
-REQUEST_ID = "Offramp-Request-Id"
 
 _HOP_BY_HOP = frozenset(
     {"connection", "keep-alive", "proxy-connection", "te", "transfer-encoding", "upgrade"}
@@ -16,7 +15,7 @@ _HOP_BY_HOP = frozenset(
 _NOT_FOR_SERVERS = (
     _HOP_BY_HOP
     | {"host", "content-length", "expect", "x-forwarded-host", "x-forwarded-proto"}
-    | {"offramp-deadline", "offramp-service", REQUEST_ID.lower()}
+    | {"offramp-deadline", "offramp-service", REQUEST_ID_HEADER.lower()}
 )
 _NOR_THE_TOKEN = _NOT_FOR_SERVERS | {"authorization"}
 
@@ -93,5 +92,5 @@ def for_caller(
     _append(headers, "Server-Timing", server_timing(split))
     headers["Offramp-Node"] = node
     if request_id:
-        headers[REQUEST_ID] = request_id
+        headers[REQUEST_ID_HEADER] = request_id
     return headers

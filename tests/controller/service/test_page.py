@@ -56,12 +56,14 @@ def test_the_verdict_follows_a_site_from_empty_to_overloaded(play):
     for task_id in range(9):
         site.report(task_id)
     site.report(9, MISSED, node="a")
-    site.report(10, MISSED, node="a")  # over a tenth, but too few to tell
     assert verdict(site)[:2] == ("good", "Healthy")
+    site.report(10, MISSED, node="a")  # over a tenth, but too few for an alarm
+    few = "Dropped in the last minute: 2 of 11 tasks."
+    assert verdict(site) == ("warning", "Needs attention", [few])
     site.now = 3600
     site.beat("a")
     troubles = ["Silent, with no heartbeats: “b”.", "No node is ready for “rare”."]
-    assert verdict(site) == ("warning", "Needs attention", troubles)
+    assert verdict(site) == ("warning", "Needs attention", [*troubles, few])
     for task_id in range(11, 20):
         site.decide(task_id, deadline_s=1, will_not_report=True)
     why = [
@@ -170,6 +172,7 @@ def test_a_miss_is_found_by_its_id_after_a_flood_of_refusals(play, monkeypatch):
 
     assert [task_id for task_id, _ in found(f" '{0:016x}-1' ")] == ["1"]
     assert found("-199") == [("199", "It was refused, because no node offers the service.")]
+    assert found(f"'detect' missed its 1 s on 'a' [request {0:016x}-19] ")[0][0] == "19"
     assert found("-100") == []
 
 

@@ -105,6 +105,9 @@ def verdict(site: Reading) -> Verdict:
         draining = [node.spec.name for node in site.by_state["draining"]]
         drained = [f"Draining: {_some(draining)}."] if draining else []
         return Verdict("bad", "No node takes tasks", [*warnings, *drained])
+    if recent.drops > HIGH_SHARE * recent.reported:
+        dropped = f"Dropped in the last minute: {recent.drops} of {recent.reported} tasks."
+        warnings.append(dropped)
     if warnings:
         return Verdict("warning", "Needs attention", warnings)
     ready = f"{len(site.available):,} of {len(site.nodes):,} nodes take tasks"

@@ -42,7 +42,10 @@ class Query(NamedTuple):
         fields = dict(parse_qsl(text, max_num_fields=20))
 
         def search(key: str) -> str:
-            return fields.get(key, "").strip(" \t'\"“”").casefold()[:_LONGEST_SEARCH]
+            text = fields.get(key, "")[-_LONGEST_SEARCH:]
+            if "[request " in text:  # the end of a terminal's error
+                text = text.rpartition("[request ")[2].rstrip().removesuffix("]")
+            return text.strip(" \t'\"“”").casefold()
 
         def page(key: str) -> int:
             if not (number := fields.get(key, "0")).isdecimal() or len(number) > 6:
