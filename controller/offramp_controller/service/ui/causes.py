@@ -56,9 +56,10 @@ def _why_missed(ending: Ending) -> str:
     if not longest_s or longest_s == unknown_s:
         if ending.node:
             return f"No answer came in time from {place}, which has not said how long it ran."
-        return f"It was late on {place}." if place else "It was late before it had a place."
+        where = f" on {place}" if place else ""
+        return f"It was late{where}, and its terminal could not tell where the time went."
     if longest_s == split.running_s:
-        part = f"running on {place or 'its node'}."
+        part = f"running on {place}." if place else "running."
     elif longest_s == split.waiting_s:
         part = _where_it_waited(ending, split, place)
     elif longest_s == split.transfer_s:
