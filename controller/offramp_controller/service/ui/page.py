@@ -83,7 +83,7 @@ class Page:
                 self._reading, self._views = Reading(self._daemon, self._history, now_s), {}
                 self._stale_s = now_s + max(_FRESH_S, (time.thread_time() - began_s) / _MOST_CPU)
             if (body := self._views.get(query)) is None:
-                data = view(self._daemon, self._reading, self._history, query)
+                data = view(self._daemon, self._reading, query)
                 body = json.dumps(data, separators=(",", ":")).encode()
                 if len(self._views) < _CACHED_VIEWS:
                     self._views[query] = body

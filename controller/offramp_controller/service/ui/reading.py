@@ -39,6 +39,7 @@ class Reading:
             self.spent = frontend.site.spending.total
             self.budget_left = frontend.site.spending.left(now_s)
             services = set(frontend.site.nodes.services)
+        self.points = list(history.points)
         self.recent = recent = history.recent(self.in_all)
         self.by_state: dict[str, list[NodeLoad]] = {state: [] for state in _WORST_FIRST}
         self.nodes.sort(key=lambda node: _natural(node.spec.name))

@@ -16,7 +16,7 @@ from offramp_controller.service.daemon import Daemon
 from offramp_controller.service.ending import Ending
 from offramp_controller.service.recorder import KEPT_DROPS, NO_COUNTS
 from offramp_controller.service.ui import causes, verdict
-from offramp_controller.service.ui.history import CHARTED_S, History
+from offramp_controller.service.ui.history import CHARTED_S
 from offramp_controller.service.ui.reading import PAGE_ROWS, Reading, state_of
 
 _SERVICES_OF_A_NODE = 4
@@ -146,7 +146,7 @@ def _drops(daemon: Daemon, search: str) -> Json:
     return {"kept": KEPT_DROPS, "rows": [_drop(ending, now_s) for ending in reversed(latest)]}
 
 
-def view(daemon: Daemon, site: Reading, history: History, query: Query) -> Json:
+def view(daemon: Daemon, site: Reading, query: Query) -> Json:
     recent, wall_s = site.recent, site.in_all.span_s
     return {
         "version": VERSION,
@@ -160,7 +160,7 @@ def view(daemon: Daemon, site: Reading, history: History, query: Query) -> Json:
         "high_drop_rate": verdict.HIGH_SHARE,
         "load_cv": recent.load_cv,
         "charted_s": CHARTED_S,
-        "points": [(round(wall_s - at_s, 1), drops, cv) for at_s, drops, cv in history.points],
+        "points": [(round(wall_s - at_s, 1), drops, cv) for at_s, drops, cv in site.points],
         "refusals": [(word, n, causes.refusal(word)) for word, n in recent.refusals.most_common()],
         "open_tasks": site.open_tasks,
         "held_tasks": site.held_tasks,

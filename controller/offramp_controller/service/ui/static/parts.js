@@ -50,7 +50,7 @@ function shape(tag, attributes) {
 export function chart(points, { spanS, leastTop, label, threshold }) {
   const highest = Math.max(leastTop, ...points.map(([, value]) => value ?? 0));
   const top = [0.2, 0.5, 1, 2, 5, 10, 20, 50, 100].find((step) => step >= highest);
-  const x = (age) => (100 - (100 * Math.max(age, 0)) / spanS).toFixed(2);
+  const x = (age) => (100 - (100 * age) / spanS).toFixed(2);
   const y = (value) => (100 - (100 * value) / top).toFixed(2);
   const runs = [[]];
   for (const [age, value] of points) {

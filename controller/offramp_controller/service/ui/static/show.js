@@ -31,7 +31,7 @@ function showFigures(site) {
   const span = site.recent_s < 58 ? `last ${Math.ceil(site.recent_s)} s` : "last minute";
   for (const label of document.querySelectorAll(".span")) setText(label, span);
   const oldestS = site.points[0]?.[0] ?? 0;
-  const spanS = Math.min(Math.ceil(oldestS / 60 || 1) * 60, site.charted_s); // in whole minutes
+  const spanS = Math.min(Math.ceil(Math.max(oldestS, 1) / 60) * 60, site.charted_s);
   const draw = (id, column, options) =>
     $(`${id} .chart`).replaceChildren(
       ...chart(site.points.map((point) => [point[0], point[column]]), { spanS, ...options }),
