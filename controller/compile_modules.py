@@ -30,6 +30,7 @@ COMPILED = (
     *(f"offramp_controller/service/{name}.py" for name in ("decoding", "encoding", "frontend")),
     *(f"offramp_sim/engine/{name}.py" for name in ("attempts", "hosts", "links", "reports")),
     *(f"offramp_sim/engine/{name}.py" for name in ("changes", "simulation", "task", "world")),
+    *(f"offramp_sim/engine/{name}.py" for name in ("agenda", "graphs", "pipelines", "radio")),
     *(f"offramp_sim/replay/{name}.py" for name in ("site", "wire")),
     *(f"offramp_trainer/learners/d3qn/{name}.py" for name in ("env", "replay_buffer")),
     "offramp_trainer/learners/bilevel/externality.py",

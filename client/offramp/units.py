@@ -66,11 +66,15 @@ WORK_PER_SIZE = Dimension(
 ENERGY = Dimension("an energy", "5 Wh", _JOULES)
 ENERGY_PER_WORK = Dimension("an energy by work", "2 nJ/cycle", _per(_JOULES, {"cycle": 1}))
 POWER = Dimension("a power", "200 mW", _units("W", 1, _SMALL | _LARGE))
+_METRES = {"m": 1, "km": 1000}
+LENGTH = Dimension("a distance", "150 m", _METRES)
+VELOCITY = Dimension("a speed", "30 km/h", _per(_METRES, {"s": 1, "h": 3600}))
 RATIO = Dimension("a ratio", "20 dB", {"dB": 1})
 
 # By the suffix of a key's name. The first match wins.
 _BY_SUFFIX = {
     "bits_per_s": BIT_RATE,
+    "m_per_s": VELOCITY,
     "per_s": RATE,
     "cycles_per_byte": WORK_PER_SIZE,
     "j_per_cycle": ENERGY_PER_WORK,
@@ -81,6 +85,7 @@ _BY_SUFFIX = {
     "j": ENERGY,
     "w": POWER,
     "db": RATIO,
+    "m": LENGTH,
 }
 
 

@@ -62,7 +62,7 @@ def read(path: Path) -> dict[str, Any]:
         raise OfframpError(f"{path}: a number in it has too many digits") from None
 
 
-def load(model: type[M], path: Path, version: int) -> M:
+def read_versioned(path: Path, version: int) -> dict[str, Any]:
     """Read a file whose `version` key may be at most `version`."""
     data = read(path)
     found = data.get("version")
@@ -70,4 +70,8 @@ def load(model: type[M], path: Path, version: int) -> M:
         raise OfframpError(f"{path}: start the file with `version = {version}`")
     if isinstance(found, int) and found > version:
         raise OfframpError(f"{path}: version {found} needs a newer Offramp; this reads {version}")
-    return validate(model, data, str(path))
+    return data
+
+
+def load(model: type[M], path: Path, version: int) -> M:
+    return validate(model, read_versioned(path, version), str(path))

@@ -16,6 +16,7 @@ from offramp_sim.scenario.variations import changed
 from offramp_sim.traces.fields import checked_map
 from offramp_sim.traces.tasks import traced_speeds_hz
 from offramp_sim.traces.trace import Trace, read_trace
+from offramp_sim.workload.movement import RecordedTracks
 from offramp_sim.workload.uplinks import MeasuredUplinks
 
 TRACE_FLAGS = "--decimal-mark, --encoding, --skip-bad-rows and --spread"
@@ -29,11 +30,15 @@ class Run:
     placement: PlacementName = "policy"
     # Read from the scenario's files when the run is made, so that a remote worker needs none.
     uplinks: MeasuredUplinks | None = field(default=None, compare=False, repr=False)
+    tracks: RecordedTracks | None = field(default=None, compare=False, repr=False)
 
     def __post_init__(self) -> None:
         if not (self.uplinks and self.uplinks.match(self.scenario)):
             measured = MeasuredUplinks(self.scenario) if self.scenario.links.files else None
             object.__setattr__(self, "uplinks", measured)
+        if not (self.tracks and self.tracks.match(self.scenario)):
+            moves = any(group.tracks for group in self.scenario.terminals)
+            object.__setattr__(self, "tracks", RecordedTracks(self.scenario) if moves else None)
 
     @property
     def duration_s(self) -> float:
@@ -51,6 +56,7 @@ class Run:
         digest = hashlib.sha256(code_digest("offramp_sim").encode())
         trace = self.trace.digest if self.trace else ""
         trace += self.uplinks.digest if self.uplinks else ""
+        trace += self.tracks.digest if self.tracks else ""
         digest.update(f"{self.placement} {trace} {self.scenario.model_dump_json()}".encode())
         return digest.hexdigest()[:24]
 
@@ -122,7 +128,7 @@ def build_run(
     arrivals = None
     if trace is not None:
         arrivals = read_trace(Path(trace), site, checked_map(columns or {}), fit, deadlines_s)
-        if "uplink" in arrivals.fields and site.links.files:
+        if "uplink" in arrivals.fields and (site.links.files or site.links.model == "distance"):
             raise UsageError("the trace has uplink rates of its own; --map uplink= ignores them")
     run = Run(site, seed, arrivals, placement)
     for source in (run.trace, run.uplinks):

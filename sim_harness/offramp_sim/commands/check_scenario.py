@@ -16,11 +16,11 @@ def check_scenario(name: str) -> CheckResult | None:
         keys = set(toml_files.read(Path(name)))
         if len(keys & set(Scenario.model_fields)) <= len(keys & set(Config.model_fields)):
             return None
-    scenario = Run(load_scenario(name)).scenario  # a run reads the files of measured links
+    scenario = Run(load_scenario(name)).scenario  # a run reads the measured links and the tracks
     offered = {name for node in site_nodes(scenario, seed=0) for name in node.services or ()}
     warnings = [
-        f"no node offers the service {service.name!r}"
-        for service in scenario.services
-        if service.name not in offered
+        f"no node offers the service {name!r}"
+        for name in scenario.node_services
+        if name not in offered
     ]
     return CheckResult("scenario", scenario.summary, warnings)

@@ -68,7 +68,7 @@ def replay(
     if speed is not None and not 1e-4 <= speed <= 1e4:
         raise UsageError(f"--speed must be from 0.0001 to 10000, found {speed:g}")
     credentials = Credentials(tls_ca, token_file)
-    seen = HarnessMetrics([service.name for service in run.scenario.services])
+    seen = HarnessMetrics(run.scenario.all_services)
     registry = CollectorRegistry()
     registry.register(seen)
     with ExitStack() as stack:

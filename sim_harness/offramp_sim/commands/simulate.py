@@ -28,6 +28,8 @@ _LABELS = {
     "node_energy_j_per_task": "  on nodes",
     "cost": "cost",
     "local_share": "local share",
+    "price_per_task": "price per task",
+    "priced_share": "share with a price",
     "tasks_per_window": "tasks per window",
     "share_fairness": "fairness of shares",
     "refusals": "refusals",
@@ -52,7 +54,7 @@ def print_result(values: dict[str, Any]) -> None:
         (
             [label, cell(values[key]), cell(values["printed"].get(key))]
             for key, label in _LABELS.items()
-            if values[key] is not None
+            if values[key] is not None and (values["priced_share"] or not key.startswith("price"))
         ),
     )
     if RECORDED in values:

@@ -63,3 +63,4 @@ class NodeChanges:
             node.refuses = True
         else:
             node.recover()
+        attempts.agenda.watch(index, now_s)

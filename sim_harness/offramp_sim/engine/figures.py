@@ -54,6 +54,8 @@ class Figures:
     violations: int
     decisions_sha256: str
     printed: PrintedFigures
+    price_per_task: float = 0.0
+    priced_share: float = 0.0  # of the tasks, which cost anything
 
 
 def delays_s(tasks: Array) -> Array:
@@ -92,6 +94,7 @@ class Tally:
             + weights.energy * _ratio(tasks["device_j"] + tasks["server_j"], local_j)
             + weights.drop * (tasks["outcome"] != Outcome.ON_TIME)
             + weights.load * tasks["penalty"]
+            + (weights.price or 0.0) * tasks["price"]
             - self._scenario.slack_bonus * tasks["priority"] * (1.0 - delay_ratio)
         )
         return costs
@@ -104,6 +107,8 @@ class Tally:
             "device": tasks["device_j"],
             "server": tasks["server_j"],
             "cost": self.costs(tasks),
+            "price": tasks["price"],
+            "priced": tasks["price"] > 0.0,
             "local": tasks["ran_on"] == LOCAL,
             "refusals": tasks["refusals"],
             "fallbacks": tasks["overruled"],
@@ -114,6 +119,7 @@ class Tally:
         for name, column in columns.items():
             self._sums[name] += float(column.sum())
         self._hash.update(np.column_stack([tasks["node"], tasks["share"]]).astype("<f8").tobytes())
+        self._hash.update(tasks["route"][tasks["route"] > 0].astype("<f8").tobytes())
         octaves = np.clip(np.log2(np.maximum(delays, 1e-30)) + 64, 0, 127)
         np.add.at(self._delay_bins, (octaves * _DELAY_BINS_PER_OCTAVE).astype(np.int64), 1)
         bins = (tasks["priority"] * _PRIORITY_BINS).astype(np.int64)
@@ -213,4 +219,6 @@ class Tally:
                 node_energy_j_per_task=mean["printed server"],
                 cost=mean["printed cost"],
             ),
+            price_per_task=mean["price"],
+            priced_share=mean["priced"],
         )

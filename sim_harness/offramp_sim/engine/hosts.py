@@ -39,6 +39,8 @@ class SimNode:
         self.index = index
         self.name = real.name
         self.has_agent = group.agent
+        self.latency_s = group.latency_s
+        self.price_per_s = group.price_per_s
         self.spec = _decoded(declared.spec())
         self._declared_hz = self.spec.speed_hz
         self.own_speed_hz = real.speed_hz or 0.0
@@ -47,7 +49,7 @@ class SimNode:
         self.up = False
         self.down_since_s = -math.inf
         self.starts = 0
-        self.refused: list[NodeAttempt] = []  # since its last heartbeat
+        self.left: list[NodeAttempt] = []  # tasks that went on elsewhere, since its last heartbeat
         self.hangs = self.refuses = False
         self.stalled_until_s = 0.0
         self._warm_up_s = group.warm_up_s
@@ -89,6 +91,7 @@ class SimTerminal:
         self.speed_declared = group.speed_declared
         self.declared_work_factor = group.declared_work_factor
         self.broken_links = group.broken_links
+        self.last_resort = group.last_resort
         self.queue = Queue(speed_hz / group.work_factor, Discipline.SLICES, 0.0)
         self.energy_j_per_cycle = group.joules_per_declared_cycle(speed_hz)
         self.transmit_power_w = group.transmit_power_w

@@ -1,4 +1,4 @@
-"""The rates from a terminal to the nodes. They are the same whatever the policy does."""
+"""The links from terminals to nodes. Their rates are the same whatever the policy does."""
 
 import math
 import zlib
@@ -8,12 +8,25 @@ import numpy as np
 from librt.vecs import vec
 from mypy_extensions import i64, u64
 
+from offramp_controller.core.events import Uplinks
 from offramp_controller.core.rng import mix, uniform
+from offramp_sim.engine.radio import Radio
 from offramp_sim.engine.task import SimTask
 from offramp_sim.run import Run
 from offramp_sim.scenario.site import generator
 
 _LOG_2: Final = math.log(2.0)
+
+
+def _channels(run: Run, names: list[str]) -> vec[float]:
+    """By terminal, then by node: the mean signal-to-noise ratio, or the fixed rate."""
+    links, terminals = run.scenario.links, run.scenario.terminal_count
+    randoms = [generator(run.seed, "channel", name) for name in names]
+    if links.model == "rosco":
+        columns = [10 ** (links.snr_db.draw(random, terminals) / 10) for random in randoms]
+    else:
+        columns = [links.uplink_bits_per_s.draw(random, terminals) for random in randoms]
+    return vec[float](np.column_stack(columns).astype(np.float64).ravel())
 
 
 class LinkModel:
@@ -22,6 +35,8 @@ class LinkModel:
         model = "measured" if run.trace and "uplink" in run.trace.fields else links.model
         self._fixed, self._rosco = model == "fixed", model == "rosco"
         self._bilevel = model == "bilevel"
+        self._names = names
+        self._radio = Radio(run) if links.model == "distance" else None
         self._seed: u64 = run.seed
         self._slot_s = run.scenario.slot_s
         self._bandwidth_hz = links.bandwidth_hz / (terminals if links.model == "rosco" else 1)
@@ -31,13 +46,7 @@ class LinkModel:
         self._gain_span = self._gain_step * links.gain.steps or gain_high - self._gain_low
         # Draws follow a node's name, so that reordering the nodes changes nothing.
         self._keys = vec[i64]([zlib.crc32(name.encode()) for name in names])
-        randoms = [generator(run.seed, "channel", name) for name in names]
-        if links.model == "rosco":
-            columns = [10 ** (links.snr_db.draw(random, terminals) / 10) for random in randoms]
-        else:
-            columns = [links.uplink_bits_per_s.draw(random, terminals) for random in randoms]
-        # By terminal, then by node: the mean signal-to-noise ratio, or the fixed rate.
-        self._channels = vec[float](np.column_stack(columns).astype(np.float64).ravel())
+        self._channels = vec[float]() if self._radio else _channels(run, names)
 
     def _random_bits(self, task: SimTask) -> u64:
         """For one terminal in one slot."""
@@ -68,3 +77,26 @@ class LinkModel:
             for index in range(count):
                 rates[index] = rate
         return rates
+
+    def connect(self, task: SimTask) -> Uplinks:
+        """Give a task that arrives its links. Returns them as its terminal would list them."""
+        if self._radio is None:
+            task.uplinks = self.uplinks(task)
+            return Uplinks(self._names, task.uplinks)
+        nodes, rates = self._radio.in_range(task.terminal, task.arrival_s)
+        task.in_range, task.uplinks = nodes, rates
+        return Uplinks([self._names[node] for node in nodes], rates)
+
+    def transfer_s(self, task: SimTask, node: int, size_bytes: float, start_s: float) -> float:
+        """Either way, if the link does not break."""
+        if not size_bytes:
+            return 0.0
+        if self._radio is not None:
+            return self._radio.transfer_s(task.terminal, node, 8.0 * size_bytes, start_s)
+        return 8.0 * size_bytes / task.uplinks[node] if task.uplinks[node] else math.inf
+
+    def breaks_s(self, task: SimTask, node: int, start_s: float, until_s: float) -> float:
+        """When the node is first out of range between these times, or infinity."""
+        if self._radio is None:
+            return math.inf
+        return self._radio.breaks_s(task.terminal, node, start_s, until_s)

@@ -31,7 +31,7 @@ class Reporting:
         """The node has crashed."""
         for task in self.pending:
             if task.ran_on == node.index:
-                task.node_must_report = False
+                task.node_must_report = Outcome.UNSPECIFIED
 
     def next_plain_end_s(self) -> float:
         """When a task on a plain server may next end. Its terminal reports that at once."""
@@ -53,7 +53,7 @@ class Reporting:
         for node in nodes:
             if node.up and node.has_agent and now_s >= node.stalled_until_s:
                 beats[node.index] = first = Heartbeat(node.spec, 0, self._rounds)
-                first.ended, node.refused = node.refused, []
+                first.ended, node.left = node.left, []
         reports: list[Report] = []
         for task in self.pending:
             if task.ran_on >= 0 and (beat := beats[task.ran_on]) is not None:
@@ -63,30 +63,50 @@ class Reporting:
             overdue = task.job is not None and task.due_s < now_s
             if terminals and not task.reported and (ended or overdue):
                 reports.append(self._report(task))
-        self.pending = [t for t in self.pending if t.job or t.node_must_report or not t.reported]
+        self._discard_reported()
         heartbeats = [(node.starts, sent) for node in nodes if (sent := beats[node.index])]
         return Round(heartbeats, Reports("harness", self._incarnation, reports))
 
+    def _discard_reported(self) -> None:
+        pending: list[SimTask] = []
+        for task in self.pending:
+            concluded = task.outcome is not Outcome.UNSPECIFIED
+            if not (task.reported and concluded and task.node_must_report is Outcome.UNSPECIFIED):
+                pending.append(task)
+            elif task.step is not None:
+                del self._attempts.steps[task.handle]
+        self.pending = pending
+
     def _list(self, task: SimTask, beat: Heartbeat, now_s: float) -> None:
-        if task.node_must_report:
+        if task.node_must_report is not Outcome.UNSPECIFIED:
             beat.ended.append(ended := self._attempts.as_reported(task, task.served_s))
-            ended.outcome, task.node_must_report = task.outcome, False
+            ended.outcome, task.node_must_report = task.node_must_report, Outcome.UNSPECIFIED
         elif task.job is not None and task.job.ready_s <= now_s:
             served_s = task.job.done_cycles / self._attempts.nodes[task.ran_on].queue.speed_hz
             beat.held.append(held := self._attempts.as_reported(task, served_s))
             held.priority, held.cpu_share = task.node_priority, task.share
-            held.left_s = task.due_s - now_s
+            held.left_s = task.job.due_s - now_s
 
     def _report(self, task: SimTask) -> Report:
         assert task.key is not None
         task.reported, self._reports = True, self._reports + 1
         outcome = Outcome.MISSED if task.job is not None else task.outcome
-        report = Report(self._reports, task.key, self._attempts.services[task.service], outcome)
+        report = Report(
+            self._reports, task.key, self._attempts.services[task.reported_service], outcome
+        )
         on_time = task.outcome is Outcome.ON_TIME
         report.delay_s = task.end_s - task.arrival_s if on_time else task.deadline_s
+        if task.route:  # a pipeline, whose steps have told the rest
+            return report
         report.energy_j, report.given_up = task.device_j + task.server_j, task.given_up
+        report.is_step = task.step is not None
         if task.ran_on >= 0:
-            report.placement, report.node = Placement.EDGE, self._attempts.nodes[task.ran_on].name
+            node = self._attempts.nodes[task.ran_on]
+            report.placement, report.node = Placement.EDGE, node.name
+            if node.latency_s and node.has_agent:
+                report.latency_s = node.latency_s
+            if on_time and task.output_bytes:
+                report.output_bytes = task.output_bytes
         elif task.ran_on == LOCAL:
             report.placement, report.run_s = Placement.LOCAL, task.served_s
         else:

@@ -38,6 +38,7 @@ class _Terminals(Listener):
             task.fallbacks = append(task.fallbacks, LOCAL if node is None else node.handle)
         task.window, task.overruled = assignment.window, assignment.overruled
         task.node_priority = assignment.priority
+        task.due_s -= assignment.reserved_s
         place = LOCAL if assignment.placement is Placement.LOCAL else REJECT
         if assignment.node is not None:
             place = assignment.node.handle
@@ -65,6 +66,7 @@ class Simulation:
         for server in self.world.plain_servers:
             self.controller.configure(server.spec, 0.0)
         self._context: Context | None = None
+        self._task: SimTask | None = None
 
     def _deliver(self, reports: Round, now_s: float) -> None:
         for starts, beat in reports.heartbeats:
@@ -100,7 +102,7 @@ class Simulation:
         self._context = None
         if self._run_to_arrival():
             task, request = self.world.arrive()
-            self._context = self.controller.mask(request, task.arrival_s)
+            self._task, self._context = task, self.controller.mask(request, task.arrival_s)
         return self._context is not None
 
     @property
@@ -111,7 +113,9 @@ class Simulation:
 
     @property
     def task(self) -> SimTask:
-        return self.world.attempts.task(self.world.arrived - 1)
+        """The task or step that waits for a choice, or else the last that did."""
+        assert self._task is not None
+        return self._task
 
 
 def simulate(

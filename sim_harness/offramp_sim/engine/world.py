@@ -13,13 +13,14 @@ from librt.vecs import vec
 from offramp.errors import OfframpError
 from offramp_controller.arrays import Array
 from offramp_controller.core.enums import Outcome
-from offramp_controller.core.events import TaskKey, TaskRequest, Uplinks
+from offramp_controller.core.events import TaskKey, TaskRequest
 from offramp_controller.core.nodes.load import coefficient_of_variation
 from offramp_sim.engine.attempts import Attempts
 from offramp_sim.engine.changes import NodeChanges
 from offramp_sim.engine.figures import Figures, Tally
 from offramp_sim.engine.hosts import SimNode, SimTerminal
 from offramp_sim.engine.links import LinkModel
+from offramp_sim.engine.pipelines import Pipelines
 from offramp_sim.engine.reports import Reporting, Round
 from offramp_sim.engine.task import RecordWriter, SimTask, workload_rows
 from offramp_sim.run import Run
@@ -66,7 +67,8 @@ class World:
         ]
         self.names = [node.name for node in self.nodes]
         self.links = LinkModel(run, self.names)
-        self.attempts = Attempts(scenario, self.nodes, self.terminals)
+        self.attempts = Attempts(scenario, self.nodes, self.terminals, self.links)
+        self.pipelines = Pipelines(run, self.attempts, self.links) if scenario.steps else None
         self.reporting = Reporting(self.attempts, incarnation)
         self.tally = Tally(scenario)
         self.chunks = chunks(scenario, run.seed, run.trace)
@@ -75,7 +77,11 @@ class World:
         self.arrived = 0
         self.all_arrived = False
         self.reports_on_schedule = True  # else the driver gathers them
+        self.on_load: Callable[[float, float], None] | None = None  # each slot's end, and its CV
+        self.on_arrival: Callable[[SimTask], None] | None = None  # each task or pipeline
         self._on_retire = on_retire
+        self._now_s = 0.0
+        self._output_declared = scenario.tasks.output_declared
         self._retired = RecordWriter(_TALLIED_TOGETHER)
         self._rows = vec[float]()  # of the workload's present chunk
         self._row = self._row_count = 0
@@ -112,8 +118,19 @@ class World:
         return self._next
 
     def next_arrival_s(self) -> float:
+        """When a task or a step is next to be decided, as far as that is known yet."""
         task = self._next_task()
-        return math.inf if task is None else task.arrival_s
+        arrival_s = math.inf if task is None else task.arrival_s
+        if (pipelines := self.pipelines) is None:
+            return arrival_s
+        is_pipeline = task is not None and task.service in pipelines.graphs
+        return min(pipelines.next_ready_s(), math.inf if is_pipeline else arrival_s)
+
+    def _next_pipeline_event_s(self, pipelines: Pipelines) -> float:
+        """When one starts, or the terminal hears of a step's end."""
+        task, event_s = self._next_task(), max(pipelines.next_s(), self._now_s)
+        is_pipeline = task is not None and task.service in pipelines.graphs
+        return min(event_s, task.arrival_s) if task is not None and is_pipeline else event_s
 
     def _next_sample_s(self) -> float:
         sample_s = (self._samples + 1) * self._slot_s
@@ -141,24 +158,32 @@ class World:
 
     def next_own_event_s(self) -> float:
         """When anything next happens, other than an arrival."""
-        first_s = min(self.attempts.next_retry_s, self._changes.next_s)
+        first_s = min(self.attempts.agenda.next_s, self._changes.next_s)
+        if self.pipelines is not None:
+            first_s = min(first_s, self._next_pipeline_event_s(self.pipelines))
         return min(first_s, min(self._next_sample_s(), self._next_report_s()))
 
     def next_event(self, until_s: float) -> tuple[Event, float]:
         """Run to the next thing that the driver must handle, or to `until_s`."""
-        event, event_s = Event.ARRIVAL, self.next_arrival_s()
-        if event_s == math.inf and until_s == math.inf:
-            event, event_s = Event.NO_MORE_TASKS, self._duration_s
+        pipelines = self.pipelines
         while True:
+            event, event_s = Event.ARRIVAL, self.next_arrival_s()
+            if self.all_arrived and until_s == math.inf and not (pipelines and pipelines.open):
+                event, event_s = Event.NO_MORE_TASKS, self._duration_s
             now_s = self.next_own_event_s()
             if until_s <= min(now_s, event_s):
                 return Event.TIME_UP, until_s
             if event_s < now_s:
                 return event, event_s
-            if now_s == self.attempts.next_retry_s:
-                self.attempts.retry()
+            self._now_s = max(now_s, self._now_s)
+            if now_s == self.attempts.agenda.next_s:
+                self.attempts.act()
             elif now_s == self._changes.next_s:
                 self._changes.apply_next()
+            elif pipelines is not None and pipelines.next_s() <= now_s:
+                pipelines.act(now_s)
+            elif pipelines is not None and now_s == self._next_pipeline_event_s(pipelines):
+                pipelines.start(self._take_next())
             elif now_s == self._next_sample_s():
                 self._sample_load(now_s)
             elif self._round is None:
@@ -167,39 +192,59 @@ class World:
                 return Event.REPORTS, now_s
 
     def _sample_load(self, now_s: float) -> None:
-        live = [node.queue for node in self.nodes if node.up]
+        live = [node.queue for node in self.nodes if node.up and not node.price_per_s]
         for queue in live:
             self.attempts.advance(queue, now_s)
         self._samples += 1
-        self._cv_sum += coefficient_of_variation([queue.load_ratio for queue in live])
+        self._cv_sum += (cv := coefficient_of_variation([queue.load_ratio for queue in live]))
+        if self.on_load is not None:
+            self.on_load(now_s, cv)
 
     def take_round(self) -> Round:
         gathered, self._round = self._round, None
         assert gathered is not None
         return gathered
 
-    def arrive(self) -> tuple[SimTask, TaskRequest]:
-        """Let the next task arrive. Returns it, and what its terminal asks the controller."""
-        attempts = self.attempts
+    def _introduce(self, task: SimTask) -> SimTask:
+        task.key = TaskKey(self.terminals[task.terminal].name, self._incarnation, str(task.handle))
+        self.reporting.pending.append(task)
+        return task
+
+    def _take_next(self) -> SimTask:
         task, self._next = self._next_task(), None
         assert task is not None
         self.arrived += 1
         if self.arrived % _RETIRE_EVERY == 0:
             self._retire_ended()
-        attempts.tasks.append(task)
-        self.reporting.pending.append(task)
-        terminal = self.terminals[task.terminal]
+        self.attempts.tasks.append(task)
+        if self.on_arrival is not None:
+            self.on_arrival(task)
+        return self._introduce(task)
+
+    def arrive(self) -> tuple[SimTask, TaskRequest]:
+        """Let the next task or step arrive. Returns it, and its terminal's request."""
+        attempts, pipelines = self.attempts, self.pipelines
+        if pipelines is not None and pipelines.next_ready_s() == self.next_arrival_s():
+            task = self._introduce(pipelines.take_ready())
+        else:
+            task = self._take_next()
+        self._now_s = max(task.arrival_s, self._now_s)
+        terminal, key = self.terminals[task.terminal], task.key
+        assert key is not None
         attempts.advance(terminal.queue, task.arrival_s)
         state = terminal.state(attempts.work_declared)
         state.channel_gain = self.links.channel_gain(task)
         task.local_allowed = terminal.has_cpu and terminal.battery_j > 0.0
-        task.key = key = TaskKey(terminal.name, self._incarnation, str(task.handle))
-        task.uplinks = self.links.uplinks(task)
-        links = Uplinks(self.names, task.uplinks)
+        links = self.links.connect(task)
         service = attempts.services[task.service]
         deadline_s = max(task.deadline_s - self._deadline_cut_s, 0.01 * task.deadline_s)
         request = TaskRequest(key, service, task.size_bytes, deadline_s, state, links)
-        request.work_cycles, request.best_effort = attempts.declared_cycles(task), self._best_effort
+        request.work_cycles = attempts.declared(task.work_cycles, task.terminal)
+        request.best_effort, request.local_is_last_resort = self._best_effort, terminal.last_resort
+        if task.output_bytes and self._output_declared:
+            request.output_bytes = task.output_bytes
+        if pipelines is not None and task.step is not None:
+            request.step = pipelines.describe(task, task.step)
         request.can_run_locally, request.hold = terminal.has_cpu, self._holds
         request.round_trip_s = self._decision_lag_s
         # A real terminal leaves the scoring to the controller, which matters only to a held task.
@@ -237,10 +282,10 @@ class World:
         """End every task that has been decided. Returns a time by which all have ended."""
         end_s = 0.0
         while True:
-            while self.attempts.next_retry_s < math.inf:
-                self.attempts.retry()
+            while self.attempts.agenda.next_s < math.inf:
+                self.attempts.act()
             self.attempts.advance_all(math.inf)
-            if self.attempts.next_retry_s == math.inf:  # else a stalled agent refused a task
+            if self.attempts.agenda.next_s == math.inf:  # else a stalled agent refused a task
                 break
         for task in self.reporting.pending:
             end_s = max(end_s, task.end_s)

@@ -51,11 +51,12 @@ class Ended(NamedTuple):
 
 
 class Episode:
-    """It stops where `simulate` asks a policy: at each task that has an eligible node."""
+    """It stops where `simulate` asks a policy: at each task or step that has an eligible node."""
 
     def __init__(self, run: Run) -> None:
         self._simulation = Simulation(run)
         self._open: list[SimTask] = []  # have arrived, and are not yet charged
+        self._simulation.world.on_arrival = self._open.append
         self.figures: Figures | None = None  # set at the end
         self._advance(Choice.local())
         if self.figures:
@@ -64,9 +65,9 @@ class Episode:
     def _advance(self, choice: Choice) -> None:
         simulation = self._simulation
         while simulation.step(*choice):
-            self._open.append(simulation.task)
             if simulation.context.candidates:
-                self.view, self.task = View(simulation.context), simulation.task.handle
+                self.view, step = View(simulation.context), simulation.task.step
+                self.task = simulation.task.handle if step is None else step.pipeline
                 return
             choice = Choice.local()
         self.figures = simulation.world.finish()
@@ -77,7 +78,7 @@ class Episode:
         ended = [task for task in self._open if task.outcome is not Outcome.UNSPECIFIED]
         if not ended:
             return ()
-        self._open = [task for task in self._open if task.outcome is Outcome.UNSPECIFIED]
+        self._open[:] = [task for task in self._open if task.outcome is Outcome.UNSPECIFIED]
         writer = RecordWriter(len(ended))
         for task in ended:
             writer.add(task)

@@ -47,7 +47,8 @@ class _SiteEnv(gymnasium.Env[Array, Any]):
         if episode is None or episode.figures:
             raise UsageError(NOT_RUNNING)
         choice = self._problem.choice(action)
-        cost = self._paid[episode.task] = self._advance_payment(episode, choice)
+        cost = self._advance_payment(episode, choice)
+        self._paid[episode.task] = self._paid.get(episode.task, 0.0) + cost
         ended = episode.decide(choice)
         cost += sum(each.cost - self._paid.pop(each.task, 0.0) for each in ended)
         if episode.figures:

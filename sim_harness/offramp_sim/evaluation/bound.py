@@ -3,7 +3,8 @@
 It is a linear programme. Each task's real work may be split over the nodes that could finish
 it if idle, and over time between the end of its upload and its deadline; a task counts by the
 part of it that is done. Every simplification here can only lower the bound: queue limits,
-failures, batteries and lag are ignored, time is cut into slices, and long runs into blocks.
+failures, batteries, lag, round trips, outputs and budgets are ignored,
+ time is cut into slices, and long runs into blocks.
 """
 
 import math
@@ -11,7 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from offramp.errors import OfframpError
+from offramp.errors import OfframpError, UsageError
 from offramp_controller.arrays import Array
 from offramp_sim.engine.task import SimTask, workload_rows
 from offramp_sim.engine.world import World
@@ -110,6 +111,10 @@ def _chances(run: Run, world: World, tasks: Array) -> tuple[Chances, int]:
 
 
 def hindsight_drop_rate(run: Run) -> float:
+    if run.scenario.steps or run.scenario.links.model == "distance":
+        raise UsageError(
+            "the hindsight bound does not cover pipelines, or links that follow distance"
+        )
     world = World(run)
     cores = np.array([node.queue.cores for node in world.nodes] + [1.0] * len(world.terminals))
     tasks, on_time = 0, 0.0

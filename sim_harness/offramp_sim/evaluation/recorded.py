@@ -38,6 +38,8 @@ def check_recorded(run: Run) -> tuple[Trace, list[int]]:
             f"the rule {RECORDED} needs the node that ran each task; "
             "--map node=COLUMN names the trace's column"
         )
+    if run.scenario.steps:
+        raise UsageError(f"a trace has one place for each task, so {RECORDED} runs no pipelines")
     if run.placement != "policy":
         raise UsageError(f"--placement softmax would override the choices of {RECORDED}")
     nodes = [str(node.name) for node in run.scenario.each_node]

@@ -59,7 +59,7 @@ def replay(
     credentials: Credentials = NO_CREDENTIALS,
 ) -> Replayed:
     """On the wall clock, `speed` times as fast as the scenario; in lockstep if it is None."""
-    metrics = metrics or HarnessMetrics([service.name for service in run.scenario.services])
+    metrics = metrics or HarnessMetrics(run.scenario.all_services)
     with connect(target, credentials) as channel:
 
         def status() -> StatusResponse:

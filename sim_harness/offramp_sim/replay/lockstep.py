@@ -26,6 +26,7 @@ def reset(channel: grpc.Channel, run: Run, rule_parameters: Mapping[str, float])
     request = replay_pb2.ResetRequest(
         seed=run.seed,
         weights=replay_pb2.CostWeights(**scenario.weights.model_dump()),
+        budget=replay_pb2.Budget(**scenario.budget.model_dump()) if scenario.budget else None,
         window_s=scenario.control.window_s,
         temperature_bytes=scenario.control.temperature_bytes or 0.0,
         heartbeat_interval_s=scenario.report_interval_s,
@@ -54,7 +55,9 @@ class Lockstep:
         self._now_s = 0.0
         # Tasks share a call only if no answer can change what the next one asks, or when.
         scenario = run.scenario
-        independent = not (scenario.control.window_s or self._site.world.plain_servers) and not any(
+        independent = not (
+            scenario.control.window_s or scenario.steps or self._site.world.plain_servers
+        ) and not any(
             group.cpu == "shares" or group.battery_j or group.battery_factor
             for group in scenario.terminals
         )

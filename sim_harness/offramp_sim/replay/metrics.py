@@ -30,9 +30,10 @@ class HarnessMetrics(Collector):
         with self._lock:
             self._load_cv = load_cv
             for report in gathered.reports.reports:
-                self._outcomes[OUTCOMES[report.outcome], report.service] += 1
-                self._delays_s.observe(report.delay_s / speed)
                 self._energy_j += report.energy_j
+                if not report.is_step:
+                    self._outcomes[OUTCOMES[report.outcome], report.service] += 1
+                    self._delays_s.observe(report.delay_s / speed)
 
     def add_call(self, duration_s: float, tasks: int) -> None:
         with self._lock:

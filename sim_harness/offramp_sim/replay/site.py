@@ -39,4 +39,5 @@ class Site:
         task = self.world.attempts.task(int(response.key.task_id))
         task.fallbacks = vec[i64]([self._place(each) for each in response.fallbacks[:]])
         task.window, task.node_priority = response.window, response.priority
+        task.due_s -= response.reserved_s * self.speed
         self.world.attempts.dispatch(task, self._place(response), response.cpu_share or 1.0, now_s)

@@ -4,13 +4,29 @@ The world keeps the scenario's units. `speed` is scenario seconds per second on 
 Fields are set one by one, which is quicker than passing them to a constructor.
 """
 
+import math
 from typing import Final
 
 from offramp.v1 import node_pb2, task_pb2, terminal_pb2
+from offramp.wire import NO_NODE
 from offramp_controller.core import events
 from offramp_controller.service.encoding import PLACEMENTS
 
 _OUTCOMES: Final = task_pb2.Outcome.values()
+
+
+def _write_step(
+    message: terminal_pb2.PipelineStep, step: events.PipelineStep, speed: float
+) -> None:
+    message.pipeline_id = step.pipeline.task_id
+    for each in step.later:
+        later = message.later.add(service=each.service, after=each.after, pinned=each.pinned)
+        if each.work_cycles:
+            later.work_cycles = each.work_cycles
+        if each.local_s < math.inf:
+            later.local_s = each.local_s / speed
+    for kept in step.kept:
+        message.kept.add(node=kept.node, size_bytes=kept.size_bytes, on_terminal=kept.on_terminal)
 
 
 def write_request(
@@ -22,6 +38,11 @@ def write_request(
     message.size_bytes, message.deadline_s = request.size_bytes, request.deadline_s / speed
     message.can_run_locally = request.can_run_locally
     message.best_effort = request.best_effort
+    message.local_is_last_resort = request.local_is_last_resort
+    if request.output_bytes >= 0.0:
+        message.output_bytes = request.output_bytes
+    if request.step is not None:
+        _write_step(message.step, request.step, speed)
     if request.hold:
         message.hold, message.round_trip_s = True, request.round_trip_s / speed
     if request.priority is not None:
@@ -42,6 +63,8 @@ def write_request(
     for index, name in enumerate(request.links.nodes):
         link = add()
         link.node, link.uplink_bits_per_s = name, request.links.rates[index] * speed
+    if not request.links.nodes:
+        add(node=NO_NODE, uplink_bits_per_s=0.0)
 
 
 def _write_key(message: task_pb2.TaskKey, key: events.TaskKey) -> None:
@@ -65,6 +88,9 @@ def heartbeat(beat: events.Heartbeat, speed: float) -> node_pb2.HeartbeatRequest
     message.node.ParseFromString(beat.spec.message)
     if beat.spec.speed_hz:
         message.node.speed_hz = beat.spec.speed_hz * speed
+    if beat.spec.latency_s > 0.0:
+        message.node.latency_s = beat.spec.latency_s / speed
+    message.node.price_per_s = beat.spec.price_per_s * speed
     for attempt in beat.held:
         _write_attempt(held := message.held.add(), attempt, speed)
         held.priority, held.cpu_share = attempt.priority, attempt.cpu_share
@@ -85,6 +111,11 @@ def reports(sent: events.Reports, part: list[events.Report], speed: float) -> te
         each.delay_s, each.energy_j = report.delay_s / speed, report.energy_j
         if report.run_s is not None:
             each.run_s = report.run_s / speed
+        if report.output_bytes >= 0.0:
+            each.output_bytes = report.output_bytes
+        if report.latency_s >= 0.0:
+            each.latency_s = report.latency_s / speed
+        each.is_step = report.is_step
         for node, outcome in report.given_up:
             each.given_up.add(node=node, outcome=_OUTCOMES[outcome])
     return message

@@ -3,7 +3,7 @@
 from typing import Annotated, Any, Self
 
 import numpy as np
-from pydantic import Field, model_validator
+from pydantic import AfterValidator, Field, model_validator
 
 from offramp_controller.arrays import Array
 from offramp_controller.settings import Model, NonNegative, Positive
@@ -86,3 +86,33 @@ def unit_lognormal(random: np.random.Generator, sigma: float, count: int) -> Arr
     """exp(σZ − σ²/2), whose mean is 1."""
     values: Array = np.exp(sigma * random.standard_normal(count) - sigma**2 / 2)
     return values
+
+
+def _above_zero(value: Distribution) -> Distribution:
+    if value.bounds[0] <= 0:
+        raise ValueError("must be above 0")
+    return value
+
+
+def _not_negative(value: Distribution) -> Distribution:
+    if value.bounds[0] < 0:
+        raise ValueError("must be 0 or more")
+    return value
+
+
+def _within_unit(value: Distribution) -> Distribution:
+    if value.mean is not None or value.bounds[0] < 0 or value.bounds[1] > 1:
+        raise ValueError("must be a number or a range within 0 to 1")
+    return value
+
+
+def _a_range(value: Distribution) -> Distribution:
+    if value.low is None:
+        raise ValueError("must be a number or {low, high}")
+    return value
+
+
+Amount = Annotated[Distribution, AfterValidator(_above_zero)]
+AmountOrZero = Annotated[Distribution, AfterValidator(_not_negative)]
+Range = Annotated[Amount, AfterValidator(_a_range)]
+WithinUnit = Annotated[Distribution, AfterValidator(_within_unit)]

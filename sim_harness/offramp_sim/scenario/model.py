@@ -10,6 +10,7 @@ from pydantic import AfterValidator, Field, model_validator
 from offramp.errors import UsageError, suggest
 from offramp_controller import toml_files
 from offramp_controller.settings import (
+    Budget,
     DisciplineName,
     Fraction,
     Model,
@@ -20,7 +21,10 @@ from offramp_controller.settings import (
     Shares,
     Weights,
 )
-from offramp_sim.scenario.distributions import Distribution
+from offramp_sim.scenario.coordinates import Origin
+from offramp_sim.scenario.distributions import Amount, AmountOrZero, Distribution, Range, WithinUnit
+from offramp_sim.scenario.named_files import with_files_read
+from offramp_sim.scenario.steps import Step, Steps
 from offramp_sim.traces.fields import check_field
 from offramp_sim.traces.tables.text import check_encoding
 
@@ -28,27 +32,9 @@ FORMAT_VERSION = 1
 BUILT_IN = {path.stem: path for path in sorted(Path(__file__).parent.glob("built_in/*.toml"))}
 
 
-def _above_zero(value: Distribution) -> Distribution:
-    if value.bounds[0] <= 0:
-        raise ValueError("must be above 0")
-    return value
-
-
-def _within_unit(value: Distribution) -> Distribution:
-    if value.mean is not None or value.bounds[0] < 0 or value.bounds[1] > 1:
-        raise ValueError("must be a number or a range within 0 to 1")
-    return value
-
-
-def _a_range(value: Distribution) -> Distribution:
-    if value.low is None:
-        raise ValueError("must be a number or {low, high}")
-    return value
-
-
-Amount = Annotated[Distribution, AfterValidator(_above_zero)]
-Range = Annotated[Amount, AfterValidator(_a_range)]
 Count = Annotated[int, Field(ge=1, le=100_000)]
+Metres = Annotated[float, Field(ge=-1e8, le=1e8)]
+Point = tuple[Metres, Metres]
 
 
 def _at_most_one(model: Model, *keys: str) -> int:
@@ -71,7 +57,9 @@ class Tasks(Model):
     work_cycles: Amount | None = None
     cycles_per_byte: Amount | None = None
     deadline_s: Amount
-    priority: Annotated[Distribution, AfterValidator(_within_unit)] | None = None  # unset: R7
+    priority: WithinUnit | None = None  # unset: R7
+    output_bytes: AmountOrZero | None = None
+    output_declared: bool = True  # else the controller learns it from reports
     work_error: Annotated[float, Field(ge=0, le=3)] = 0.0
     work_declared: bool = True  # else the controller estimates it from run times
     slow_share: Fraction = 0.0  # of the tasks, whose content makes them slow; nothing shows which
@@ -95,9 +83,17 @@ class Service(Model):
     name: Name
     popularity: Positive = 1.0
     level: Fraction = 0.5  # its term in the priority score
-    deadline_s: Amount | None = None  # unset: that of [tasks], as with the next two
+    deadline_s: Amount | None = None  # unset: that of [tasks], as with the next three
     size_bytes: Amount | None = None
     work_cycles: Amount | None = None
+    output_bytes: AmountOrZero | None = None
+    steps: Steps = ()  # its tasks are then pipelines, and nodes offer the steps' services
+
+    @model_validator(mode="after")
+    def _steps_have_the_work(self) -> Self:
+        if self.steps and (self.work_cycles or self.output_bytes):
+            raise ValueError("a pipeline's work_cycles and output_bytes belong in its steps")
+        return self
 
 
 class Processor(Model):
@@ -108,6 +104,7 @@ class Processor(Model):
     speed_declared: bool = True  # else the controller estimates it from run times
     kappa: NonNegative | None = None  # energy per cycle is κ × speed² (R10, R13)
     energy_j_per_cycle: NonNegative | None = None
+    positions: tuple[Point, ...] = ()  # unset: nodes on a grid, and terminals at random
 
     @model_validator(mode="after")
     def _one_energy(self) -> Self:
@@ -127,10 +124,16 @@ class TerminalGroup(Processor):
     battery_factor: Positive | None = None  # times what running all its tasks would use
     declared_work_factor: Positive = 1.0  # the work that it declares, over the true work
     broken_links: tuple[Name, ...] = ()  # the nodes that it fails to reach, without knowing it
+    last_resort: bool = False  # it runs a task only if no node admits it
+    speed_m_per_s: Range | None = None  # it moves from one random point of the area to the next
+    pause_s: NonNegative = 0.0  # at each of them
+    tracks: Path | None = None  # or it follows one of these, from its position if it has one
+    track_tick_s: Positive = 1.0  # what the tracks' seconds last
 
     @model_validator(mode="after")
-    def _one_battery(self) -> Self:
+    def _one_of_each(self) -> Self:
         _at_most_one(self, "battery_j", "battery_factor")
+        _at_most_one(self, "speed_m_per_s", "tracks")
         return self
 
 
@@ -149,6 +152,18 @@ class NodeGroup(Processor):
     declared_speed_hz: Positive | None = None  # unset: its true speed
     warm_up_s: NonNegative = 0.0  # added to its first task after each start
     background_load: Annotated[float, Field(ge=0, lt=1)] = 0.0  # that bypasses the controller
+    latency_s: NonNegative = 0.0  # the round trip
+    latency_declared: bool = True  # else the controller learns it from reports
+    price_per_s: NonNegative = 0.0  # of work on one core
+    range_m: Positive | None = None  # unset: it is reached through any node that is in range
+
+    @model_validator(mode="after")
+    def _has_its_positions(self) -> Self:
+        if self.positions and not self.range_m:
+            raise ValueError("a node with a position needs range_m")
+        if self.positions and len(self.positions) < self.count:
+            raise ValueError(f"count is {self.count}, and positions has {len(self.positions)}")
+        return self
 
     @model_validator(mode="after")
     def _declares_or_not(self) -> Self:
@@ -159,19 +174,24 @@ class NodeGroup(Processor):
     @property
     def is_exact(self) -> bool:
         hidden = self.declared_speed_hz or self.warm_up_s or self.background_load
+        hidden = hidden or not self.latency_declared
         return self.agent and self.speed_declared and not hidden
 
 
 class Links(Model):
-    model: Literal["fixed", "rosco", "bilevel", "measured"] = "fixed"
+    model: Literal["fixed", "rosco", "bilevel", "measured", "distance"] = "fixed"
     uplink_bits_per_s: Amount = Distribution(low=100e6, high=100e6)  # fixed
-    bandwidth_hz: Positive = 1e9  # rosco: shared by all terminals; bilevel: each terminal's
+    bandwidth_hz: Positive = 1e9  # rosco: shared by all terminals; else each terminal's
     snr_db: Distribution = Distribution(low=10, high=25)  # rosco
     gain: Range = Distribution(low=0.5, high=2, step=0.1)  # bilevel
     noise: Positive = 1e-3  # bilevel
     files: tuple[Path, ...] = ()  # measured: in Mahimahi's format
     mean_bits_per_s: Positive | None = None  # measured: each file is scaled to this
     tick_s: Positive = 1e-3  # measured: what the files' numbers count
+    area_m: tuple[Positive, Positive] | None = None  # distance; unset: what the nodes span
+    snr_at_range_db: Annotated[float, Field(ge=-30, le=100)] = 0.0  # distance
+    path_loss: Annotated[float, Field(ge=0, le=8)] = 3.0  # distance: the exponent
+    origin_deg: Origin | None = None  # distance: the latitude and longitude of 0, 0
 
     @model_validator(mode="after")
     def _has_files(self) -> Self:
@@ -202,6 +222,7 @@ class Control(Model):
     report_lag_s: NonNegative = 0.0
     decision_lag_s: NonNegative = 0.0
     lag_off_deadline: bool = True  # terminals take the decision lag off the deadline they send
+    split_deadlines: bool = False  # steps are separate tasks, with the deadline split by mean work
 
 
 class NodeEvent(Model):
@@ -240,6 +261,7 @@ class Scenario(Model):
     slack_bonus: NonNegative = 0.0  # times priority × slack / deadline comes off a task's cost
     priority: PriorityScore = PriorityScore()
     shares: Shares = Shares()
+    budget: Budget | None = None
     control: Control = Control()
     events: tuple[NodeEvent, ...] = ()
     printed: Printed = Printed()
@@ -254,8 +276,26 @@ class Scenario(Model):
                 name = group.name or f"node-{len(nodes)}"
                 if group.name and group.count > 1:
                     name = f"{name}-{i}"
-                nodes.append(group.model_copy(update={"name": name, "count": 1}))
+                own = {"name": name, "count": 1, "positions": group.positions[i : i + 1]}
+                nodes.append(group.model_copy(update=own))
         return nodes
+
+    @property
+    def steps(self) -> list[Step]:
+        """Of all its pipelines."""
+        return [step for service in self.services for step in service.steps]
+
+    @property
+    def node_services(self) -> list[str]:
+        """What nodes can offer."""
+        whole = [service.name for service in self.services if not service.steps]
+        return list(dict.fromkeys(whole + [step.runs for step in self.steps if not step.pinned]))
+
+    @property
+    def all_services(self) -> list[str]:
+        """Those of `services` in their order, and then those of steps."""
+        names = [service.name for service in self.services] + [step.runs for step in self.steps]
+        return list(dict.fromkeys(names))
 
     @property
     def terminal_count(self) -> int:
@@ -263,16 +303,21 @@ class Scenario(Model):
 
     @property
     def capacity_hz(self) -> float:
-        """Declared cycles a second, of all the nodes together."""
-        return sum(node.speed_hz * node.cores / node.work_factor for node in self.each_node)
+        """Declared cycles a second, of all the nodes that have no price, if there are any."""
+        nodes = [node for node in self.nodes if not node.price_per_s] or self.nodes
+        return sum(n.speed_hz * n.cores / n.work_factor for n in nodes for _ in range(n.count))
 
     def _mean(self, of: Callable[[Tasks], float]) -> float:
         """Over the services, each with its own size and work in place of those of [tasks]."""
         means = []
         for service in self.services:
             own: dict[str, Any] = {"size_bytes": service.size_bytes or self.tasks.size_bytes}
-            if service.work_cycles:
-                own |= {"work_cycles": service.work_cycles, "cycles_per_byte": None}
+            work = service.work_cycles
+            if service.steps:
+                cycles = sum(step.work_cycles.expected for step in service.steps if not step.pinned)
+                work = Distribution(low=cycles, high=cycles)
+            if work:
+                own |= {"work_cycles": work, "cycles_per_byte": None}
             means.append(of(self.tasks.model_copy(update=own)))
         weights = [service.popularity for service in self.services]
         return fmean(means, weights) if len(set(means)) > 1 else means[0]
@@ -311,7 +356,31 @@ class Scenario(Model):
         declared = self.tasks.work_declared and all(node.is_exact for node in self.nodes)
         misled = any(each.declared_work_factor != 1 or each.broken_links for each in self.terminals)
         hidden = self.tasks.work_error or self.tasks.slow_share
-        return declared and not (lagged or misled or hidden or self.events)
+        outputs = self.tasks.output_bytes or any(each.output_bytes for each in self.services)
+        changing = self.events or self.steps or self.links.model == "distance"
+        return declared and not (lagged or misled or hidden or outputs or changing)
+
+    @model_validator(mode="after")
+    def _is_laid_out(self) -> Self:
+        placed = [node for node in self.nodes if node.range_m]
+        if self.links.model != "distance":
+            if placed or any(t.positions or t.speed_m_per_s or t.tracks for t in self.terminals):
+                raise ValueError('positions, ranges and movement need links.model = "distance"')
+        elif not placed:
+            raise ValueError('links.model = "distance" needs a node with range_m')
+        elif not self.links.area_m and not all(node.positions for node in placed):
+            raise ValueError("give links.area_m, or positions for every node with range_m")
+        return self
+
+    @model_validator(mode="after")
+    def _can_run_its_steps(self) -> Self:
+        pipelines = [service.name for service in self.services if service.steps]
+        for step in self.steps:
+            if step.runs in pipelines:
+                raise ValueError(f"the step {step.name!r} names a pipeline as its service")
+            if step.pinned and any(group.cpu == "none" for group in self.terminals):
+                raise ValueError(f'the step {step.name!r} is pinned, and some cpu is "none"')
+        return self
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
@@ -321,10 +390,11 @@ class Scenario(Model):
             if len(set(names)) < len(names):
                 twice = next(name for name in names if names.count(name) > 1)
                 raise ValueError(f"{kind}: the name {twice!r} is used twice")
+        offered = self.node_services
         for i, node in enumerate(self.nodes):
             for name in node.services or ():
-                if name not in services:
-                    hint = suggest(name, services)
+                if name not in offered:
+                    hint = suggest(name, offered)
                     raise ValueError(f"nodes[{i}].services: unknown service {name!r}; {hint}")
         named = [(f"events[{i}].node", event.node) for i, event in enumerate(self.events)]
         for i, group in enumerate(self.terminals):
@@ -342,7 +412,8 @@ def load_scenario(name_or_path: str | Path) -> Scenario:
     if not path.exists() and not path.suffix and path.name == str(name_or_path):
         hint = suggest(path.name, BUILT_IN)
         raise UsageError(f"no built-in scenario or file is named {path.name!r}; {hint}")
-    scenario = toml_files.load(Scenario, path, FORMAT_VERSION)
+    data = with_files_read(toml_files.read_versioned(path, FORMAT_VERSION), path)
+    scenario = toml_files.validate(Scenario, data, str(path))
     files = tuple((path.parent / file).absolute() for file in scenario.links.files)
     name = scenario.name if "name" in scenario.model_fields_set else path.stem[:128]
     links = scenario.links.model_copy(update={"files": files})

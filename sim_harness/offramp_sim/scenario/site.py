@@ -17,7 +17,7 @@ def generator(seed: int, *purpose: str) -> np.random.Generator:
 
 
 def _services_by_node(scenario: Scenario, seed: int) -> list[tuple[str, ...]]:
-    names, nodes = [service.name for service in scenario.services], scenario.each_node
+    names, nodes = scenario.node_services, scenario.each_node
     if scenario.eligibility is None:
         return [tuple(names) if node.services is None else node.services for node in nodes]
     random = generator(seed, "eligibility")
@@ -47,6 +47,8 @@ def real_nodes(scenario: Scenario, seed: int) -> list[ConfiguredNode]:
             "discipline": node.discipline,
             "cancels_running": node.cancels_running and node.agent,
             "energy_j_per_cycle": node.joules_per_declared_cycle(node.speed_hz),
+            "latency_s": node.latency_s or None,
+            "price_per_s": node.price_per_s,
         }
         nodes.append(toml_files.validate(ConfiguredNode, fields, f"node {node.name!r}"))
     return nodes
@@ -58,7 +60,10 @@ def site_nodes(scenario: Scenario, seed: int) -> list[ConfiguredNode]:
     nodes = []
     for node, real in zip(scenario.each_node, real_nodes(scenario, seed), strict=True):
         declared = {"speed_hz": (node.declared_speed_hz or node.speed_hz) / node.work_factor}
-        nodes.append(real.model_copy(update=declared if node.speed_declared else undeclared))
+        latency = {} if node.latency_declared else {"latency_s": None}
+        nodes.append(
+            real.model_copy(update={**(declared if node.speed_declared else undeclared), **latency})
+        )
     return nodes
 
 
@@ -77,9 +82,11 @@ def priority_score(scenario: Scenario) -> PriorityScore:
     given, tasks = scenario.priority, scenario.tasks
     deadlines = [(service.deadline_s or tasks.deadline_s).bounds for service in scenario.services]
     shortest_s, longest_s = min(low for low, _ in deadlines), max(high for _, high in deadlines)
+    levels = {step.runs: service.level for service in scenario.services for step in service.steps}
+    levels |= {service.name: service.level for service in scenario.services}
     return given.model_copy(
         update={
-            "levels": {service.name: service.level for service in scenario.services} | given.levels,
+            "levels": levels | given.levels,
             "size_range_bytes": given.size_range_bytes or tasks.size_bytes.bounds,
             "deadline_range_s": given.deadline_range_s or (shortest_s, longest_s),
         }
@@ -91,6 +98,7 @@ def site_settings(scenario: Scenario, seed: int, placement: PlacementName = "pol
         weights=scenario.weights,
         priority=priority_score(scenario),
         shares=scenario.shares,
+        budget=scenario.budget,
         placement=placement,
         window_s=scenario.control.window_s,
         temperature_bytes=scenario.control.temperature_bytes,
@@ -111,6 +119,7 @@ def scenario_config(scenario: Scenario) -> Config:
         weights=scenario.weights,
         priority=priority_score(scenario),
         shares=scenario.shares,
+        budget=scenario.budget,
         temperature_bytes=scenario.control.temperature_bytes,
         nodes=tuple(site_nodes(scenario, seed=0)),
     )

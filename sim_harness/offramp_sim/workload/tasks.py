@@ -1,19 +1,21 @@
 """The tasks of a run, in chunks. They depend on the scenario and the seed alone."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 
 import numpy as np
 
 from offramp_controller.arrays import Array, record
 from offramp_controller.core.decision.priority import PriorityScorer
 from offramp_sim.scenario.distributions import unit_lognormal
-from offramp_sim.scenario.model import Scenario
+from offramp_sim.scenario.model import Scenario, Service, Tasks
 from offramp_sim.scenario.site import generator, priority_score
 from offramp_sim.traces.trace import Trace
 
 CHUNK_TASKS = 8192
+_PIPELINES_AT_ONCE = 256
 WORKLOAD = record(
-    "arrival_s size_bytes work_cycles real_cycles deadline_s priority uplink_bits_per_s",
+    "arrival_s size_bytes work_cycles real_cycles deadline_s priority uplink_bits_per_s"
+    " output_bytes",
     "handle terminal service",
 )
 
@@ -70,6 +72,28 @@ def _synthetic(scenario: Scenario, seed: int) -> Iterator[dict[str, Array]]:
             return
 
 
+def _work_error(spec: Tasks, random: Callable[[str], np.random.Generator], count: int) -> Array:
+    """Real work over declared work."""
+    error = unit_lognormal(random("error"), spec.work_error, count)
+    if spec.slow_share:
+        error = error * np.where(
+            random("slow").random(count) < spec.slow_share, spec.slow_factor, 1
+        )
+    return error
+
+
+def step_draws(spec: Tasks, service: Service, seed: int) -> Iterator[list[list[float]]]:
+    """For each of a service's pipelines in turn: each step's work, real work and output."""
+    random = generator(seed, "steps", service.name)
+    while True:
+        columns = []
+        for step in service.steps:
+            work = step.work_cycles.draw(random, _PIPELINES_AT_ONCE)
+            real = work * _work_error(spec, lambda _: random, _PIPELINES_AT_ONCE)
+            columns.append([work, real, step.output_bytes.draw(random, _PIPELINES_AT_ONCE)])
+        yield from np.transpose(columns, (2, 0, 1)).tolist()
+
+
 def _complete(scenario: Scenario, given: Mapping[str, Array], seed: int, chunk: int) -> Array:
     """Tasks with the given fields, and the rest drawn from the scenario."""
     spec, count = scenario.tasks, len(given["time"])
@@ -107,12 +131,11 @@ def _complete(scenario: Scenario, given: Mapping[str, Array], seed: int, chunk: 
     elif spec.work_cycles:
         work = spec.work_cycles.draw(random("work"), count)
         tasks["work_cycles"] = by_service("work_cycles", "work", work)
-    error = unit_lognormal(random("error"), spec.work_error, count)
-    if spec.slow_share:
-        error = error * np.where(
-            random("slow").random(count) < spec.slow_share, spec.slow_factor, 1
-        )
-    tasks["real_cycles"] = tasks["work_cycles"] * error
+    tasks["real_cycles"] = tasks["work_cycles"] * _work_error(spec, random, count)
+    outputs = (
+        spec.output_bytes.draw(random("output"), count) if spec.output_bytes else np.zeros(count)
+    )
+    tasks["output_bytes"] = by_service("output_bytes", "output", outputs)
 
     deadlines = spec.deadline_s.draw(random("deadline"), count)
     tasks["deadline_s"] = given.get("deadline", by_service("deadline_s", "deadline", deadlines))

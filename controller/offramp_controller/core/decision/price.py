@@ -1,8 +1,8 @@
 """Keeps a task from a node with a price, unless that node is worth it. It holds for every policy.
 
 A node is worth its price if the task is likelier to be on time there than at any cheaper place,
-after what it would take from other tasks. With a weight on price, it is also worth it if its cost,
-price included, is the lower.
+after what it would take from other tasks. Those nodes are then masked in its favour. With a weight
+on price, it is also worth it if its cost, price included, is the lower, and the policy may choose.
 """
 
 import math
@@ -12,7 +12,7 @@ from offramp_controller.core.decision import cost
 from offramp_controller.core.decision.context import Candidate, Context
 from offramp_controller.core.enums import MaskReason
 
-_WORTH: Final = 0.02  # the least gain in the chance of being on time
+_WORTH: Final = 0.01  # the least gain in the chance of being on time
 
 
 def _net_chance(context: Context, candidate: Candidate) -> float:
@@ -41,6 +41,7 @@ def restrict(context: Context, now_s: float) -> None:
     best_chance, least_cost = -math.inf, math.inf
     if context.local_allowed and not context.request.local_is_last_resort:
         best_chance, least_cost = _local_chance(context), cost.local_cost(context, 0.0, 1.0)
+    admitted: list[tuple[Candidate, float]] = []
     for candidate in sorted(context.capable, key=_cheapest_first):
         if candidate.reason is not MaskReason.ELIGIBLE:
             continue
@@ -52,3 +53,9 @@ def restrict(context: Context, now_s: float) -> None:
             candidate.reason = MaskReason.BUDGET
         if candidate.reason is MaskReason.ELIGIBLE:
             best_chance, least_cost = max(best_chance, chance), min(least_cost, candidate.cost)
+            admitted.append((candidate, chance))
+    if admitted and admitted[-1][0].price and not context.site.weights.trades_price:
+        for candidate, chance in admitted:
+            if chance + _WORTH < best_chance:
+                crowds = candidate.loss > 1.0 - candidate.chance
+                candidate.reason = MaskReason.CROWDING if crowds else MaskReason.LATE

@@ -88,6 +88,8 @@ def _apply_held(
         job = Job(0.0, now_s, now_s, task.deadline_s, attempt.priority, attempt.cpu_share)
         job.ended = True  # it is in no queue yet
     job.due_s = now_s + attempt.left_s
+    if task.return_s and task.node is node:  # the node does not allow for the output's way back
+        job.due_s = min(job.due_s, task.due_s - task.return_s)
     if job.tag < node.heartbeats:
         _hold(site, node, task, job, held, now_s)
 

@@ -52,7 +52,7 @@ class NumberColumn:
             self.mark = mark
         return value
 
-    def _read_cell(self, text: str, row: int) -> float:
+    def read_cell(self, text: str, row: int) -> float:
         parts = _PARTS.fullmatch(text)
         if not parts:
             raise ValueError("expected a number" if text else "expected a value")
@@ -77,4 +77,4 @@ class NumberColumn:
     def read(self, block: Block, column: str) -> Values:
         with np.errstate(over="ignore"):
             values = block.numbers(column, self.reading) * float(self.scale.numerator)
-        return block.completed(values / float(self.scale.denominator), column, self._read_cell)
+        return block.completed(values / float(self.scale.denominator), column, self.read_cell)
