@@ -398,6 +398,7 @@ class DecideResponse(_message.Message):
     CLOSES_CLOCK_S_FIELD_NUMBER: _builtins.int
     REFUSAL_FIELD_NUMBER: _builtins.int
     RESERVED_S_FIELD_NUMBER: _builtins.int
+    COUNTS_ROUND_TRIPS_FIELD_NUMBER: _builtins.int
     placement: _task_pb2.Placement.ValueType
     node: _builtins.str
     """Set for PLACEMENT_EDGE."""
@@ -422,7 +423,9 @@ class DecideResponse(_message.Message):
     For MASK_REASON_LATE, `predicted_delay_s` is the delay on that node.
     """
     reserved_s: _builtins.float
-    """For a step: the least time that the later steps need. Give it up so long before the deadline."""
+    """For a step: the time kept for the later steps. Give it up so long before the deadline."""
+    counts_round_trips: _builtins.bool
+    """The daemon reads `Link.latency_s`. For one that does not, count the round trip in the rate."""
     @_builtins.property
     def key(self) -> _task_pb2.TaskKey: ...
     @_builtins.property
@@ -457,10 +460,11 @@ class DecideResponse(_message.Message):
         closes_clock_s: _builtins.float = ...,
         refusal: _task_pb2.MaskReason.ValueType = ...,
         reserved_s: _builtins.float = ...,
+        counts_round_trips: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["key", b"key"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["acknowledged", b"acknowledged", "address", b"address", "at_risk", b"at_risk", "closes_clock_s", b"closes_clock_s", "cpu_share", b"cpu_share", "epoch", b"epoch", "explanations", b"explanations", "fallbacks", b"fallbacks", "key", b"key", "node", b"node", "placement", b"placement", "policy_revision", b"policy_revision", "predicted_delay_s", b"predicted_delay_s", "priority", b"priority", "refusal", b"refusal", "reserved_s", b"reserved_s", "window", b"window"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["acknowledged", b"acknowledged", "address", b"address", "at_risk", b"at_risk", "closes_clock_s", b"closes_clock_s", "counts_round_trips", b"counts_round_trips", "cpu_share", b"cpu_share", "epoch", b"epoch", "explanations", b"explanations", "fallbacks", b"fallbacks", "key", b"key", "node", b"node", "placement", b"placement", "policy_revision", b"policy_revision", "predicted_delay_s", b"predicted_delay_s", "priority", b"priority", "refusal", b"refusal", "reserved_s", b"reserved_s", "window", b"window"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -94,6 +94,7 @@ class PipelineStep:
         self.pipeline = pipeline
         self.later = later
         self.kept = kept
+        self.has_begun = False  # another of its steps was asked about; the controller sets it
 
 
 @mypyc_attr(acyclic=True, free_list_len=1)

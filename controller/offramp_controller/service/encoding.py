@@ -25,7 +25,7 @@ _MASK_REASONS: Final = task_pb2.MaskReason.values()
 @lru_cache(maxsize=2 * limits.NODES)
 def _choice(placement: int, node: str, address: str, revision: str, epoch: str) -> bytes:
     part = DecideResponse(node=node, address=address, policy_revision=revision, epoch=epoch)
-    part.placement = PLACEMENTS[placement]
+    part.placement, part.counts_round_trips = PLACEMENTS[placement], True
     return part.SerializeToString()
 
 

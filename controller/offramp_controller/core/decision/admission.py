@@ -39,7 +39,7 @@ def _chance(candidate: Candidate, job: Job) -> float:
         by_chance = speed.spread * speed.spread * (own_s * own_s + others)
         bias_s = speed.error * (own_s + wait_s)
         spread_s = math.sqrt(by_chance + bias_s * bias_s)
-    return 1.0 - miss_chance(slack_s(queue, job) - candidate.offer.margin * wait_s, spread_s)
+    return 1.0 - miss_chance(slack_s(queue, job) - candidate.margin * wait_s, spread_s)
 
 
 def _needed_part(candidate: Candidate) -> float:
@@ -124,7 +124,8 @@ def verdict(context: Context, candidate: Candidate, queue: Queue, sent_s: float)
         return MaskReason.ELIGIBLE
     if candidate.room < 1.0 and _is_past_its_room(candidate, queue):
         return MaskReason.FULL
-    with_task, needed = queue.copy(), _needed_part(candidate)
+    # Refusing a pipeline that has begun would waste what it has had.
+    with_task, needed = queue.copy(), _QUIET_PART if context.has_begun else _needed_part(candidate)
     with_task.add(job := context.job(candidate, sent_s))
     run(with_task, math.inf)
     candidate.chance = _chance(candidate, job)

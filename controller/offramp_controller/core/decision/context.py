@@ -39,6 +39,7 @@ class Candidate:
         self.return_s = 0.0
         self.reason = MaskReason.ELIGIBLE  # or why admission keeps the task from it
         self.chance = 0.0  # of being on time; 0 if admission did not ask
+        self.margin = offer.margin  # the part by which its waits are taken to be longer
         self.loss = 0.0  # the chances that it would take from other tasks
         self.wait_share = 0.0  # of the deadline
         self.trial = False  # its work is then a hope; see `trials`
@@ -103,6 +104,7 @@ class Context:
         self.terminal_hz = self.terminal_hz or run_times.untried_terminal_hz(name, declared > 0.0)
         queue_s = terminal.queue_s
         self.queue_cycles = terminal.queue_cycles if queue_s is None else queue_s * self.terminal_hz
+        self.has_begun = request.step is not None and request.step.has_begun
         self.can_run_locally = request.can_run_locally and terminal.battery_level > 0.0
         # The mask sets the rest.
         self.local_allowed = self.can_run_locally  # unless it is late there, and a node admits it

@@ -36,6 +36,7 @@ def _assess(context: Context, candidate: Candidate) -> Candidate:
     site, terminal, node = context.site, context.terminal, candidate.node
     work_cycles, upload_s = candidate.work_cycles, candidate.upload_s
     candidate.priority = context.priority
+    candidate.margin += price.MARGIN if context.any_priced else 0.0
     candidate.holds = context.request.hold and node.is_held_for and not candidate.trial
     if node.ledger is not None:
         fairness.restrict(context, candidate, node.ledger)
@@ -85,13 +86,15 @@ def _find_capable(context: Context, with_set_aside: bool) -> bool:
                 candidate = Candidate(node, offer, offer.speed(context.work_declared), work_cycles)
                 transfers.set_times(context, candidate, rate)
                 context.any_priced = context.any_priced or candidate.price > 0.0
-                context.capable.append(_assess(context, candidate))
+                context.capable.append(candidate)
                 continue
             reason, any_set_aside = MaskReason.UNHEALTHY, True
         if not with_set_aside:
             add_to(site.totals.masks, reason, 1)
     if not with_set_aside:
         add_to(site.totals.masks, MaskReason.UNREACHABLE, unlisted)
+    for candidate in context.capable:
+        _assess(context, candidate)
     return any_set_aside
 
 

@@ -2,7 +2,7 @@
 
 That is the longest path through them, each at the place where it would now end soonest. The step is
 then decided like any task, so one that leaves too little time is refused, and its pipeline dropped.
-Its terminal is told a smaller reserve, with no waits in it, since a wait may not come about.
+Its terminal is told a smaller reserve, with half the waits in it, since they may not come about.
 
 A learned run time could be wrong, and keep its step from ever running again. So a pipeline that
 only such estimates rule out is let through now and then, as a trial.
@@ -85,7 +85,8 @@ class _Estimator:
 def reserve_time(
     site: SiteState, request: TaskRequest, step: PipelineStep, assignment: Assignment, now_s: float
 ) -> None:
-    """Shortens the request's deadline."""
+    """Shortens the request's deadline. Its pipeline is open."""
+    step.has_begun = site.tasks.by_key[step.pipeline].arrival_s < now_s
     if not step.later or request.best_effort or not site.admission:
         return
     estimator = _Estimator(site, request, assignment.priority, now_s)
@@ -99,5 +100,5 @@ def reserve_time(
             needed_s = own_s + min(least_s, _TRIAL_EVERY * request.deadline_s)
             service.pipeline_trial_s = now_s + _TRIAL_EVERY * needed_s
             return
-    assignment.reserved_s = least_s
+    assignment.reserved_s = (least_s + expected_s) / 2.0
     request.deadline_s = max(request.deadline_s - expected_s, _LEAST_DEADLINE_S)

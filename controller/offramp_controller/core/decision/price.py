@@ -12,6 +12,9 @@ from offramp_controller.core.decision import cost
 from offramp_controller.core.decision.context import Candidate, Context
 from offramp_controller.core.enums import MaskReason
 
+# Where a task has a node with a price, waits are taken to be longer by this part. A queue that is
+# filled to its last moment loses more tasks than their separate chances say.
+MARGIN: Final = 0.15
 _WORTH: Final = 0.01  # the least gain in the chance of being on time
 
 
