@@ -12,15 +12,28 @@ from offramp.wire import split_address
 _CHUNK_BYTES = 4096
 
 
+class _Link:
+    """One direction. Its connections take turns, which a plain lock would not make them do."""
+
+    def __init__(self, bits_per_s):
+        self._bits_per_s, self._free_s, self._lock = bits_per_s, 0.0, threading.Lock()
+
+    def carry(self, data):
+        with self._lock:
+            now_s = time.monotonic()
+            ends_s = self._free_s = max(self._free_s, now_s) + 8 * len(data) / self._bits_per_s
+        time.sleep(ends_s - now_s)
+
+
 class Relay(AbstractContextManager):
     """Passes connections on to `target`. They share `bits_per_s` in each direction."""
 
     def __init__(self, target, bits_per_s=float("inf")):
-        self._target, self._bits_per_s = split_address(target), bits_per_s
+        self._target = split_address(target)
         self._listener = socket.create_server(("127.0.0.1", 0))
         self._listener.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 2**16)
         self.address = f"127.0.0.1:{self._listener.getsockname()[1]}"
-        self._up, self._down = threading.Lock(), threading.Lock()
+        self._up, self._down = _Link(bits_per_s), _Link(bits_per_s)
         self._sockets, self._silenced, self._passes_new = [], set(), True
         threading.Thread(target=self._accept, daemon=True).start()
 
@@ -44,8 +57,7 @@ class Relay(AbstractContextManager):
         with suppress(OSError):
             sink.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             while data := source.recv(_CHUNK_BYTES):
-                with link:
-                    time.sleep(8 * len(data) / self._bits_per_s)
+                link.carry(data)
                 if source in self._silenced:
                     return
                 sink.sendall(data)

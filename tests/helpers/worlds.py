@@ -1,5 +1,7 @@
 """Small worlds for the simulator's tests."""
 
+from dataclasses import replace
+
 import numpy as np
 from hypothesis import strategies as st
 
@@ -128,3 +130,40 @@ def any_run(draw, troubled):
         fields["events"] = [{"at_s": at_s, "node": "node-0"} | action for at_s, action in events]
     placement = draw(st.sampled_from(["policy", "policy", "softmax"]))
     return Run(Scenario.model_validate(fields), draw(st.integers(0, 999)), placement=placement)
+
+
+@st.composite
+def any_edge_run(draw):
+    """A troubled site with any mixture of distance, price, movement and pipelines."""
+    run = draw(any_run(troubled=True))
+    fields = run.scenario.model_dump()
+    nodes, terminals = fields["nodes"], fields["terminals"]
+    fields["tasks"] |= {
+        "output_bytes": {"low": 0, "high": 4},
+        "output_declared": draw(st.booleans()),
+    }
+    for node in nodes:
+        node["latency_s"] = draw(st.sampled_from([0, 0.02, 0.2]))
+        node["latency_declared"] = draw(st.booleans())
+    nodes[-1]["price_per_s"] = draw(st.sampled_from([0, 1.5]))
+    fields["weights"]["price"] = draw(st.sampled_from([None, None, 0.2]))
+    fields["budget"] = draw(st.sampled_from([None, {"amount": 1, "period_s": 2}]))
+    terminals[0]["last_resort"] = draw(st.booleans())
+    if draw(st.booleans()):
+        fields["links"] = {"model": "distance", "bandwidth_hz": 200, "area_m": [100, 100]}
+        for node in nodes[:3]:
+            node["range_m"] = 45
+        terminals[0]["speed_m_per_s"] = {"low": 10, "high": 80}
+    if draw(st.booleans()):
+        work, has_cpu = {"mean": 0.3, "sigma": 0.5}, all(t["cpu"] != "none" for t in terminals)
+        steps = [
+            {"name": "first", "service": "a", "pinned": has_cpu and draw(st.booleans())},
+            {"name": "left", "service": "b", "after": ["first", "payload"]},
+            {"name": "right", "service": "c", "after": "first"},
+            {"name": "last", "service": "a", "after": ["left", "right"]},
+        ]
+        steps[draw(st.sampled_from([2, 3]))]["pinned"] = has_cpu and draw(st.booleans())
+        steps = [step | {"work_cycles": work, "output_bytes": 2} for step in steps]
+        fields["services"] = [*fields["services"], {"name": "app", "popularity": 2, "steps": steps}]
+        fields["control"]["split_deadlines"] = draw(st.sampled_from([False, False, True]))
+    return replace(run, scenario=Scenario.model_validate(fields))

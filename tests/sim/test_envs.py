@@ -24,7 +24,7 @@ from offramp_sim.envs import (
 )
 from offramp_sim.replay.harness import replay
 from offramp_sim.workload import tasks as workload
-from worlds import any_run, built_in, plain, play, scripted
+from worlds import any_edge_run, any_run, built_in, plain, play, scripted
 
 pytestmark = pytest.mark.filterwarnings("error")
 
@@ -52,7 +52,7 @@ def played(env, agent, seed):
     return rewards, ended, info["figures"]
 
 
-@pytest.mark.parametrize("scenario", ["reference", "iot"])
+@pytest.mark.parametrize("scenario", ["reference", "iot", "tiered", "city", "pipeline"])
 @pytest.mark.parametrize("name", ["offramp/NodeChoice-v0", "offramp/LocalShare-v0"])
 def test_gymnasiums_checker_passes(name, scenario):
     check_env(gymnasium.make(name, scenario=scenario).unwrapped)
@@ -68,8 +68,8 @@ def test_it_converts_to_a_turn_based_environment():
         api_test(parallel_to_aec(LocalShareParallelEnv(duration_s=5)))
 
 
-@settings(max_examples=30)
-@given(any_run(troubled=True), st.sampled_from(["realised", "expected", "shares"]))
+@settings(max_examples=50)
+@given(any_run(troubled=True) | any_edge_run(), st.sampled_from(["realised", "expected", "shares"]))
 def test_playing_equals_simulating_and_the_rewards_add_up_to_the_cost(run, kind):
     assume((play(run)[1]["node"] >= 0).any())  # else there is nothing to decide
     if kind == "shares":

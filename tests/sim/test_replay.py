@@ -21,7 +21,7 @@ from offramp_sim.scenario.variations import slowed
 from offramp_sim.traces.trace import read_trace
 from processes import daemon_process
 from stories import EDGE
-from worlds import any_run, built_in, play
+from worlds import any_edge_run, any_run, built_in, play
 
 
 @pytest.mark.parametrize(
@@ -31,6 +31,9 @@ from worlds import any_run, built_in, play
         ("bilevel", "iot-busy", 1000),
         ("threshold", "iot", 200),
         ("two-choices", "reference", 1000),
+        ("d3qn", "tiered", 1500),
+        ("d3qn", "city", 1500),
+        ("d3qn", "pipeline", 400),
     ],
 )
 def test_lockstep_equals_the_simulator(serve, policy, scenario, tasks):
@@ -40,8 +43,11 @@ def test_lockstep_equals_the_simulator(serve, policy, scenario, tasks):
     assert replayed.counts_agree
 
 
-@settings(max_examples=40, suppress_health_check=[HealthCheck.too_slow])
-@given(any_run(troubled=True), st.sampled_from(["d3qn", "bilevel", "random", "lookahead,a=1"]))
+@settings(max_examples=60, suppress_health_check=[HealthCheck.too_slow])
+@given(
+    any_run(troubled=True) | any_edge_run(),
+    st.sampled_from(["d3qn", "bilevel", "random", "lookahead,a=1"]),
+)
 def test_lockstep_equals_the_simulator_on_any_site(run, policy):
     fields = {"listen": "127.0.0.1:0", "metrics": "off", "clock": "replay"}
     with Server(Config(policy=policy, placement=run.placement, **fields)) as server:
@@ -74,6 +80,15 @@ def test_on_the_wall_clock_the_result_is_near_the_simulators():
     if replayed.timing.fell_behind or replayed.timing.mean_lag_s > 0.0004:
         pytest.skip("this machine is too busy to keep time, so the drop rates cannot be compared")
     assert replayed.figures.drop_rate == pytest.approx(expected.drop_rate, abs=0.02)
+
+
+@pytest.mark.parametrize("scenario", ["tiered", "city", "pipeline"])
+def test_a_cloud_movement_and_pipelines_replay_on_the_wall_clock(serve, scenario):
+    run = built_in(scenario, arrivals={"rate_per_s": 50}, duration_s=1)
+    replayed = replay(run, serve(policy="greedy").address, speed=0.5)
+    assert replayed.counts_agree
+    assert (replayed.figures.tasks, replayed.figures.violations) == (play(run)[0].tasks, 0)
+    assert replayed.figures.outcomes["on_time"] > 0
 
 
 def test_a_slow_decision_uses_up_the_deadline_and_holds_up_no_arrival(tmp_path):

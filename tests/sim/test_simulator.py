@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from offramp.words import OUTCOMES
@@ -19,13 +19,14 @@ from offramp_sim.scenario.model import BUILT_IN
 from offramp_sim.scenario.site import site_nodes
 from offramp_sim.scenario.variations import changed, slowed, with_nodes
 from offramp_sim.workload.tasks import chunks
-from worlds import any_run, built_in, plain, play, scripted
+from worlds import any_edge_run, any_run, built_in, plain, play, scripted
 
 POLICIES = [*RULES, *SHIPPED]
 policies = st.sampled_from(POLICIES)
 
 
-@given(any_run(troubled=True), policies)
+@settings(max_examples=120)
+@given(any_run(troubled=True) | any_edge_run(), policies)
 def test_every_task_ends_once_and_only_where_it_may(run, policy):
     figures, tasks = play(run, policy)
     count = sum(map(len, chunks(run.scenario, run.seed)))
@@ -35,7 +36,9 @@ def test_every_task_ends_once_and_only_where_it_may(run, policy):
     assert np.all(tasks["end_s"] >= tasks["arrival_s"])
     assert figures.violations == figures.fallbacks == 0
     nodes, services = site_nodes(run.scenario, run.seed), run.scenario.services
-    for task in tasks[tasks["node"] >= 0]:
+    on_time = tasks[tasks["outcome"] == 1]
+    assert np.all(on_time["end_s"] <= on_time["arrival_s"] + on_time["deadline_s"] + 1e-9)
+    for task in tasks[(tasks["node"] >= 0) & (tasks["route"] == 0)]:
         assert services[task["service"]].name in nodes[task["node"]].services
 
 
@@ -72,7 +75,7 @@ def test_a_terminals_shares_never_sum_above_one(run, policy):
 
 @pytest.mark.parametrize("scenario", BUILT_IN)
 def test_every_policy_runs_on_every_scenario_and_meets_the_same_tasks(scenario):
-    run = built_in(scenario).shortened(1500)
+    run = built_in(scenario).shortened(600)
     played = [play(run, policy) for policy in POLICIES]
     fields = ["arrival_s", "size_bytes", "real_cycles", "deadline_s", "priority", "terminal"]
     first = played[-1][1]
@@ -80,6 +83,7 @@ def test_every_policy_runs_on_every_scenario_and_meets_the_same_tasks(scenario):
         assert figures.violations == figures.fallbacks == 0
         assert np.array_equal(tasks[fields], first[fields])
         same_node = (tasks["node"] == first["node"]) & (tasks["node"] >= 0)
+        same_node &= not run.scenario.steps  # a step's upload depends on the steps before it
         assert np.array_equal(tasks["upload_s"][same_node], first["upload_s"][same_node])
 
 

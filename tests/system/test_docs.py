@@ -14,15 +14,16 @@ from urllib.parse import unquote, urlsplit
 import pytest
 import typer
 
+from image_models import need_image_models
 from manual import PAGES, ROOT, Page, calls
 from manual_shell import follow, reasons_not_to_run
 
 # What a page's commands must print, beyond succeeding.
 PRINTS = {
     "docs/first-offload.md": [
-        r"\d+ px: denoise on rack, edges on (rack|kiosk|local)",
-        r"Learned of denoise, from \d+ runs: .* cycles\n.*\n.*\n *\w+ +node",
-        r"\d+ px: denoise on shelf, edges on (kiosk|local)",
+        r"(rack|shelf), \d+ ms: military uniform, ",
+        r"Learned of classify, from \d+ runs: .* cycles\n.*\n.*\n *\w+ +node",
+        r"(?s)Learned of.*shelf, \d+ ms: military uniform, .*local, \d+ ms: bow tie, suit, ",
     ],
     "docs/gateway.md": [
         r'"id": "shout"',
@@ -96,6 +97,8 @@ def broken_links(page):
 
 @pytest.mark.parametrize("name", [n for n in PAGES if any(b.runs for b in Page(ROOT / n).blocks)])
 def test_a_pages_commands_run(name, tmp_path, program):
+    if name == "docs/first-offload.md":
+        need_image_models()
     page = Page(ROOT / name)
     used = {call[0] for block in page.blocks if block.runs for call in calls(block.text)}
     for each in sorted(used & SYSTEM_PROGRAMS):

@@ -74,6 +74,10 @@ class Plan:
             raise OfframpError(f"--device cuda: {self.kind} learns on the CPU alone")
         if device == "cuda" and not torch.cuda.is_available():
             raise OfframpError("--device cuda: torch finds no usable GPU here")
+        if self.scenario and self.scenario.steps and self.kind != "d3qn":
+            raise OfframpError(
+                f"{self.kind} learns from whole tasks, so only d3qn trains on pipelines"
+            )
         random = seeded(self.seed, update)
         sites = self.sites(self.settings.episode_tasks)
         if isinstance(self.settings, D3qnSettings):

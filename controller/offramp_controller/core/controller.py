@@ -281,7 +281,7 @@ class Controller:
                 edited.append(spec.name)
         displaced = [held for held in self._room.tasks.values() if _has_lost_a_server(held)]
         for held in displaced:
-            self._room._remove(held)
+            self._room.remove(held)
         self._room.settle()
         for name in edited:
             self._room.look_at(name, now_s)

@@ -72,7 +72,7 @@ class SiteState:
         """All but the seed, and the weights, which may be the policy's."""
         self.admission, self.window_s = settings.admission, settings.window_s
         self.default_uplink_bits_per_s = settings.default_uplink_bits_per_s
-        self.tasks._grace_s = _grace_s(settings)
+        self.tasks.grace_s = _grace_s(settings)
         self.spending.set_budget(settings.budget)
         shares = settings.shares
         if shares.tenants != self.tenant_weights or shares.services != self.service_weights:

@@ -55,6 +55,8 @@ class _Table:
 
     def __init__(self, name: str, stream: IO[bytes]) -> None:
         self.name, text = name, Text(stream, None)
+        if not "".join(text.start).strip():
+            raise OfframpError(f"{name} is empty")
         try:
             delimiter, above, header_lines, header = find_layout(text.start, _is_wanted, _is_wanted)
             lines = islice(chain(text.start, text.rest), above + header_lines, None)

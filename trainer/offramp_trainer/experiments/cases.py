@@ -31,7 +31,7 @@ _UPLINK_BITS_PER_S = 100e6  # about the mean of `reference`'s own links
 
 
 def _scenarios(duration_s: float) -> dict[str, Scenario]:
-    """All but the last vary `reference`."""
+    """All but the last four vary `reference`."""
     base = changed(load_scenario("reference"), duration_s=duration_s)
 
     def at(rate_per_s: float, scenario: Scenario = base) -> Scenario:
@@ -72,6 +72,9 @@ def _scenarios(duration_s: float) -> dict[str, Scenario]:
         "late-reports": changed(base, tasks={"work_error": 0.3}, control=late_reports),
         "churn": changed(base, events=churn, nodes=[*base.nodes[:7], late_joiner]),
         "iot-busy": changed(load_scenario("iot-busy"), duration_s=80 * duration_s),
+        "tiered": changed(load_scenario("tiered"), duration_s=12 * duration_s),
+        "city": changed(load_scenario("city"), duration_s=duration_s),
+        "pipeline": changed(load_scenario("pipeline"), duration_s=10 * duration_s),
     }
 
 

@@ -14,6 +14,7 @@ _DISCIPLINES = ("preemptive", "priority", "deadline", "fifo", "shares")
 _NODE_COUNTS = (2, 3, 4, 6, 8, 12, 16, 32, 64)
 _NODE_CHANCES = (0.08, 0.09, 0.15, 0.17, 0.24, 0.12, 0.09, 0.04, 0.02)
 _REFERENCE_SHARE = 0.25  # of the sites are variations of `reference`
+_EDGE_SHARE = 0.15  # are variations of `tiered`, `city` or `pipeline`
 _TROUBLED_SHARE = 0.35  # of the others
 _HOLDING_SHARE = 0.6  # of the sites with plain servers
 
@@ -198,6 +199,29 @@ def _reference_variation(random: Random) -> Scenario:
     return changed(scenario, arrivals={"rate_per_s": count * random.uniform(80, 560)})
 
 
+def _edge_variation(random: Random) -> Scenario:
+    """A cloud, moving terminals or pipelines, at another load and with or without declarations."""
+    scenario = load_scenario(str(random.choice(["tiered", "city", "pipeline"])))
+    load, declared = random.uniform(0.4, 1.8), bool(random.random() < 0.6)
+    if area_m := scenario.links.area_m:  # a part of the city, as dense as the whole
+        part = (nodes := int(random.integers(6, 25))) / len(scenario.each_node)
+        scenario = changed(
+            with_terminals(scenario, round(part * scenario.terminal_count)),
+            nodes={"count": nodes},
+            links={"area_m": [side_m * math.sqrt(part) for side_m in area_m]},
+        )
+    return changed(
+        scenario,
+        arrivals={"rate_per_s": scenario.arrivals.rate_per_s * load / scenario.offered_load},
+        tasks={"work_declared": declared, "output_declared": declared},
+        nodes={
+            "discipline": str(random.choice(_DISCIPLINES)),
+            "speed_declared": declared,
+            "latency_declared": declared,
+        },
+    )
+
+
 def _with_duration(scenario: Scenario, tasks: int, deadlines: float = 0.0) -> Scenario:
     """The scenario, lasting `tasks` arrivals, or `deadlines` mean deadlines if that is longer."""
     duration_s = tasks / scenario.arrivals.rate_per_s
@@ -208,7 +232,9 @@ def _with_duration(scenario: Scenario, tasks: int, deadlines: float = 0.0) -> Sc
 
 def d3qn_site(random: Random, tasks: int) -> Scenario:
     """A site from anywhere in the range that the shipped `d3qn` is meant for."""
-    make = _reference_variation if random.random() < _REFERENCE_SHARE else _random_site
+    if (draw := random.random()) > 1.0 - _EDGE_SHARE:
+        return _with_duration(_edge_variation(random), tasks, deadlines=8)
+    make = _reference_variation if draw < _REFERENCE_SHARE else _random_site
     scenario = _with_disturbances(random, _with_duration(make(random), tasks, deadlines=8))
     if make is _random_site and random.random() < _TROUBLED_SHARE:
         return _with_troubles(random, scenario)

@@ -83,7 +83,7 @@ class WaitingRoom:
         """Nobody waits for this task any more. False: it is not here."""
         if (task := self.tasks.get(key)) is None:
             return False
-        self._remove(task)
+        self.remove(task)
         self._refuse(task, now_s)
         self._on_release(task.context, now_s)
         self.settle()
@@ -148,7 +148,7 @@ class WaitingRoom:
 
     def _release(self, task: HeldTask, place: Candidate | None, now_s: float) -> None:
         context, node = task.context, task.context.task.node
-        self._remove(task)
+        self.remove(task)
         if node is not None and node.current:  # its terminal stopped waiting, and took it there
             context.assignment.place(node, 1.0, 0.0)
         elif place is not None and place.holds:
@@ -163,7 +163,7 @@ class WaitingRoom:
             self._refuse(task, now_s)
         self._on_release(context, now_s)
 
-    def _remove(self, task: HeldTask) -> None:
+    def remove(self, task: HeldTask) -> None:
         del self.tasks[task.context.task.key]
         self._timeouts.remove(task)
         if (expected := self._site.servers.get(task.expected.node.name)) is not None:

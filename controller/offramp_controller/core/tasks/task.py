@@ -135,7 +135,7 @@ class TaskTable:
         self.by_key: dict[TaskKey, Task] = {}
         self._totals = totals
         self._observer = observer
-        self._grace_s = grace_s
+        self.grace_s = grace_s
         self._expiries = Heap()
         # Hashes of keys, which take far less memory; and the same, oldest first.
         self._expired: set[int] = set()
@@ -143,7 +143,7 @@ class TaskTable:
 
     def _add(self, key: TaskKey, label: str, now_s: float, deadline_s: float) -> Task:
         task = self.by_key[key] = Task(key, label, now_s)
-        self._expiries.put(task, now_s + deadline_s + self._grace_s)
+        self._expiries.put(task, now_s + deadline_s + self.grace_s)
         return task
 
     def observe(self, key: TaskKey, label: str, now_s: float) -> Task:
@@ -199,8 +199,8 @@ class TaskTable:
 
     def expire_soon(self, task: Task, now_s: float) -> None:
         """Look at it again in a grace period, however far off its deadline is."""
-        if now_s + self._grace_s < task.rank:
-            self._expiries.put(task, now_s + self._grace_s)
+        if now_s + self.grace_s < task.rank:
+            self._expiries.put(task, now_s + self.grace_s)
 
     def expire(self, now_s: float) -> None:
         expiries = self._expiries.items
@@ -217,15 +217,15 @@ class TaskTable:
     def _keep_until_s(self, task: Task, now_s: float) -> float:
         observed = task.state is TaskState.OBSERVED
         if task.state is not TaskState.ENDED and not (observed and task.node is None):
-            if task.due_s + self._grace_s >= now_s:
-                return task.due_s + self._grace_s
+            if task.due_s + self.grace_s >= now_s:
+                return task.due_s + self.grace_s
             if not observed and not (task.always_reports and task.node is not None):
                 self._end_unreported(task, now_s)
         if task.node is None:
             return -math.inf
         if task.always_reports:
-            return now_s + self._grace_s
-        return task.listed_s + max(self._grace_s, MISSED_HEARTBEATS * task.node.interval_s)
+            return now_s + self.grace_s
+        return task.listed_s + max(self.grace_s, MISSED_HEARTBEATS * task.node.interval_s)
 
     def _end_unreported(self, task: Task, now_s: float) -> None:
         rejected = task.state is TaskState.REJECTED

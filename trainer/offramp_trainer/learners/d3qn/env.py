@@ -38,6 +38,8 @@ class _Counterfactual:
 
 def _admits(context: Context, candidate: Candidate, queue: Queue) -> bool:
     """Whether the node would admit the task if this were its queue."""
+    if candidate.price:  # whether it is worth that depends on the others, and not on its queue
+        return candidate.reason is MaskReason.ELIGIBLE
     chance, wait_share = candidate.chance, candidate.wait_share
     reason = admission.verdict(context, candidate, queue, context.arrival_s)
     candidate.chance, candidate.wait_share = chance, wait_share
@@ -75,17 +77,22 @@ class D3qnEnv:
                 cost if candidate.reason is MaskReason.ELIGIBLE else math.inf,
                 other_cost if _admits(context, candidate, other.queue) else math.inf,
             )
-            self._link(other, transition, other.load_gap_to(queue.load_ratio))
+            self._link(
+                other, transition, other.load_gap_to(queue.load_ratio), candidate.price > 0.0
+            )
             self._transitions.append(transition)
         return len(self._transitions)
 
-    def _link(self, other: _Counterfactual, transition: Transition, load_gap: float) -> None:
+    def _link(
+        self, other: _Counterfactual, transition: Transition, load_gap: float, is_priced: bool
+    ) -> None:
         """Join a node's last transition to this one, and charge for the decisions between them."""
         site = self.simulation.controller.site
         if (last := other.last) is not None:
             last.next_row, last.next_serial = transition.row, transition.serial
             weight = site.weights.load / (site.nodes.count() * features.cost_scale(site))
             between, mean_gap = site.decisions - other.decision - 1, (other.load_gap + load_gap) / 2
+            weight = 0.0 if is_priced else weight
             last.load_penalty = weight * (other.load_gap + between * mean_gap)
         other.last, other.decision = transition, site.decisions
 
