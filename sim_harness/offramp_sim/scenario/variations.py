@@ -15,7 +15,7 @@ def changed(scenario: Scenario, **changes: Any) -> Scenario:
     """A validated copy. A dictionary updates a table, or each table of a list."""
     data = scenario.model_dump()
     for key, value in changes.items():
-        if not isinstance(value, dict):
+        if not isinstance(value, dict) or data[key] is None:
             data[key] = value
         elif isinstance(data[key], dict):
             data[key] = data[key] | value

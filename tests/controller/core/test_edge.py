@@ -47,7 +47,7 @@ def test_a_learned_output_counts_only_on_a_link_whose_rate_is_given():
 
 
 def test_the_reasons_for_a_price_a_budget_and_a_last_resort_are_explained():
-    story = Story("a", spec("cloud", price_per_s=1), budget={"amount": 15})
+    story = Story("a", spec("cloud", price_per_s=1, cores=4), budget={"amount": 15})
     fields = {"explain": True, "local_is_last_resort": True, "terminal_state": {"speed_hz": 9}}
     first = story.decide(1, deadline_s=12, **fields)
     assert {each.node: each.masked for each in first.explanations} == {
