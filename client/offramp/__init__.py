@@ -26,8 +26,12 @@ __all__ = [
     "Decision",
     "Node",
     "OfframpError",
+    "Pipeline",
+    "PipelineResult",
     "Place",
     "Result",
+    "Step",
+    "StepResult",
     "TaskError",
     "TaskFailed",
     "TaskRefused",
@@ -41,14 +45,17 @@ if TYPE_CHECKING:
     from offramp.node.agent import Agent
     from offramp.terminal.asynchronous import AsyncTerminal
     from offramp.terminal.blocking import Terminal
-    from offramp.terminal.results import Decision, Place, Result
+    from offramp.terminal.pipeline import Pipeline, Step
+    from offramp.terminal.results import Decision, PipelineResult, Place, Result, StepResult
 else:
     # These load gRPC, which a node's workers do without: they start sooner and take less memory.
     _MODULES = {
         "Agent": "offramp.node.agent",
         "AsyncTerminal": "offramp.terminal.asynchronous",
         "Terminal": "offramp.terminal.blocking",
+        **dict.fromkeys(("Pipeline", "Step"), "offramp.terminal.pipeline"),
         **dict.fromkeys(("Decision", "Place", "Result"), "offramp.terminal.results"),
+        **dict.fromkeys(("PipelineResult", "StepResult"), "offramp.terminal.results"),
     }
 
     def __getattr__(name: str) -> object:

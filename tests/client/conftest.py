@@ -5,6 +5,7 @@ from contextlib import ExitStack
 import pytest
 
 from agent_calls import caller
+from offramp.terminal.controller_link import ControllerLink
 from real_site import dead_address, start_agent
 from stand_ins import stand_in
 
@@ -39,3 +40,16 @@ def site(serve):
             return serve(policy=policy, nodes=nodes)
 
         yield start
+
+
+@pytest.fixture
+def reports(monkeypatch):
+    """Gets each report that a terminal hands on to be sent."""
+    seen, report = [], ControllerLink.report
+
+    def watching(link, message, **options):
+        seen.append(message)
+        report(link, message, **options)
+
+    monkeypatch.setattr(ControllerLink, "report", watching)
+    return seen

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 
 import grpc
 
+from http_site import Handler, WebServer
 from offramp.channel import listen
 from offramp.v1 import agent_pb2_grpc
 from offramp.v1.agent_pb2 import RunResponse
@@ -43,6 +44,19 @@ def stand_in(answer):
         yield address
     finally:
         server.stop(0)
+
+
+class _Direct(Handler):
+    def _serve(self):
+        self.headers["Via"] = "nothing"  # so that it is answered as a task
+        super()._serve()
+
+
+def web_server(*answer):
+    """A WebServer that terminals call themselves."""
+    server = WebServer(*answer)
+    server.RequestHandlerClass = _Direct
+    return server
 
 
 def watch_batches(server, delay_s=0.0, edit=lambda request: None):

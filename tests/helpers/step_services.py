@@ -2,6 +2,9 @@
 
 import hashlib
 import time
+from pathlib import Path
+
+import offramp
 
 
 def describe(payload, **parameters):
@@ -17,6 +20,19 @@ def inflate(payload, size):
     return hashlib.shake_128(payload).digest(size)
 
 
-def combine(*inputs, label=""):
+def combine(*inputs, label="", size=32):
     """Depends on each input, and on their order."""
-    return hashlib.sha256(repr((label, inputs)).encode()).digest()
+    return inflate(repr((label, inputs)).encode(), size)
+
+
+def wait_at(payload, gate):
+    """Says that it has started, and returns once the file `gate` exists."""
+    Path(f"{gate}.started").touch()
+    while not Path(gate).exists():
+        time.sleep(0.005)
+    return payload
+
+
+def identify(payload):
+    task = offramp.current_task()
+    return f"{task.request_id} {task.traceparent}".encode()

@@ -18,8 +18,10 @@ from offramp.terminal.dispatcher import Dispatcher
 from offramp.terminal.http_options import http_options
 from offramp.terminal.local_queue import LocalFunction
 from offramp.terminal.parameters import Parameters, checked
+from offramp.terminal.pipeline import Pipeline
+from offramp.terminal.pipeline_run import PipelineRun
 from offramp.terminal.reach import Nodes
-from offramp.terminal.results import Decision, Outcome, Place, Result
+from offramp.terminal.results import Decision, Outcome, PipelineResult, Place, Result
 from offramp.terminal.task import (
     Data,
     Task,
@@ -213,6 +215,32 @@ class AsyncTerminal(AbstractAsyncContextManager["AsyncTerminal"]):
         )
         with self._in_flight():
             return (await self._dispatcher.run(task))[0]
+
+    async def run_pipeline(
+        self,
+        pipeline: Pipeline,
+        payload: bytes,
+        *,
+        deadline_s: float,
+        priority: float | None = None,
+        best_effort: bool = False,
+        traceparent: str | None = None,
+    ) -> PipelineResult:
+        """Run all its steps by the one deadline, or raise the TaskError of the first that is lost.
+
+        The other arguments are as for `run`, and apply to every step.
+        """
+        key, arrived_s, due_s = self._begin(deadline_s)
+        if not isinstance(pipeline, Pipeline):
+            raise UsageError(f"pipeline: expected a Pipeline, found {type(pipeline).__name__}")
+        payload = wire.as_payload("the payload", payload)
+        request = decide_request(
+            key, pipeline.service, len(payload), priority=priority, best_effort=best_effort
+        )
+        whole = Task(key, request, arrived_s, due_s, inputs=(Data(payload, len(payload)),))
+        whole.traceparent = valid_traceparent(traceparent)
+        with self._in_flight():
+            return await PipelineRun(self._dispatcher, pipeline, whole).run()
 
     async def report(
         self,

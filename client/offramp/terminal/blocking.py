@@ -92,6 +92,7 @@ class Terminal(AbstractContextManager["Terminal"]):
 
     decide = _blocking(AsyncTerminal.decide)
     run = _blocking(AsyncTerminal.run)
+    run_pipeline = _blocking(AsyncTerminal.run_pipeline)
     report = _blocking(AsyncTerminal.report)
 
     def reach(self, nodes: Nodes) -> None:

@@ -71,6 +71,25 @@ class Result:
         return self.decision.request_id
 
 
+@dataclass(frozen=True)
+class StepResult:
+    output: bytes | None = field(repr=False)  # None: it never left its node
+    place: Place
+    delay_s: float  # from when its inputs were ready
+    given_up: tuple[Place, ...]
+    request_id: str
+    timing: Timing
+
+
+@dataclass(frozen=True)
+class PipelineResult:
+    output: bytes = field(repr=False)  # of the last step
+    delay_s: float
+    request_id: str
+    timing: Timing  # along the chain of steps that took longest
+    steps: Mapping[str, StepResult]
+
+
 class NodeReply(NamedTuple):
     """How one attempt ended, as in an agent's RunResponse. UNSPECIFIED: it is not to blame."""
 

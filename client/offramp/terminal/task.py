@@ -79,12 +79,12 @@ def decide_request(
     service: str,
     size_bytes: float,
     *,
-    can_run_locally: bool,
-    last_resort: bool,
     priority: float | None,
-    work_cycles: float | None,
-    output_bytes: float | None,
     best_effort: bool,
+    can_run_locally: bool = False,
+    last_resort: bool = False,
+    work_cycles: float | None = None,
+    output_bytes: float | None = None,
     hold: bool = True,
 ) -> DecideRequest:
     """Raises UsageError. The deadline and the terminal's state are added as it is sent."""

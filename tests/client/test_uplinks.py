@@ -1,0 +1,67 @@
+"""What a terminal measures of its links, and what it does with that."""
+
+import pytest
+
+import offramp
+from measured_relay import MeasuredRelay
+from offramp.terminal.uplinks import UplinkEstimator
+from offramp.v1.agent_pb2 import RunResponse
+from real_site import PATIENCE_S, until
+from relay import Relay
+from stand_ins import stand_in, watch_batches, web_server
+from stories import ON_TIME
+
+
+def test_a_rate_is_told_apart_from_the_round_trip_and_then_forgotten():
+    uplinks = UplinkEstimator()
+    for took_s in (0.5, 0.04, 0.3):  # two waited behind payloads
+        uplinks.record("a", 100, took_s, now_s=0.0)
+    assert uplinks.by_node(1e6, now_s=0.0) == {"a": (None, 0.04)}
+    uplinks.record("a", 1e4, 0.04 + 0.02, now_s=0.0)
+    assert uplinks.by_node(1e6, now_s=0.0) == {"a": (None, 0.04)}
+    assert uplinks.by_node(1e4, now_s=0.0)["a"] == pytest.approx((4e6, 0.04))
+    uplinks.record("a", 1e5, 0.04 + 0.1, now_s=0.0)
+    assert uplinks.by_node(1e6, now_s=1.0)["a"] == pytest.approx((8e6, 0.04))
+    assert uplinks.by_node(1e6, now_s=100.0) == {}
+
+
+def test_the_round_trip_is_measured_though_every_payload_is_large(site, reports):
+    deadlines_s = []
+
+    def answer(request):
+        deadlines_s.append(request.deadline_s)
+        return RunResponse(outcome=ON_TIME, output=b"abc")
+
+    with stand_in(answer) as address, MeasuredRelay(address, one_way_s=0.05) as relay:
+        server = site(far=relay.address)
+        batches = watch_batches(server)
+        with offramp.Terminal(server.address) as terminal:
+
+            def run():
+                return terminal.run("echo", bytes(20_000), deadline_s=PATIENCE_S)
+
+            until(lambda: run() and reports[-1].latency_s)
+            deciding_s = run().timing.deciding_s
+    (link,) = batches[-1][0].links
+    assert 0.1 <= link.latency_s < 0.3  # a whole call takes 0.3 s or more
+    assert (reports[-1].latency_s >= 0.1, reports[-1].output_bytes) == (True, 3)
+    assert deadlines_s[-1] < PATIENCE_S - deciding_s - 0.1
+
+
+def test_a_large_output_shows_the_rate_of_a_link(site):
+    large = RunResponse(outcome=ON_TIME, output=bytes(50_000))
+    with stand_in(lambda _: large) as address, Relay(address, 4e6) as relay:
+        server = site(slow=relay.address)
+        batches = watch_batches(server)
+        with offramp.Terminal(server.address) as terminal:
+            for _ in range(4):
+                terminal.run("echo", b"", deadline_s=PATIENCE_S, output_bytes=50_000)
+    (last,) = batches[-1]
+    assert (last.output_bytes, 2e5 < last.links[0].uplink_bits_per_s < 8e6) == (50_000, True)
+
+
+def test_an_http_servers_link_is_left_in_its_run_time(site, reports):
+    with web_server() as web, offramp.Terminal(site(a=web.url).address) as terminal:
+        for _ in range(2):
+            terminal.run("echo", b"abc", deadline_s=PATIENCE_S)
+    assert not any(reports[-1].HasField(name) for name in ("latency_s", "output_bytes", "run_s"))
