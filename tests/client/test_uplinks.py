@@ -8,7 +8,7 @@ from offramp.terminal.uplinks import UplinkEstimator
 from offramp.v1.agent_pb2 import RunResponse
 from real_site import PATIENCE_S, until
 from relay import Relay
-from stand_ins import stand_in, watch_batches, web_server
+from stand_ins import echo, stand_in, watch_batches, web_server
 from stories import ON_TIME
 
 
@@ -46,6 +46,24 @@ def test_the_round_trip_is_measured_though_every_payload_is_large(site, reports)
     assert 0.1 <= link.latency_s < 0.3  # a whole call takes 0.3 s or more
     assert (reports[-1].latency_s >= 0.1, reports[-1].output_bytes) == (True, 3)
     assert deadlines_s[-1] < PATIENCE_S - deciding_s - 0.1
+
+
+def test_for_an_older_daemon_the_round_trip_is_folded_into_the_rate(site):
+    with stand_in(echo) as address, MeasuredRelay(address, one_way_s=0.05) as relay:
+        server = site(far=relay.address)
+        batches, decide_batch = watch_batches(server), server.daemon.decide_batch
+
+        def older(*arguments):
+            reply, waiting = decide_batch(*arguments)
+            reply.responses[0].ClearField("counts_round_trips")
+            return reply, waiting
+
+        server.daemon.decide_batch = older
+        with offramp.Terminal(server.address) as terminal:
+            for _ in range(3):
+                terminal.run("echo", bytes(100), deadline_s=PATIENCE_S)
+    (link,) = batches[-1][0].links
+    assert (link.HasField("latency_s"), 0 < link.uplink_bits_per_s <= 800 / 0.1) == (False, True)
 
 
 def test_a_large_output_shows_the_rate_of_a_link(site):

@@ -17,20 +17,15 @@ import math
 import threading
 import time
 from collections.abc import Callable
-from typing import TypeVar
 
 import grpc
-from google.protobuf.message import Message
 from grpc_health.v1.health_pb2 import HealthCheckRequest
 from grpc_health.v1.health_pb2_grpc import HealthStub
 
 from offramp.access.credentials import Credentials
 from offramp.channel import TASK_OPTIONS, open_channel, open_simple_channel
-from offramp.terminal.calls import call
+from offramp.terminal.calls import Reply, Request, call
 from offramp.v1.agent_pb2_grpc import AgentServiceStub
-
-Request = TypeVar("Request", bound=Message)
-Reply = TypeVar("Reply", bound=Message)
 
 _CHECK_EVERY_S = 1.0
 _WARM_S = 30.0  # after its last answer, the connection for checks may have to be set up again
@@ -76,10 +71,11 @@ class AgentLink:
         method: "grpc.UnaryUnaryMultiCallable[Request, Reply]",
         request: Request,
         due_s: float,
-        held_s: Callable[[Reply], float],
+        measure: Callable[[Reply], tuple[int, float]],
     ) -> tuple[Reply, float]:
-        """The reply of a method of `stub`, and the time beyond what the node held the call for.
+        """The reply of a method of `stub`, and its time on the link.
 
+        `measure` gives the bytes that went both ways, and the time that the node held the call.
         Raises grpc.RpcError, TimeoutError at the deadline, or ConnectionError on silence.
         """
         began_s, connected = time.monotonic(), self._connected
@@ -102,10 +98,10 @@ class AgentLink:
         finally:
             self._deadlines.discard(deadline)
         self._stuck, self._asked_s, self._connected = False, math.inf, True
-        now_s = time.monotonic()
-        transfer_s = max(0.0, now_s - began_s - max(0.0, held_s(response)))
+        now_s, (size_bytes, held_s) = time.monotonic(), measure(response)
+        transfer_s = max(0.0, now_s - began_s - max(0.0, held_s))
         if connected:  # a first call also sets up its connection
-            self._measured(request.ByteSize() + response.ByteSize(), transfer_s, now_s)
+            self._measured(size_bytes, transfer_s, now_s)
         return response, transfer_s
 
     async def _answers(self) -> bool:

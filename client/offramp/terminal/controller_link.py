@@ -67,6 +67,7 @@ class ControllerLink:
         self.target = " or ".join(targets)
         self._down_from_s = math.inf  # unless an answer comes first
         self.overloaded = False
+        self.counts_round_trips = True  # an older daemon does not read a link's latency
         self._sender, self._incarnation = sender, incarnation
         self._add_state = add_state
         self._controllers = FailoverClient(targets, credentials)
@@ -222,6 +223,7 @@ class ControllerLink:
         self._round_trips_s.append(time.monotonic() - began_s)
         for pending, response in zip(batch, reply.responses, strict=True):
             self._mark_up(response.epoch)
+            self.counts_round_trips = response.counts_round_trips
             if not pending.reply.done():
                 pending.reply.set_result(response)
 

@@ -53,6 +53,8 @@ class Dispatcher:
             link = measured.get(node, _UNMEASURED)
             if given and given[node]:
                 link = link._replace(bits_per_s=given[node])
+            if not self._link.counts_round_trips:
+                link = Uplink(link.overall_bits_per_s(size_bytes))
             rate = link.bits_per_s and min(max(link.bits_per_s, wire.MIN_AMOUNT), wire.MAX_AMOUNT)
             request.links.add(node=node, uplink_bits_per_s=rate, latency_s=link.round_trip_s)
         if given is not None and not given:

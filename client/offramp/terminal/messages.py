@@ -13,7 +13,7 @@ def _run_request(task: Task, decision: Decision, payload: bytes | None) -> RunRe
     return RunRequest(
         key=task.key,
         service=request.service,
-        payload=payload,
+        payload=payload or b"",
         priority=decision.priority,
         cpu_share=max(decision.cpu_share, wire.MIN_AMOUNT),
         work_cycles=request.work_cycles or None,
@@ -33,7 +33,7 @@ def for_server(task: Task, decision: Decision) -> tuple[RunRequest, HttpOptions]
 def _input(task: Task, data: Data, place: Place) -> Input:
     if data.key and data.kept_on == place:
         return Input(kept_task_id=data.key.task_id, last_use=data in task.last_use_of)
-    return Input(payload=data.content)
+    return Input(payload=data.content or b"")
 
 
 def for_agent(

@@ -40,6 +40,8 @@ _TOO_OLD = NodeReply(
     OUTCOME_REFUSED, error="its agent is too old for parameters or several inputs; upgrade it"
 )
 _MAX_AGENTS = 256  # the most recently used stay connected
+# An agent is asked to end so much earlier, so that its account of a miss comes before the deadline.
+_MARGIN, _MAX_MARGIN_S = 0.01, 0.004
 
 
 class NodeLinks:
@@ -129,21 +131,23 @@ class NodeLinks:
     def _set_deadline(self, place: Place, request: RunRequest, due_s: float) -> None:
         left_s = due_s - (now_s := time.monotonic())
         round_trip_s = self.uplinks.round_trip_s(place.node or "", now_s) or 0.0
-        request.deadline_s = max(left_s - round_trip_s, 0.1 * left_s, wire.MIN_AMOUNT)
+        allowed_s = left_s - round_trip_s - min(_MARGIN * left_s, _MAX_MARGIN_S)
+        request.deadline_s = max(allowed_s, 0.1 * left_s, wire.MIN_AMOUNT)
 
     async def _run(self, place: Place, request: RunRequest, due_s: float) -> NodeReply:
         self._set_deadline(place, request, due_s)
-        link = self._link(place)
-        return _reply(*await link.call(link.stub.Run, request, due_s, lambda reply: reply.held_s))
+        link, measure = self._link(place), functools.partial(_measure, len(request.payload))
+        return _reply(*await link.call(link.stub.Run, request, due_s, measure))
 
     async def _run_with(
         self, place: Place, request: RunWithInputsRequest, due_s: float
     ) -> NodeReply:
         self._set_deadline(place, request.task, due_s)
         link = self._link(place)
+        sent_bytes = len(request.task.payload) + sum(len(each.payload) for each in request.inputs)
         try:
             response, transfer_s = await link.call(
-                link.stub.RunWithInputs, request, due_s, lambda reply: reply.result.held_s
+                link.stub.RunWithInputs, request, due_s, lambda r: _measure(sent_bytes, r.result)
             )
         except grpc.RpcError as error:
             if error.code() != grpc.StatusCode.UNIMPLEMENTED:
@@ -155,7 +159,9 @@ class NodeLinks:
 
     async def _fetch(self, place: Place, request: FetchRequest, due_s: float) -> NodeReply:
         link = self._link(place)
-        response, _ = await link.call(link.stub.Fetch, request, due_s, lambda _: 0.0)
+        response, _ = await link.call(
+            link.stub.Fetch, request, due_s, lambda r: (len(r.output), 0.0)
+        )
         return NodeReply(OUTCOME_ON_TIME, response.output)
 
     def close(self) -> None:
@@ -164,6 +170,10 @@ class NodeLinks:
         for link in self._agents.values():
             link.close()
         self._agents.clear()
+
+
+def _measure(sent_bytes: int, response: RunResponse) -> tuple[int, float]:
+    return sent_bytes + len(response.output), response.held_s
 
 
 def _reply(response: RunResponse, transfer_s: float, kept_bytes: int | None = None) -> NodeReply:
