@@ -83,7 +83,8 @@ class Pipelines:
             task.priority,
             task.uplink_bits_per_s,
         ]
-        step = SimTask(vec[float]([*amounts, output, *numbers]), 0)
+        row = [*amounts, output, *numbers]
+        step = SimTask(vec[float](row), 0)
         links = step.step = StepLinks(task.handle, index)
         links.kept = [pipeline.kept[each] for each in graph.after[index] if each in pipeline.kept]
         links.output_stays = graph.is_kept[index] and not graph.is_needed_locally[index]

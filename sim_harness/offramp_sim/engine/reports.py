@@ -60,7 +60,9 @@ class Reporting:
                 self._list(task, beat, now_s)
             ended = task.outcome is not Outcome.UNSPECIFIED and task.end_s <= now_s
             # A node that cannot cancel runs a task on, after its terminal has stopped waiting.
-            overdue = task.job is not None and task.due_s < now_s
+            overdue = task.due_s < now_s and (
+                task.job is not None or task.outcome is Outcome.MISSED
+            )
             if terminals and not task.reported and (ended or overdue):
                 reports.append(self._report(task))
         self._discard_reported()

@@ -77,7 +77,6 @@ class World:
         self.arrived = 0
         self.all_arrived = False
         self.reports_on_schedule = True  # else the driver gathers them
-        self.on_load: Callable[[float, float], None] | None = None  # each slot's end, and its CV
         self.on_arrival: Callable[[SimTask], None] | None = None  # each task or pipeline
         self._on_retire = on_retire
         self._now_s = 0.0
@@ -196,9 +195,7 @@ class World:
         for queue in live:
             self.attempts.advance(queue, now_s)
         self._samples += 1
-        self._cv_sum += (cv := coefficient_of_variation([queue.load_ratio for queue in live]))
-        if self.on_load is not None:
-            self.on_load(now_s, cv)
+        self._cv_sum += coefficient_of_variation([queue.load_ratio for queue in live])
 
     def take_round(self) -> Round:
         gathered, self._round = self._round, None
