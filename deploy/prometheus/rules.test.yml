@@ -175,7 +175,7 @@ tests:
         alertname: OfframpDecisionLogLosingLines
         exp_alerts:
           - exp_labels: { severity: warning, site: bad, instance: a }
-            exp_annotations: { summary: The decision log of a at bad loses lines. }
+            exp_annotations: { summary: The decision or outcome log of a at bad loses lines. }
       - { eval_time: 10m, alertname: OfframpDecisionLogLosingLines }
 
   - name: standbys that are out of step

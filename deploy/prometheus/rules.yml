@@ -195,7 +195,7 @@ groups:
         labels:
           severity: warning
         annotations:
-          summary: The decision log of {{ $labels.instance }} at {{ $labels.site }} loses lines.
+          summary: The decision or outcome log of {{ $labels.instance }} at {{ $labels.site }} loses lines.
 
       # The most that was left in a day stands for the budget's amount.
       - alert: OfframpBudgetLow

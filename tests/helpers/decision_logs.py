@@ -1,8 +1,8 @@
-"""Reads a decision log."""
+"""Reads a decision log or an outcome log."""
 
 import json
 
 
-def logged(path, event="decision"):
-    lines = map(json.loads, path.read_text().splitlines())
-    return [line for line in lines if line["event"] == event]
+def logged(path):
+    """Its whole lines, since the daemon may be writing one."""
+    return [json.loads(line) for line in path.read_text().split("\n")[:-1]]

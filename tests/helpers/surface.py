@@ -147,9 +147,8 @@ def output_lines(folder):
     scenario, seen, log = RELEASED / "scenario-1.toml", folder / "seen.prom", folder / "log.jsonl"
     traced = f"--scenario '{scenario}' --trace '{RELEASED}/decision-log-1.jsonl' --policy recorded"
     spare = {"name": "spare", "services": ["detect"]}
-    config = Config(
-        policy="greedy", listen="127.0.0.1:0", metrics="off", decision_log=log, nodes=[spare]
-    )
+    logs = {"decision_log": log, "outcome_log": folder / "outcomes.jsonl"}
+    config = Config(policy="greedy", listen="127.0.0.1:0", metrics="off", nodes=[spare], **logs)
     with Server(config) as server:
         target = f"--target {server.address}"
         assert call(f"drain spare {target}")[0] == 0  # so that a node is masked
@@ -166,7 +165,9 @@ def output_lines(folder):
     yield from metric_lines(text_string_to_metric_families(seen.read_text()))
     for command, value in printed.items():
         yield from (f"json {command} {path}" for path in key_paths(value))
-    yield from (f"file decision-log {key}" for key in json.loads(log.read_text().split("\n")[0]))
+    for name, path in logs.items():
+        first = json.loads(path.read_text().split("\n")[0])
+        yield from (f"file {name.replace('_', '-')} {key}" for key in first)
 
 
 def model_lines(subject, model):

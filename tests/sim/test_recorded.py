@@ -4,14 +4,12 @@ import json
 
 import pytest
 
-from decision_logs import logged
 from in_process import call, result
 from offramp.errors import OfframpError
 from offramp_sim.evaluation.recorded import simulate_recorded
 from offramp_sim.replay.harness import replay
 from offramp_sim.run import Run
 from offramp_sim.traces.trace import read_trace
-from surface import RELEASED
 from worlds import built_in, plain
 
 LINE = (
@@ -66,31 +64,11 @@ def test_torn_lines_are_skipped_and_named_and_a_line_glued_to_one_is_kept(tmp_pa
     assert "Skipped what a crash tore: rows 2, 4." in trace.notes
 
 
-def test_outcomes_are_no_tasks_wherever_the_log_was_rotated_or_upgraded(tmp_path):
-    stored, path = RELEASED / "decision-log-2.jsonl", tmp_path / "decisions.jsonl"
-    decisions, outcomes = logged(stored), logged(stored, "outcome")
-    assert {line["outcome"] for line in outcomes} == {"on_time", "missed"}
-    as_before = [line | {"version": 1} for line in decisions]
-    for line in as_before:
-        del line["event"], line["request_id"]
-
-    def tasks(lines):
-        path.write_text("".join(json.dumps(line) + "\n" for line in lines))
-        trace = read_trace(path, built_in().scenario)
-        return {name: column.tolist() for name, column in trace.columns.items()}, trace.notes
-
-    expected = tasks(as_before)
-    assert len(expected[0]["time"]) == len(decisions) == 24
-    assert tasks(map(json.loads, stored.read_text().splitlines())) == expected
-    assert tasks(outcomes * 50 + decisions) == expected
-    assert tasks(as_before[:9] + outcomes + decisions[9:]) == expected
-
-
 @pytest.mark.parametrize("before", [0, 60])
 def test_a_newer_log_is_refused(tmp_path, before):
     path = tmp_path / "decisions.jsonl"
-    path.write_text(LINE % 1 * before + json.dumps(json.loads(LINE % 2) | {"version": 3}))
-    with pytest.raises(OfframpError, match=f"row {before + 1}: version 3 needs a newer Offramp"):
+    path.write_text(LINE % 1 * before + json.dumps(json.loads(LINE % 2) | {"version": 2}))
+    with pytest.raises(OfframpError, match=f"row {before + 1}: version 2 needs a newer Offramp"):
         read_trace(path, built_in().scenario)
 
 

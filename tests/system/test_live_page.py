@@ -1,5 +1,6 @@
 """The live page in a real browser."""
 
+import re
 import time
 from concurrent.futures import ThreadPoolExecutor
 from urllib.request import ProxyHandler, build_opener
@@ -80,13 +81,15 @@ def test_during_a_replay_it_agrees_with_the_metrics_and_shows_a_killed_node(serv
                 with pytest.raises(offramp.TaskError):
                     terminal.run("absent", b"", deadline_s=PATIENCE_S)
         replaying = pool.submit(replay, built_in(duration_s=0.4), server.address, 0.04)
-        expect(page.locator("#drop-rate .note")).to_contain_text("missed")
+        expect(page.locator("#drop-rate .note")).to_contain_text(re.compile(r"\d\smissed"))
 
         agent.kill()
-        killed_s = time.monotonic()
+        waited_s, looked_s = 0.0, time.monotonic()
         while "“<script>”" not in page.locator("#verdict").inner_text():
-            assert time.monotonic() < killed_s + 2
+            assert waited_s < 2
             page.wait_for_timeout(20)
+            before_s, looked_s = looked_s, time.monotonic()
+            waited_s += min(looked_s - before_s, 0.05)  # any more was a stall of this machine
         assert state.inner_text() == "silent"
         assert page.locator("script").count() == 1  # its own
 

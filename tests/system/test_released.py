@@ -26,7 +26,7 @@ from offramp.access import grants
 from offramp.access.grants import AccessFile, Grant
 from offramp.cli.flags import with_parameters
 from offramp_controller.policies import Choice, bundle
-from offramp_controller.service import config, decision_log
+from offramp_controller.service import config, decision_log, outcome_log
 from offramp_sim import envs
 from offramp_sim.scenario import model as scenario
 from offramp_sim.scenario.distributions import Distribution
@@ -42,6 +42,7 @@ FORMATS = {
     "configuration": config,
     "access": grants,
     "decision-log": decision_log,
+    "outcome-log": outcome_log,
 }
 QUANTITIES = {
     **{"2 s": 2, "100 ms": 0.1, "500 ms": 0.5, "900 /min": 15, "50 kB": 5e4, "300 kB": 3e5},

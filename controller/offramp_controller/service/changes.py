@@ -8,7 +8,7 @@ from offramp_controller.service.loading import Loaded
 
 _READ_AT_START = {
     *("listen", "metrics", "gateway", "insecure"),
-    *("clock", "seed", "decision_log", "state_dir"),
+    *("clock", "seed", "decision_log", "outcome_log", "state_dir"),
 }
 # Their files can be replaced, but a port cannot begin or cease to need them.
 _GUARD_KEYS = {"tls_cert", "tls_key", "access_file"}

@@ -15,7 +15,7 @@ from offramp.output import note, print_json, printable
 from offramp_controller import toml_files
 from offramp_controller.policies import load_policy, named_bundle
 from offramp_controller.policies.bundle import SHIPPED, Bundle, bundle_path
-from offramp_controller.service.config import Config, http_origin
+from offramp_controller.service.config import LOG_KEYS, Config, http_origin
 from offramp_controller.service.layers import layered, set_variables
 from offramp_controller.service.loading import load_guard, load_nodes
 
@@ -65,7 +65,7 @@ def _price_warnings(config: Config) -> Iterator[str]:
 
 
 def _check_config(name: str) -> CheckResult:
-    """Load it as `serve` would on this host, without opening a port or the decision log."""
+    """Load it as `serve` would on this host, without opening a port or a log."""
     config = layered(None, Path(name), {})
     warnings = [f"{variable} overrides the file" for variable in set_variables()]
     try:
@@ -74,8 +74,9 @@ def _check_config(name: str) -> CheckResult:
         load_policy(config.policy, provider=config.provider)
     except OfframpError as error:
         raise OfframpError("; ".join([f"{name}: {error}", *warnings])) from None
-    if config.decision_log and not config.decision_log.parent.is_dir():
-        warnings.append(f"decision_log: there is no folder {config.decision_log.parent}")
+    for key in LOG_KEYS:
+        if (log := getattr(config, key)) and not log.parent.is_dir():
+            warnings.append(f"{key}: there is no folder {log.parent}")
     if no_address := [repr(node.name) for node in config.nodes if not node.address]:
         warnings.append(f"terminals are told no address for {', '.join(no_address[:8])}")
     warnings += _gateway_warnings(config)

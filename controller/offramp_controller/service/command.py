@@ -69,6 +69,9 @@ def serve(
     decision_log: Annotated[
         Path | None, typer.Option(help="Append a line of JSON to this file for each decision.")
     ] = None,
+    outcome_log: Annotated[
+        Path | None, typer.Option(help="Append a line of JSON to this file as each task ends.")
+    ] = None,
     state_dir: Annotated[
         Path | None,
         typer.Option(help="Keep learned run times, drains and spending in this folder."),
@@ -97,6 +100,7 @@ def serve(
         "clock": clock,
         "provider": provider,
         "decision_log": decision_log,
+        "outcome_log": outcome_log,
         "state_dir": state_dir,
         "tls_cert": tls_cert,
         "tls_key": tls_key,

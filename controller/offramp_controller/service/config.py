@@ -1,5 +1,6 @@
 """The daemon's configuration file."""
 
+import os
 import re
 from pathlib import Path
 from typing import Annotated, Literal, Self
@@ -25,6 +26,7 @@ from offramp_controller.settings import (
 )
 
 FORMAT_VERSION = 1
+LOG_KEYS = "decision_log", "outcome_log"
 
 Deadline = Annotated[float, Field(gt=0, le=limits.DEADLINE_S)]
 
@@ -153,6 +155,7 @@ class Config(Settings):
     default_deadline_s: Deadline = 60.0  # for a gateway request with none from a header or route
     clock: Literal["wall", "replay"] = "wall"
     decision_log: Path | None = None
+    outcome_log: Path | None = None
     state_dir: Path | None = None  # for what outlasts a restart
     tls_cert: Path | None = None
     tls_key: Path | None = None
@@ -181,6 +184,14 @@ class Config(Settings):
         return self
 
     @model_validator(mode="after")
+    def _distinct_logs(self) -> Self:
+        """A decision log's readers take every line for a decision."""
+        logs = [os.path.realpath(log) for log in (self.decision_log, self.outcome_log) if log]
+        if len(set(logs)) < len(logs):
+            raise ValueError("outcome_log: it needs a file of its own, not the decision log's")
+        return self
+
+    @model_validator(mode="after")
     def _has_the_wall_clock_if_needed(self) -> Self:
         if self.clock == "replay" and (self.gateway != "off" or self.state_dir):
             key = "state_dir" if self.state_dir else "gateway"
@@ -204,9 +215,9 @@ class Config(Settings):
 
 
 def load_config(path: Path) -> Config:
-    """The paths of the credentials, the decision log and the state are relative to the file."""
+    """The paths of the credentials, the logs and the state are relative to the file."""
     config = toml_files.load(Config, path, FORMAT_VERSION)
-    paths = {"tls_cert", "tls_key", "tls_ca", "access_file", "decision_log", "state_dir"}
+    paths = {"tls_cert", "tls_key", "tls_ca", "access_file", "state_dir", *LOG_KEYS}
     files = config.model_dump(include=paths, exclude_none=True)
     changes: dict[str, object] = {key: path.parent / file for key, file in files.items()}
     if config.nodes:

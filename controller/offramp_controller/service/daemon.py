@@ -23,7 +23,6 @@ from offramp_controller.policies.learned import RoscoChooser
 from offramp_controller.policies.rules import Rule
 from offramp_controller.service import decoding
 from offramp_controller.service.config import Config
-from offramp_controller.service.decision_log import DecisionLog
 from offramp_controller.service.decoding import DecideCall
 from offramp_controller.service.frontend import DecisionBatch, Frontend
 from offramp_controller.service.heartbeat_rate import HeartbeatRate
@@ -70,9 +69,7 @@ class Daemon(Recorder):
         self._waiters = Waiters()
         self._timer_wakes_s = math.inf
         self._logged_s = -_ERROR_LOG_INTERVAL_S
-        super().__init__(
-            DecisionLog(config.decision_log, self.origin_s) if config.decision_log else None
-        )
+        super().__init__(config, self.origin_s)
         self._restart(config, self.policy, [node.spec() for node in config.nodes])
         self._warn_of_misfit()
         self._timer = threading.Thread(target=self._keep_time, name="offramp-timer", daemon=True)
@@ -308,8 +305,7 @@ class Daemon(Recorder):
             self._timer_changed.notify()
         if self._timer.is_alive():
             self._timer.join()
-        if self.decision_log:
-            self.decision_log.close()
+        self.close_logs()
 
     def reconfigure(
         self, config: Config, policy: NamedPolicy, nodes: list[events.NodeSpec] | None

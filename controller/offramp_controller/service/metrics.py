@@ -210,8 +210,8 @@ class DaemonMetrics(Collector):
         )
         yield CounterMetricFamily(
             "offramp_decision_log_lost_lines",
-            "Lines missing from the decision log because its disk stalled or failed.",
-            self._daemon.decision_log.lost_lines if self._daemon.decision_log else 0,
+            "Lines missing from the decision or outcome log because its disk stalled or failed.",
+            self._daemon.lost_lines,
         )
         yield labelled(
             CounterMetricFamily(

@@ -8,16 +8,20 @@ The rules that it keeps:
 """
 
 from collections import OrderedDict, deque
+from collections.abc import Callable
 
+from offramp.errors import OfframpError
 from offramp_controller.core.controller import Listener
 from offramp_controller.core.decision.context import Context
 from offramp_controller.core.enums import Outcome
 from offramp_controller.core.events import Report, TaskKey
 from offramp_controller.core.nodes.node import MISSED_HEARTBEATS, NodeState
 from offramp_controller.core.tasks.task import Task
+from offramp_controller.service.config import Config
 from offramp_controller.service.decision_log import DecisionLog
 from offramp_controller.service.ending import Ending
 from offramp_controller.service.frontend import Frontend
+from offramp_controller.service.outcome_log import OutcomeLog
 
 KEPT_DROPS = 1000  # of each outcome, so that a flood of refusals hides no miss
 _LEAST_PATIENCE_S = 2.0
@@ -37,10 +41,29 @@ NO_COUNTS = NodeCounts()
 
 class Recorder(Listener):
     frontend: Frontend
+    _decision_log: DecisionLog | None
+    _outcome_log: OutcomeLog | None
 
-    def __init__(self, decision_log: DecisionLog | None) -> None:
-        self.decision_log = decision_log
+    def __init__(self, config: Config, origin_s: Callable[[], float]) -> None:
+        self._decision_log = self._outcome_log = None
+        try:
+            if config.decision_log:
+                self._decision_log = DecisionLog(config.decision_log, origin_s)
+            if config.outcome_log:
+                self._outcome_log = OutcomeLog(config.outcome_log, origin_s)
+        except OfframpError:
+            self.close_logs()
+            raise
         self.forget_records()
+
+    @property
+    def lost_lines(self) -> int:
+        return sum(log.lost_lines for log in (self._decision_log, self._outcome_log) if log)
+
+    def close_logs(self) -> None:
+        for log in (self._decision_log, self._outcome_log):
+            if log:
+                log.close()
 
     def forget_records(self) -> None:
         self.drops: dict[Outcome, deque[Ending]] = {
@@ -64,11 +87,11 @@ class Recorder(Listener):
         return counts
 
     def decided(self, context: Context) -> None:
-        if self.decision_log:
-            self.decision_log.add((context.task, context.arrival_s, context.work_cycles))
+        if self._decision_log:
+            self._decision_log.add((context.task, context.arrival_s, context.work_cycles))
 
     def ended(self, task: Task, outcome: Outcome, report: Report | None, now_s: float) -> None:
-        if outcome is _ON_TIME and not self.decision_log:
+        if outcome is _ON_TIME and not self._outcome_log:
             return
         timed_on = task.timed_on
         name = report.node if report else timed_on.name if timed_on else ""
@@ -82,8 +105,8 @@ class Recorder(Listener):
             (self._counts.get(name) or self._new_counts(name)).misses += 1
         if outcome in self.drops:
             self.drops[outcome].append(ending)
-        if self.decision_log:
-            self.decision_log.add(ending)
+        if self._outcome_log:
+            self._outcome_log.add(ending)
 
     def _await_run_time(self, ending: Ending, node: NodeState) -> None:
         ending.patience_s = _LEAST_PATIENCE_S + MISSED_HEARTBEATS * node.interval_s

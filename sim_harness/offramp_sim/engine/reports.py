@@ -97,7 +97,8 @@ class Reporting:
             self._reports, task.key, self._attempts.services[task.reported_service], outcome
         )
         on_time = task.outcome is Outcome.ON_TIME
-        report.delay_s = task.end_s - task.arrival_s if on_time else task.deadline_s
+        is_prompt = on_time or outcome is Outcome.REFUSED
+        report.delay_s = task.end_s - task.arrival_s if is_prompt else task.deadline_s
         if task.route:  # a pipeline, whose steps have told the rest
             return report
         report.energy_j, report.given_up = task.device_j + task.server_j, task.given_up

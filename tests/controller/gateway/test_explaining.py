@@ -1,4 +1,4 @@
-"""A request's id and the split of its time reach the server, the caller and the decision log."""
+"""A request's id and the split of its time reach the server, the caller and the logs."""
 
 import json
 import time
@@ -22,7 +22,8 @@ def test_the_id_is_the_gateways_own_and_the_trace_context_is_the_callers(
     gateway, web_server, tmp_path
 ):
     server = web_server(lambda call: call.reply(200, b"", [(ID, "the server's")]))
-    site = gateway(server, decision_log=tmp_path / "log")
+    logs = {key: tmp_path / key for key in ("decision_log", "outcome_log")}
+    site = gateway(server, **logs)
     trace = {"traceparent": f"00-{'1a' * 16}-{'2b' * 8}-01", "tracestate": "a=1,b=2"}
     ids = [site.call(headers=sent).headers.get_all(ID) for sent in ({ID: "forged"} | trace, {})]
     assert ids[0] != ids[1]
@@ -30,8 +31,8 @@ def test_the_id_is_the_gateways_own_and_the_trace_context_is_the_callers(
     assert {name: server.seen[0].headers[name] for name in trace} == trace
     assert "traceparent" not in server.seen[1].headers
     site.served.close()
-    for event in ("decision", "outcome"):
-        assert [[line["request_id"]] for line in logged(tmp_path / "log", event)] == ids
+    for log in logs.values():
+        assert [[line["request_id"]] for line in logged(log)] == ids
 
 
 def test_each_delay_shows_in_its_own_part(gateway, web_server, tmp_path):
@@ -43,7 +44,7 @@ def test_each_delay_shows_in_its_own_part(gateway, web_server, tmp_path):
         waits(call)
 
     server = web_server(answer)
-    site = gateway(server, decision_log=tmp_path / "log")
+    site = gateway(server, outcome_log=tmp_path / "log")
     with site.begin() as first:
         began_s = time.monotonic()
         head = b"POST / HTTP/1.1\r\nHost: x\r\nExpect: 100-continue\r\nContent-Length: 1\r\n\r\n"
@@ -63,7 +64,7 @@ def test_each_delay_shows_in_its_own_part(gateway, web_server, tmp_path):
     assert split["server"] == split["running"]
     assert split["queue"] == pytest.approx(sum(split[part] for part in PARTS[:3]), abs=3e-4)
     site.served.close()
-    line = logged(tmp_path / "log", "outcome")[1]
+    line = logged(tmp_path / "log")[1]
     for part in PARTS[:3]:
         assert line[f"{part}_s"] == pytest.approx(split[part], abs=1e-4)
     assert line["deciding_s"] > 0
@@ -80,12 +81,10 @@ def test_each_delay_shows_in_its_own_part(gateway, web_server, tmp_path):
 )
 def test_an_error_names_its_request(gateway, web_server, tmp_path, headers, error, outcome):
     server = web_server(waits)
-    site = gateway(
-        server if headers else web_server(Handler.hang_up), decision_log=tmp_path / "log"
-    )
+    site = gateway(server if headers else web_server(Handler.hang_up), outcome_log=tmp_path / "log")
     reply = site.call(headers=headers)
     server.go.set()
-    [line] = until(lambda: logged(tmp_path / "log", "outcome"))
+    [line] = until(lambda: logged(tmp_path / "log"))
     assert (reply.error, line["outcome"]) == (error, outcome)
     assert reply.headers[ID] == json.loads(reply.body)["request_id"] == line["request_id"]
     assert (timing_s(reply)["running"] > 0) == (line["running_s"] > 0) == (outcome == "missed")

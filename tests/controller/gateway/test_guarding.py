@@ -8,7 +8,6 @@ import time
 
 import pytest
 
-from decision_logs import logged
 from http_site import read_reply
 from offramp.errors import OfframpError, UsageError
 from offramp_controller.gateway.credentials import headers_by_node
@@ -71,7 +70,7 @@ def test_the_tenant_is_the_tokens_name_or_else_the_callers_address(
         site = start(web_server(), decision_log=tmp_path / name)
         site.call(headers=bearer(keys, name) | forged)
         site.served.close()
-        [line] = logged(tmp_path / name)
+        line = json.loads((tmp_path / name).read_text())
         assert (line["terminal"], line["service"], line["node"]) == (tenant, "app", "0")
 
 

@@ -118,7 +118,7 @@ def test_nothing_is_resent_for_a_caller_that_has_left(gateway, web_server):
 
 def test_a_resent_request_waits_for_a_slot_and_is_counted_once(gateway, web_server, tmp_path):
     first, second = web_server(lambda call: call.reply(429)), web_server(waits)
-    site = gateway(first, second, decision_log=tmp_path / "log")
+    site = gateway(first, second, decision_log=tmp_path / "log", outcome_log=tmp_path / "ends")
     with ExitStack() as stack:
         callers = [stack.enter_context(site.begin()) for _ in range(6)]
         until(lambda: len(first.seen) >= 5 and site.metric("held_tasks") == 5)
@@ -130,7 +130,7 @@ def test_a_resent_request_waits_for_a_slot_and_is_counted_once(gateway, web_serv
     assert site.outcomes() == {"on_time": 5, "refused": 1}
     assert site.metric("decisions_total") == 6
     site.served.close()
-    assert len(logged(tmp_path / "log")) == len(logged(tmp_path / "log", "outcome")) == 6
+    assert len(logged(tmp_path / "log")) == len(logged(tmp_path / "ends")) == 6
 
 
 def test_an_apps_own_401_is_passed_back(gateway, web_server, tmp_path):

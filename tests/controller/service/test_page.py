@@ -5,15 +5,18 @@ import http.client
 import json
 import ssl
 from contextlib import closing
+from types import SimpleNamespace
 from urllib.parse import urlencode
 
 import pytest
 
 from http_site import Reply
 from offramp.v1 import replay_pb2
+from offramp_controller.gateway.errors import GatewayError
 from offramp_controller.service import recorder
 from offramp_controller.service.ui import page
 from offramp_controller.service.ui.history import Counts, History
+from offramp_controller.service.ui.reading import Reading
 from played_site import PlayedSite
 from real_site import until
 from stories import FAILED, MISSED, ON_TIME, REFUSED, spec
@@ -173,7 +176,32 @@ def test_a_miss_is_found_by_its_id_after_a_flood_of_refusals(play, monkeypatch):
     assert [task_id for task_id, _ in found(f" '{0:016x}-1' ")] == ["1"]
     assert found("-199") == [("199", "It was refused, because no node offers the service.")]
     assert found(f"'detect' missed its 1 s on 'a' [request {0:016x}-19] ")[0][0] == "19"
+    error = GatewayError("deadline", "'detect' missed its deadline of 1 s")
+    error.request_id = f"{0:016x}-1"
+    body, headers = error.body("/v1/chat").decode(), error.headers()
+    for pasted in (body, repr(json.loads(body)), " ".join(map(": ".join, headers.items()))):
+        assert [task_id for task_id, _ in found(pasted)] == ["1"]
     assert found("-100") == []
+
+
+def test_a_site_that_is_slow_to_read_is_read_less_often_but_one_pause_stalls_nothing(
+    serve, monkeypatch
+):
+    costs_s, clock = iter([0.4, 0.001, 0.4, 0.024, 0.024]), SimpleNamespace(now_s=0.0, cpu_s=0.0)
+
+    def read(*arguments):
+        clock.cpu_s += next(costs_s)
+        return Reading(*arguments)
+
+    times = SimpleNamespace(monotonic=lambda: clock.now_s, thread_time=lambda: clock.cpu_s)
+    monkeypatch.setattr(page, "time", times)
+    monkeypatch.setattr(page, "Reading", read)
+    server, waits_s = serve(metrics="127.0.0.1:0"), []
+    for _ in range(5):
+        fetch(server, "/ui/data?nodes=a")  # another viewer, whose reading is shared
+        waits_s.append(float(fetch(server, "/ui/data").headers["Fresh-For"]))
+        clock.now_s += waits_s[-1] + 0.01
+    assert waits_s == [1, 1, 1, 1, 3]
 
 
 def test_it_only_reads_and_serves_only_its_own_files(play):

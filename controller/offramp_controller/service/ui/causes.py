@@ -52,7 +52,7 @@ def _where_it_waited(ending: Ending, split: Split, place: str) -> str:
 def _why_missed(ending: Ending) -> str:
     split, place = ending.split(), _place(ending)
     unknown_s = (ending.delay_s or 0.0) - split.known_s
-    longest_s = max(*filter(None, split), unknown_s, 0.0, 0.0)
+    longest_s = max(unknown_s, *[part_s or 0.0 for part_s in split])
     if not longest_s or longest_s == unknown_s:
         if ending.node:
             return f"No answer came in time from {place}, which has not said how long it ran."

@@ -30,7 +30,7 @@ class Counts(NamedTuple):
     @classmethod
     def read(cls, daemon: Daemon, wall_s: float) -> Self:
         """Call it under the daemon's lock."""
-        totals, log = daemon.frontend.site.totals, daemon.decision_log
+        totals = daemon.frontend.site.totals
         tasks = {name: sum(c) - c[Outcome.UNSPECIFIED] for name, c in totals.outcomes.items()}
         return cls(
             wall_s,
@@ -44,7 +44,7 @@ class Counts(NamedTuple):
             Counter(
                 fallbacks=totals.overruled,
                 shed_calls=sum(daemon.queue.shed.values()),
-                lost_lines=log.lost_lines if log else 0,
+                lost_lines=daemon.lost_lines,
                 failed_reloads=daemon.reloads["failed"],
                 failed_writes=daemon.state_write_failures,
             ),

@@ -2,12 +2,13 @@
 
 - It changes nothing, and the page loads nothing from anywhere else.
 - Viewers share one reading of the site, and are told when the next is due.
-- A site that is slow to read is read less often.
+- A site that is slow to read is read less often. One slow reading may be only a garbage collection.
 """
 
 import json
 import threading
 import time
+from collections import deque
 from collections.abc import Iterable
 from importlib.resources import files
 from pathlib import PurePath
@@ -53,6 +54,7 @@ class Page:
         self._epoch, self._history = "", History(time.monotonic())
         self._reading: Reading | None = None
         self._stale_s = 0.0
+        self._costs_s = deque([0.0], maxlen=3)  # of the latest readings
         self._views: dict[Query, bytes] = {}
         self._closed = threading.Event()
         self._sampler = threading.Thread(target=self._sample, name="offramp-page", daemon=True)
@@ -81,7 +83,8 @@ class Page:
                 began_s = time.thread_time()
                 self._follow_epoch()
                 self._reading, self._views = Reading(self._daemon, self._history, now_s), {}
-                self._stale_s = now_s + max(_FRESH_S, (time.thread_time() - began_s) / _MOST_CPU)
+                self._costs_s.append(time.thread_time() - began_s)
+                self._stale_s = now_s + max(_FRESH_S, min(self._costs_s) / _MOST_CPU)
             if (body := self._views.get(query)) is None:
                 data = view(self._daemon, self._reading, query)
                 body = json.dumps(data, separators=(",", ":")).encode()

@@ -21,7 +21,7 @@ _NODE_TROUBLES = {
 _FAULTS = {
     "shed_calls": "Calls that the daemon was too busy to answer",
     "fallbacks": "Decisions for which the policy failed, and a rule answered",
-    "lost_lines": "Lines that the decision log lost to a slow or full disk",
+    "lost_lines": "Lines that the decision or outcome log lost to a slow or full disk",
     "failed_reloads": "Reloads that failed, for a reason that is in the daemon's log",
     "failed_writes": "Times that the state could not be saved",
 }

@@ -1,6 +1,7 @@
 """What a viewer is sent: the site's figures, and one page of each list. Its form is not public."""
 
 import math
+import re
 from collections.abc import Callable, Sequence
 from itertools import chain, islice
 from typing import Any, NamedTuple, Self, TypeVar
@@ -21,7 +22,12 @@ from offramp_controller.service.ui.reading import PAGE_ROWS, Reading, state_of
 
 _SERVICES_OF_A_NODE = 4
 _DROPS = 5  # of each outcome
-_LONGEST_SEARCH = 200
+_LONGEST_SEARCH = 1000
+# As a terminal's error ends; or as a field of the gateway's error, of its headers or of a log.
+_ID_IN_AN_ERROR = re.compile(
+    r"""\[request (?P<in_brackets>.+)\]|request[_-]id['"]?:\s*['"]?(?P<as_field>[^\s'"]+)""",
+    re.IGNORECASE,
+)
 
 Json = dict[str, Any]
 Row = TypeVar("Row")
@@ -43,8 +49,8 @@ class Query(NamedTuple):
 
         def search(key: str) -> str:
             text = fields.get(key, "")[-_LONGEST_SEARCH:]
-            if "[request " in text:  # the end of a terminal's error
-                text = text.rpartition("[request ")[2].rstrip().removesuffix("]")
+            if key == "drops" and (found := _ID_IN_AN_ERROR.search(text)):
+                text = found["in_brackets"] or found["as_field"]
             return text.strip(" \t'\"“”").casefold()
 
         def page(key: str) -> int:

@@ -23,8 +23,7 @@ def _from_text(
     if first.startswith(("<?xml", "<testResults")):
         raise OfframpError(f"{path} is XML; save it as CSV, which is JMeter's default")
     record = next(filter(None, map(json_object, text.start)), {})
-    is_outcome = record.get("event") == "outcome" and "given_up" in record  # as after a rotation
-    if "version" in record and ("placement" in record or is_outcome):
+    if "version" in record and "placement" in record:
         return DecisionTable(path, database, text)
     if re.match(r"[\[{]$|\[\s*\{", first):
         return JsonTable(path, database, text, in_lines=False)

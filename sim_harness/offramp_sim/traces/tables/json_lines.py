@@ -106,10 +106,7 @@ class JsonTable(Table):
 
 
 class DecisionTable(Table):
-    """Its rows are the decisions, whose `node` is the placement where no node was chosen.
-
-    Partial lines are skipped and noted.
-    """
+    """Its `node` is the placement where no node was chosen. Partial lines are skipped and noted."""
 
     def __init__(self, path: Path, database: Database, text: Text) -> None:
         super().__init__(path, database)
@@ -117,7 +114,7 @@ class DecisionTable(Table):
         self._lines = self.read_lines(text.copy(database.folder / "log.json"))
 
     def rows(self, positions: Sequence[int]) -> Rows:
-        keys = [*_DECISION_KEYS, "placement", "version", "event"]
+        keys = [*_DECISION_KEYS, "placement", "version"]
         cells = {key: _cell(index) for index, key in enumerate(keys)}
         cells["node"] = Cell(
             f"coalesce(nullif({cells['node'].text}, ''), {cells['placement'].text})"
@@ -128,17 +125,15 @@ class DecisionTable(Table):
         whole = f"(SELECT line, {_object('line')} AS whole FROM {self._lines})"
         objects = f"(SELECT *, coalesce(whole, {appended}) AS object FROM {whole})"
         text, version = cells["version"]
-        is_known = f"coalesce({version} BETWEEN 1 AND {FORMAT_VERSION}, false)"
-        is_decision = f"coalesce({cells['event'].text}, 'decision') = 'decision'"
         return Rows(
             _with_values(objects, list(map(_step, keys))),
             [cells[self.header[position]] for position in positions],
-            holds_data=f"object IS NOT NULL AND {is_decision}",
+            holds_data="object IS NOT NULL",
             is_noted=f"whole IS NULL AND NOT {is_blank('line')}",
             what="what a crash tore",
-            is_bad=f"object IS NOT NULL AND NOT {is_known}",
+            is_bad=f"object IS NOT NULL AND {version} IS DISTINCT FROM {FORMAT_VERSION}",
             cause=f"CASE WHEN {version} > {FORMAT_VERSION} THEN "
             f"'version ' || {text} || ' needs a newer Offramp; this reads {FORMAT_VERSION}' ELSE "
-            f"'expected a decision with a version up to {FORMAT_VERSION}, found ' "
+            f"'expected a decision with version {FORMAT_VERSION}, found ' "
             f"|| coalesce({text}, 'none') END",
         )

@@ -70,7 +70,7 @@ for (const list of ["nodes", "services", "drops"]) {
   const search = document.querySelector(`#${list} input`);
   search.addEventListener("input", () => {
     query.delete(`${list}_page`);
-    change(list, search.value.slice(-200), TYPING_MS);
+    change(list, search.value.slice(-1000), TYPING_MS);
   });
   const pager = document.querySelector(`#${list} .pager`);
   const turn = (by) => () => change(`${list}_page`, Number(pager.dataset.page) + by, 0);

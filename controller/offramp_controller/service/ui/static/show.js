@@ -166,7 +166,8 @@ function showDrops({ rows, kept }, isAsked) {
   list.replaceChildren(...rows.map(dropItem));
   const notFound =
     `That id is not among the last ${count(kept)} missed, failed or refused tasks. ` +
-    "It may have been on time, or not be reported yet. The decision log has every outcome.";
+    "It may have been on time, or not be reported yet. " +
+    "With --outcome-log, the daemon keeps every outcome.";
   setText($("#drops .empty"), rows.length ? "" : search ? notFound : "No task has been dropped.");
 }
 
