@@ -4,13 +4,14 @@ import json
 
 import pytest
 
+from decision_logs import logged
 from in_process import call, result
 from offramp.errors import OfframpError
 from offramp_sim.evaluation.recorded import simulate_recorded
 from offramp_sim.replay.harness import replay
 from offramp_sim.run import Run
 from offramp_sim.traces.trace import read_trace
-from worlds import built_in, plain
+from worlds import built_in, plain, scripted
 
 LINE = (
     '{"version":1,"time":%s,"terminal":"t","task_id":"1","service":"service-0","size":1,'
@@ -42,6 +43,15 @@ def test_a_daemons_log_replays_to_its_own_decisions_and_on_other_sites(serve, tm
     assert larger["policies"]["greedy"]["drop_rate"] < today["policies"]["greedy"]["drop_rate"]
     assert larger["recorded"]["repeated"] == live.tasks
     assert call(f"init --trace {path} --out {tmp_path / 'site.toml'}")[0] == 0
+
+
+def test_a_replays_refused_task_ends_when_it_is_refused_not_at_its_deadline(serve, tmp_path):
+    path = tmp_path / "outcomes.jsonl"
+    server = serve(policy="least-loaded", clock="replay", outcome_log=path)
+    site = plain(nodes=[{"speed_hz": 1, "queue_limit_tasks": 1}], terminal={"cpu": "none"})
+    replay(scripted(site, time=[0, 1], work=3, deadline=5), server.address, None)
+    server.close()
+    assert {line["outcome"]: line["delay_s"] for line in logged(path)}["refused"] == 0
 
 
 def test_a_log_from_the_wall_clock_reads_too(serve, tmp_path):

@@ -16,6 +16,7 @@ from offramp_controller.service.layers import layered
 from played_site import PlayedSite
 from real_site import until
 from stories import EDGE, MISSED, NODE, request
+from surface import RELEASED
 
 LOST = "offramp_decision_log_lost_lines_total"
 
@@ -110,6 +111,7 @@ def test_an_outcome_has_the_split_that_its_terminal_gave(serve, path, outcomes):
             **split,
         }
     ]
+    assert logged(RELEASED / "outcome-log-1.jsonl")[0].keys() <= logged(outcomes)[0].keys()
 
 
 @pytest.mark.parametrize("node_is_first", [False, True])
