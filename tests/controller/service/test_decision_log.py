@@ -115,9 +115,7 @@ def test_an_outcome_has_the_split_that_its_terminal_gave(serve, path, outcomes):
 
 
 @pytest.mark.parametrize("node_is_first", [False, True])
-def test_a_miss_on_an_agent_gets_its_run_time_from_the_heartbeat(
-    serve, outcomes, node_is_first
-):
+def test_a_miss_on_an_agent_gets_its_run_time_from_the_heartbeat(serve, outcomes, node_is_first):
     site = PlayedSite(serve, "a", outcome_log=outcomes)
     site.decide(1)
     site.now = 100
