@@ -37,12 +37,13 @@ bench: .venv/full build ## Measure speed beside baselines, into results/speed.js
 versus: .venv/full build ## Compare lost requests with HAProxy, into results/; ONLY picks cases
 	$(BIN)/python benchmarks/versus_haproxy.py $(ONLY)
 
-soak: .venv/full build ## Play 10,000 seeds of faults, reach every limit, send a million decisions and HTTP requests, and time a failover
+soak: .venv/full build ## Play 10,000 seeds of faults, reach every limit, send a million decisions and HTTP requests, and time a failover and a restart
 	OFFRAMP_FAULT_SEEDS=10000 $(BIN)/python -m pytest -q -n 2 tests/controller/core/test_faulty_site.py
 	$(BIN)/python benchmarks/at_limits.py
 	$(BIN)/python benchmarks/soak.py
 	$(BIN)/python benchmarks/soak_gateway.py
 	$(BIN)/python benchmarks/soak_failover.py
+	$(BIN)/python benchmarks/soak_restart.py
 
 lint: .venv/full ## Run ruff, mypy and the import rules
 	$(BIN)/ruff check .

@@ -14,6 +14,8 @@ from dataclasses import asdict
 from pathlib import Path
 
 from speed import (
+    city,
+    cloud,
     footprint,
     gateway,
     large_site,
@@ -42,6 +44,8 @@ GROUPS = {
     "release": release.simulating,
     "training": release.training,
     "simulate": simulation.speed_and_growth,
+    "city": city.speed_and_growth,
+    "cloud": cloud.live,
     "logs": long_trace.reading,
     "footprint": footprint.start_and_idle,
 }

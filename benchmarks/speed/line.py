@@ -38,7 +38,7 @@ class Line:
 
         compared, target = ["", ""], amount(self.target)
         if self.baseline is not None:
-            compared, target = [amount(self.baseline), shown(self.figure)], f"{self.target:g}"
+            compared, target = [amount(self.baseline), shown(self.figure)], f"{self.target:.3g}"
         judged = [f"{self.relation} {target}", "holds" if self.holds else "MISSED"]
         return [
             self.name,
