@@ -54,7 +54,7 @@ def bare_proxy(origin: str) -> Callable[[web.BaseRequest], Awaitable[web.Respons
 
 def sessionless_proxy(origin: str) -> Callable[[web.BaseRequest], Awaitable[web.Response]]:
     """It sends as the gateway does, which is quicker than aiohttp's usual way."""
-    connector, base = new_connector(None), URL(origin)
+    connector, base = new_connector(), URL(origin)
 
     async def forward(request: web.BaseRequest) -> web.Response:
         url, body = base.with_path(request.raw_path, encoded=True), await request.read()

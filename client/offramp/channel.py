@@ -2,6 +2,7 @@
 
 import functools
 import http.client
+import logging
 import socket
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
@@ -106,6 +107,8 @@ def listen(server: grpc.Server, address: str, guard: Guard = NO_GUARD) -> str:
             port = server.add_insecure_port(address)
         else:
             port = server.add_secure_port(address, guard.certificate.for_grpc())
+            if guard.certificate.problem:
+                logging.getLogger("offramp").warning("%s", guard.certificate.problem)
     except (OSError, RuntimeError, UnicodeError) as error:
         cause = str(getattr(error, "strerror", None) or error).partition(" (while")[0]
         raise OfframpError(f"cannot listen on {address}: {cause}") from None

@@ -253,6 +253,23 @@ def test_a_guard_serves_a_renewed_certificate_and_keeps_it_if_the_next_is_bad(ke
         put("site", "other")
         with pytest.raises(offramp.OfframpError, match="its own private key"):
             guard.reload()
+        put("expired", "other")
+        with pytest.raises(offramp.OfframpError, match=r"tls\.crt expired on 20\d\d-.* UTC"):
+            guard.reload()
         assert is_signed_by("other") and is_signed_by("other") and not is_signed_by("site")
     finally:
         server.stop(None).wait()
+
+
+def test_files_that_are_replaced_while_they_are_read_are_refused(keys, tmp_path, monkeypatch):
+    """gRPC would else be given a pair that was never checked."""
+    private, load = tmp_path / "tls.key", ssl.SSLContext.load_cert_chain
+
+    def load_once_replaced(*arguments, **keywords):
+        private.write_bytes((keys.folder / "other.key").read_bytes())
+        load(*arguments, **keywords)
+
+    private.write_bytes((keys.folder / "site.key").read_bytes())
+    monkeypatch.setattr(ssl.SSLContext, "load_cert_chain", load_once_replaced)
+    with pytest.raises(offramp.OfframpError, match="changed while"):
+        Guard(keys.folder / "other.crt", private)

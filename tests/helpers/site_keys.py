@@ -33,6 +33,8 @@ class Keys:
                 f"-addext subjectAltName=IP:127.0.0.1 -keyout {name}.key -out {name}.crt"
             )
             subprocess.run([openssl, *arguments.split()], cwd=folder, check=True)
+        arguments = "x509 -in other.crt -signkey other.key -days 0 -out expired.crt"
+        subprocess.run([openssl, *arguments.split()], cwd=folder, check=True)
         access = folder / "access.toml"
         for name, flags in TOKENS.items():
             assert command("token", folder / name, "--access-file", access, *flags.split()) == 0

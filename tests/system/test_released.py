@@ -27,6 +27,7 @@ from offramp.access.grants import AccessFile, Grant
 from offramp.cli.flags import with_parameters
 from offramp_controller.policies import Choice, bundle
 from offramp_controller.service import config, decision_log, outcome_log
+from offramp_controller.service.state import folder
 from offramp_sim import envs
 from offramp_sim.scenario import model as scenario
 from offramp_sim.scenario.distributions import Distribution
@@ -43,6 +44,7 @@ FORMATS = {
     "access": grants,
     "decision-log": decision_log,
     "outcome-log": outcome_log,
+    "state": folder,
 }
 QUANTITIES = {
     **{"2 s": 2, "100 ms": 0.1, "500 ms": 0.5, "900 /min": 15, "50 kB": 5e4, "300 kB": 3e5},

@@ -90,6 +90,11 @@ class Guard:
             [_CheckToken(self.access)] if self.access else []
         )
 
+    def check_replacement(self, new: "Guard") -> None:
+        """Call it before `adopt`."""
+        if self.certificate and new.certificate:
+            self.certificate.check_replacement(new.certificate)
+
     def adopt(self, new: "Guard") -> list[str]:
         """Serve another guard's certificate and tokens, where both have them. It cannot fail.
 
@@ -104,7 +109,8 @@ class Guard:
 
     def reload(self) -> list[str]:
         """`adopt` what its files now hold. If any is bad it raises, and nothing changes."""
-        return self.adopt(Guard(*self._files))
+        self.check_replacement(new := Guard(*self._files))
+        return self.adopt(new)
 
     def check_address(self, address: str) -> None:
         if not (self.access or self._insecure or _is_loopback(address)):

@@ -38,8 +38,8 @@ class ServerFailed(Exception):
         self.begun = begun
 
 
-def new_connector(tls: ssl.SSLContext | None = None) -> aiohttp.TCPConnector:
-    return aiohttp.TCPConnector(limit=0, keepalive_timeout=limits.IDLE_SERVER_S, ssl=tls or True)
+def new_connector() -> aiohttp.TCPConnector:
+    return aiohttp.TCPConnector(limit=0, keepalive_timeout=limits.IDLE_SERVER_S)
 
 
 def trusted(credentials: Credentials) -> ssl.SSLContext | bool:

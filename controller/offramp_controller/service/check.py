@@ -69,7 +69,7 @@ def _check_config(name: str) -> CheckResult:
     config = layered(None, Path(name), {})
     warnings = [f"{variable} overrides the file" for variable in set_variables()]
     try:
-        load_guard(config)
+        certificate = load_guard(config).certificate
         load_nodes(config)
         load_policy(config.policy, provider=config.provider)
     except OfframpError as error:
@@ -77,6 +77,8 @@ def _check_config(name: str) -> CheckResult:
     for key in LOG_KEYS:
         if (log := getattr(config, key)) and not log.parent.is_dir():
             warnings.append(f"{key}: there is no folder {log.parent}")
+    if certificate and certificate.problem:
+        warnings.append(certificate.problem)
     if no_address := [repr(node.name) for node in config.nodes if not node.address]:
         warnings.append(f"terminals are told no address for {', '.join(no_address[:8])}")
     warnings += _gateway_warnings(config)

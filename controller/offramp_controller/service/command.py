@@ -88,6 +88,13 @@ def serve(
 
     Flags override OFFRAMP_KEY variables, which override the keys of the file.
     """
+    signals: SimpleQueue[int] = SimpleQueue()
+
+    def note(number: int, _: object) -> None:
+        signals.put(number)
+
+    if hasattr(signal, "SIGHUP"):  # from now on, since by default it ends the process
+        signal.signal(signal.SIGHUP, note)
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
     log.setLevel(logging.INFO)
     flags = {
@@ -113,11 +120,9 @@ def serve(
     read_config = functools.partial(layered, scenario, config, flags, servers or ())
     settings = read_config()
     log.log(logging.INFO if BUILD_STATUS == "compiled" else logging.WARNING, description())
-    signals: SimpleQueue[int] = SimpleQueue()
     with Server(settings, read_config=read_config) as server, short_pauses():
-        for name in ("SIGINT", "SIGTERM", "SIGHUP"):
-            if hasattr(signal, name):
-                signal.signal(getattr(signal, name), lambda number, _: signals.put(number))
+        signal.signal(signal.SIGINT, note)
+        signal.signal(signal.SIGTERM, note)
         scheme = "https" if settings.tls_cert else "http"
         if server.metrics_address:
             log.info("live page on %s://%s/ui", scheme, server.metrics_address)

@@ -95,7 +95,7 @@ class Reloader:
     def reload(self) -> ReloadResponse:
         with self._attempt():
             old, before, wanted = self._loaded, self._daemon.policy, self._read_config()
-            guard = load_guard(wanted)
+            self._guard.check_replacement(guard := load_guard(wanted))
             postponed = changes.restart_keys(old.config, wanted)
             new = load_nodes(changes.without_changes_to(postponed, old.config, wanted))
             if new.credentials.authority == old.credentials.authority:

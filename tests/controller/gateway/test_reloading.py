@@ -144,7 +144,7 @@ def test_a_removed_server_finishes_and_its_held_requests_go_to_a_discovered_one(
     old = web_server(waits)
     site = start(ROUTE + node("old", old))
     with ModelServer(openai("app")) as new, site.begin() as running, site.begin() as held:
-        until(lambda: old.seen)
+        until(lambda: old.seen and site.served.daemon.frontend.controller.held_tasks)
         site.reload(ROUTE + node("new", new, ""))
         assert read_reply(held).headers["Offramp-Node"] == "new"
         old.go.set()
@@ -236,6 +236,25 @@ def test_a_broken_configuration_changes_nothing(start, web_server, monkeypatch):
     assert site.served.daemon.reloads == {"applied": 0, "failed": len(faults)}
 
 
+def test_an_expired_certificate_is_refused_unless_it_is_in_use(start, keys, caplog, capsys):
+    def tls(certificate):
+        return f'tls_cert = "{keys.folder / certificate}"\ntls_key = "{keys.folder}/other.key"'
+
+    site = start(tls("other.crt"), caller=("--tls-ca", keys.folder / "other.crt"))
+    site.write(f"window_s = 1\n{tls('expired.crt')}")
+    code, said = site.command("reload")
+    assert code == 1 and "expired.crt expired on" in said
+    assert site.served.daemon.config.window_s != 1
+    assert shown_certificate(site.served.metrics_address) == (keys.folder / "other.crt").read_text()
+    assert command("check", site.path) == 0
+    assert "expired.crt expired on" in "".join(capsys.readouterr())
+    caplog.clear()
+    site = start(tls("expired.crt"))
+    assert "expired.crt expired on" in caplog.text
+    site.write(f"window_s = 1\n{tls('expired.crt')}")
+    assert site.served.reloader.reload().changes == ["keys changed: window_s"]
+
+
 def test_keys_that_need_a_restart_are_named_each_time_and_the_rest_applies(start):
     site = start("")
     for changed in ("keys changed: window_s", "nothing changed"):
@@ -267,6 +286,19 @@ def test_sighup_layers_the_file_under_variables_and_flags(tmp_path, web_server, 
         assert "nodes added: 'a'" in process.stderr.readline()
         now = status(address)
         assert (now.window_s, now.policy, len(now.nodes)) == (2, "greedy", 1)
+
+
+def test_sighup_does_not_end_a_daemon_that_is_starting(tmp_path):
+    (tmp_path / "hanging_up.py").write_text(
+        "import signal\n"
+        "signal.raise_signal(signal.SIGHUP)\n"
+        "class Local:\n"
+        "    def choose(self, view):\n"
+        "        from offramp_controller.policies import Choice\n"
+        "        return Choice.local()\n"
+    )
+    with daemon_process("--policy", "hanging_up:Local", cwd=tmp_path) as (process, _):
+        assert "nothing changed" in process.stderr.readline()
 
 
 def test_a_released_daemon_still_reloads_its_policy(capsys):

@@ -6,6 +6,8 @@ import json
 import os
 import re
 import shutil
+import threading
+import time
 from pathlib import Path
 
 import pytest
@@ -18,11 +20,11 @@ from offramp.v1.terminal_pb2_grpc import TerminalServiceStub
 from offramp_controller.core.enums import Placement
 from offramp_controller.core.estimation.work_curve import RunTime
 from offramp_controller.service.daemon import Daemon
-from offramp_controller.service.state import run_times
+from offramp_controller.service.state import run_times, saving
 from processes import daemon_process
 from real_site import PATIENCE_S, dead_address, ready_nodes, status, until
 from site_keys import command
-from stories import EDGE, NODE, reports, request, spec
+from stories import EDGE, NODE, REJECT, reports, request, spec
 from surface import RELEASED
 
 SERVER = NODE | {"address": "a:1"}
@@ -92,6 +94,7 @@ def test_run_times_are_saved_while_it_runs(start, tmp_path, monkeypatch):
     monkeypatch.setattr("offramp_controller.service.state.saving._RUN_TIMES_EVERY_S", 0.01)
     teach(start())
     path = tmp_path / "state" / "run-times.json"
+    until(path.exists)
     until(lambda: [speed["runs"] for speed in json.loads(path.read_text())["speeds"]] == [8])
 
 
@@ -135,6 +138,32 @@ def test_spending_outlasts_a_restart_and_ages_meanwhile(start, monkeypatch):
         monkeypatch.setattr(Daemon, "origin_s", lambda _, at_s=origin_s + shift_s: at_s)
         server = start(**site)
         assert status(server.address).budget_left == left
+
+
+def test_a_clock_that_is_put_back_revives_no_old_spending(start, tmp_path):
+    (tmp_path / "state").mkdir()
+    tomorrow_s = time.time() + 86_400
+    spending = [[tomorrow_s - hours * 3600, 1] for hours in range(20)]
+    content = {"version": 1, "drained": [], "spending": spending}
+    (tmp_path / "state" / "state.json").write_text(json.dumps(content))
+    assert status(start(budget={"amount": 8, "period_s": 600}).address).budget_left == 7
+
+
+def test_spending_outlasts_a_restart_after_the_clock_was_set(start, monkeypatch):
+    site = {"nodes": [SERVER | {"price_per_s": 0.5}], "budget": {"amount": 8}}
+    with monkeypatch.context() as patch:
+        patch.setattr(Daemon, "origin_s", lambda _: 0.0)  # a host that has not yet had the time
+        assert decide((server := start(**site)).address).placement == EDGE
+        assert command("drain", "a", "--target", server.address) == 0  # which saves
+    assert status(start(**site).address).budget_left == 3
+
+
+@pytest.mark.parametrize(("age_s", "placement"), [(0, REJECT), (86_400, EDGE), (-86_400, REJECT)])
+def test_a_node_that_was_too_slow_long_ago_is_tried_at_once(start, tmp_path, age_s, placement):
+    teach(server := start())
+    server.close()
+    os.utime(tmp_path / "state" / "run-times.json", (0, time.time() - age_s))
+    assert decide(start().address, deadline_s=15).placement == placement
 
 
 def test_a_large_site_keeps_fewer_runs_of_each_host(start, monkeypatch, tmp_path):
@@ -197,6 +226,23 @@ def test_a_full_disk_stops_no_decision_and_keeps_the_last_file(
         assert server.daemon.state_write_failures > failures and path.read_text() == saved
     until(lambda: json.loads(path.read_text())["drained"] == [])
     assert "No space left on device" in caplog.text
+
+
+def test_a_disk_that_hangs_stops_nothing_and_is_reported(start, monkeypatch, caplog):
+    monkeypatch.setattr(saving, "_PATIENCE_S", 0.01)
+    monkeypatch.setattr(saving, "_LAST_PATIENCE_S", 0.01)
+    freed, threads = threading.Event(), set(threading.enumerate())
+    monkeypatch.setattr(os, "fsync", lambda _: freed.wait())
+    try:
+        server = start()
+        assert predicted_s(server) == 10.0
+        assert command("drain", "a", "--target", server.address) == 0
+        assert server.daemon.state_write_failures == 1 and "state.json" in caplog.text
+        server.close()
+        assert "run-times.json" in caplog.text
+    finally:
+        freed.set()
+        until(lambda: all(t.name != "offramp-state" for t in {*threading.enumerate()} - threads))
 
 
 def test_two_daemons_do_not_share_a_folder(start, serve, tmp_path):

@@ -20,8 +20,10 @@ class File(Model):
 
 
 def revision(daemon: Daemon) -> object:
+    """It changes when the host's clock is set too, since the stored times are by that clock."""
+    minute = daemon.origin_s() // 60
     with daemon.locked() as (frontend, _):
-        return frontend.site.nodes.drained(), frontend.site.spending.total
+        return frontend.site.nodes.drained(), frontend.site.spending.total, minute
 
 
 def content(daemon: Daemon) -> Content:
@@ -33,9 +35,10 @@ def content(daemon: Daemon) -> Content:
 
 
 def restore(daemon: Daemon, file: File) -> None:
-    """If the clock has been put back, what seems to be in the future counts from now."""
-    origin_s = daemon.origin_s()
+    """If the clock has been put back, all charges move back until the latest is now."""
+    origin_s, latest_s = daemon.origin_s(), max((at_s for at_s, _ in file.spending), default=0.0)
     with daemon.locked() as (frontend, now_s):
         frontend.site.nodes.restore_drains(file.drained)
+        origin_s = max(origin_s, latest_s - now_s)
         charges = [(min(at_s - origin_s, now_s), spent) for at_s, spent in file.spending]
         frontend.site.spending.restore(charges)

@@ -9,6 +9,7 @@ import itertools
 import json
 import logging
 import sys
+import time
 from collections.abc import Iterable, Mapping
 from contextlib import ExitStack, suppress
 from pathlib import Path
@@ -118,6 +119,13 @@ class Folder:
             problem = printable(str(error).partition("\n")[0])
             log.warning("%.400s. %s, and the daemon starts without it", problem, fate)
             return None
+
+    def age_s(self, name: str) -> float:
+        """Since a file was written. 0 if that is not known."""
+        try:
+            return max(time.time() - (self.path / name).stat().st_mtime, 0.0)
+        except OSError:
+            return 0.0
 
     def _set_aside(self, path: Path, why: str) -> str:
         names = (path.with_name(f"{path.name}.{why}-{number}") for number in itertools.count(1))

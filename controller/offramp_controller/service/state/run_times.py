@@ -172,7 +172,8 @@ def _estimate(saved: _Service) -> ServiceEstimate:
     return known
 
 
-def restore(daemon: Daemon, file: File) -> None:
+def restore(daemon: Daemon, file: File, age_s: float) -> None:
+    """The file's age counts as time for which each host was idle, so a slow one is tried sooner."""
     services = file.services[-_MOST_SERVICES:]
     estimates = {(saved.service, saved.work_declared): _estimate(saved) for saved in services}
     for saved in file.speeds[-limits.LEARNED_SPEEDS :]:
@@ -181,7 +182,7 @@ def restore(daemon: Daemon, file: File) -> None:
             speed = known.speeds[host] = HostSpeed(saved.declared_hz)
             speed.recent = [run.on(host, saved.declared_hz) for run in saved.latest]
             speed.location, speed.runs, speed.has_run = saved.location, saved.runs, True
-            speed.confirmations = saved.confirmations
+            speed.confirmations, speed.tried_s = saved.confirmations, -age_s
     daemon.saved_slots = {(server.name, server.address): server.slots for server in file.servers}
     with daemon.locked() as (frontend, _):
         frontend.site.run_times.restore(list(estimates.values()))

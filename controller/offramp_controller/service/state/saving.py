@@ -67,27 +67,34 @@ class _Saver:
                 self._folder.write(self._name, self._content(self._daemon))
                 self._saved = revision
         except Exception as error:
-            with self._daemon.locked():
-                self._daemon.state_write_failures += 1
-            if str(error) != self._problem:
-                self._problem, is_a_bug = str(error), not isinstance(error, OfframpError)
-                log.error(
-                    "the state is not saved, and decisions go on: %s", error, exc_info=is_a_bug
-                )
+            self._failed(str(error), is_a_bug=not isinstance(error, OfframpError))
         else:
             if self._problem:
                 self._problem = ""
                 log.info("%s is saved again", self._name)
 
+    def _failed(self, problem: str, is_a_bug: bool = False) -> None:
+        with self._daemon.locked():
+            self._daemon.state_write_failures += 1
+        if problem != self._problem:
+            self._problem = problem
+            log.error("the state is not saved, and decisions go on: %s", problem, exc_info=is_a_bug)
+
+    def _timed_out(self, waited_s: float) -> None:
+        self._failed(f"{self._folder.path / self._name} was not written within {waited_s:g} s")
+
     def save_now(self) -> None:
         self._requests.put(done := threading.Event())
-        done.wait(_PATIENCE_S)
+        if not done.wait(_PATIENCE_S):
+            self._timed_out(_PATIENCE_S)
 
     def stop(self) -> None:
         """After a last save."""
         if self._thread is not None:
             self._requests.put(None)
             self._thread.join(_LAST_PATIENCE_S)
+            if self._thread.is_alive():
+                self._timed_out(_LAST_PATIENCE_S)
 
 
 class SavedState:
@@ -99,7 +106,7 @@ class SavedState:
             drains.restore(daemon, drained)
             log.info("restored %d drains, and the spending", len(drained.drained))
         if (learned := folder.read(run_times.NAME, run_times.File)) is not None:
-            run_times.restore(daemon, learned)
+            run_times.restore(daemon, learned, folder.age_s(run_times.NAME))
             log.info("restored the run times of %d services", len(learned.services))
         self._drains = _Saver(daemon, folder, drains.NAME, drains.revision, drains.content)
         self._run_times = _Saver(
