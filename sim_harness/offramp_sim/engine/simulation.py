@@ -3,8 +3,10 @@
 A lockstep replay sends a daemon the same events over the wire, and gets the same decisions.
 """
 
+import gc
 import math
 from collections.abc import Callable
+from typing import Final
 
 from librt.vecs import append
 
@@ -22,6 +24,9 @@ from offramp_sim.engine.task import SimTask
 from offramp_sim.engine.world import Event, World
 from offramp_sim.run import Run
 from offramp_sim.scenario.site import site_settings
+
+# A run makes next to no cycles, and a large site's objects are slow for the collector to walk.
+_GC_THRESHOLD: Final = 200_000
 
 
 class _Terminals(Listener):
@@ -122,4 +127,9 @@ def simulate(
     run: Run, policy: Chooser | Policy, on_retire: Callable[[Array], None] | None = None
 ) -> Figures:
     chooser = policy if isinstance(policy, Chooser) else UserPolicy(policy)
-    return Simulation(run, on_retire).play(chooser)
+    usual = gc.get_threshold()
+    gc.set_threshold(_GC_THRESHOLD)
+    try:
+        return Simulation(run, on_retire).play(chooser)
+    finally:
+        gc.set_threshold(*usual)

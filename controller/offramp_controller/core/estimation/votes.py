@@ -21,7 +21,7 @@ class _Vote:
 
 class Votes:
     def __init__(self) -> None:
-        self.usual = 0.0
+        self._usual: float | None = None  # until it is needed
         self._by_terminal: dict[str, _Vote] = {}  # the oldest first
 
     def add(self, terminal: str, value: float, now_s: float) -> None:
@@ -32,20 +32,20 @@ class Votes:
         vote.mean += (value - vote.mean) / vote.reports
         if len(votes) > _VOTERS:
             del votes[next(iter(votes))]
-        self._count()
+        self._usual = None
 
     def of(self, terminal: str) -> float:
         """0 if nothing is known."""
         if not self._by_terminal:
             return 0.0
-        own = self._by_terminal.get(terminal)
-        return self.usual if own is None else own.mean
+        if (own := self._by_terminal.get(terminal)) is not None:
+            return own.mean
+        if self._usual is None:
+            means = sorted([vote.mean for vote in self._by_terminal.values()])
+            self._usual = means[(len(means) - 1) // 2] if len(means) > 1 else 0.0
+        return self._usual
 
     def forget_old(self, now_s: float) -> None:
         votes = self._by_terminal
         self._by_terminal = {name: v for name, v in votes.items() if v.at_s + _FORGET_S > now_s}
-        self._count()
-
-    def _count(self) -> None:
-        means = sorted([vote.mean for vote in self._by_terminal.values()])
-        self.usual = means[(len(means) - 1) // 2] if len(means) > 1 else 0.0
+        self._usual = None

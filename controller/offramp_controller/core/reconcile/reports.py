@@ -43,7 +43,7 @@ class TerminalReports:
 
     def _learn_of_link(self, report: Report, node: NodeState | None, now_s: float) -> None:
         terminal = report.key.terminal
-        if node is not None and report.latency_s >= 0.0:
+        if node is not None and report.latency_s >= 0.0 > node.spec.latency_s:
             node.round_trips_s.add(terminal, report.latency_s, now_s)
         if report.output_bytes >= 0.0 and (
             service := self._site.nodes.services.get(report.service)
