@@ -130,6 +130,8 @@ def build_run(
         arrivals = read_trace(Path(trace), site, checked_map(columns or {}), fit, deadlines_s)
         if "uplink" in arrivals.fields and (site.links.files or site.links.model == "distance"):
             raise UsageError("the trace has uplink rates of its own; --map uplink= ignores them")
+        if "work" in arrivals.fields and site.steps:
+            note("A pipeline's work is that of its steps, whatever the trace gives.")
     run = Run(site, seed, arrivals, placement)
     for source in (run.trace, run.uplinks):
         for line in source.notes if source else ():

@@ -84,6 +84,34 @@ def test_a_node_runs_on_with_a_task_whose_terminal_has_left(driving):
     assert tasks["end_s"] == pytest.approx([5 + 10, 10 + 1])
 
 
+def test_the_budget_counts_a_run_whose_terminal_has_left(tmp_path):
+    rows = [
+        f"{10 * i + at_s},{x},0"
+        for i in range(9)
+        for at_s, x in ((0, 50), (1, 50), (2, 500), (9, 500))
+    ]
+    (tmp_path / "track.csv").write_text("\n".join(["time,x,y", *rows]))
+    node = {"range_m": 100, "positions": [[0, 0]], "price_per_s": 1}
+    site = plain(
+        node, {"tracks": tmp_path / "track.csv"}, links={"model": "distance"}, budget={"amount": 7}
+    )
+    assert play(scripted(site, time=np.arange(0, 90, 10), work=3))[1]["price"].sum() == 6
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        ("who,time,x,y\na,0,1,1\nb,0,2,2\n", "two places at one time"),
+        ("id,time,x,y\n1,0,1,1\n2,5,2,2\n", "no track has two points"),
+        ("time,x,y\n46053.5,1,1\n46053.50006,2,2\n", "spreadsheet's dates"),
+    ],
+)
+def test_tracks_that_would_be_misread_are_refused(tmp_path, content, cause):
+    (tmp_path / "tracks.csv").write_text(content)
+    with pytest.raises(OfframpError, match=cause):
+        read_tracks(tmp_path / "tracks.csv", None, 9)
+
+
 def test_a_fallback_that_is_out_of_range_by_then_is_passed_over(driving):
     [task] = play(scripted(street(0, -40, terminal=driving), time=[0], work=7), "greedy")[1]
     assert (task["outcome"], task["end_s"]) == (REFUSED, pytest.approx(5))

@@ -91,7 +91,7 @@ def test_each_step_is_decided_when_it_is_ready_with_time_kept_for_the_longest_pa
 
 def test_a_pipeline_that_cannot_finish_is_dropped_before_its_first_step_runs():
     site = app(control=ADMITTING, terminal={"cpu": "parallel", "speed_hz": 0.1})
-    assert one(site, deadline=8.9) == (REFUSED, 0)
+    assert one(site, deadline=8.9) == one(site, deadline=2.5) == (REFUSED, 0)
     assert one(site, deadline=10.1) == (ON_TIME, 10)
 
 
@@ -115,6 +115,16 @@ def test_a_dropped_pipeline_frees_its_waiting_steps():
     tasks = play(scripted(site, time=[0, 1, 2], service=[1, 0, 1], work=5))[1]
     assert tasks["outcome"].tolist() == [ON_TIME, FAILED, ON_TIME]
     assert tasks["end_s"].tolist() == [5, 1.5, 10]
+
+
+def test_a_dropped_pipeline_pays_for_the_step_that_runs_on():
+    steps = [step("a", 30), step("b", 5), step("c", 1, after=["a", "b"])]
+    nodes = [
+        {"speed_hz": 1, "services": ["a", "c"], "price_per_s": 2},
+        {"speed_hz": 1, "services": ["b"]},
+    ]
+    site = app(steps, nodes=nodes, events=[{"at_s": 1, "node": "node-1", "action": "fail"}])
+    assert play(scripted(site, time=[0]))[1][["outcome", "price"]].tolist() == [(FAILED, 60)]
 
 
 def test_split_by_mean_work_a_step_misses_though_the_whole_would_not():

@@ -94,7 +94,9 @@ class PipelineStep:
         self.pipeline = pipeline
         self.later = later
         self.kept = kept
-        self.has_begun = False  # another of its steps was asked about; the controller sets it
+        # The controller sets these:
+        self.has_begun = False  # another of its steps was asked about
+        self.left_s = 0.0  # of the whole pipeline's deadline
 
 
 @mypyc_attr(acyclic=True, free_list_len=1)

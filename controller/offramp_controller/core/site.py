@@ -6,6 +6,7 @@ from typing import Final
 from mypy_extensions import u64
 
 from offramp_controller.core import rng
+from offramp_controller.core.billing import Account, Billing
 from offramp_controller.core.estimation.demand import SiteDemand, running_mean
 from offramp_controller.core.estimation.run_times import RunTimeEstimator
 from offramp_controller.core.events import NodeSpec, TaskKey
@@ -49,6 +50,7 @@ class SiteState:
         self.totals = Totals()
         self.observer = observer
         self.spending = Spending(settings.budget)
+        self.billing = Billing(self.spending)
         self.tasks = TaskTable(self.totals, observer, _grace_s(settings))
         self.nodes = NodeTable(settings.default_speed_hz, numbered)
         self.servers: dict[str, PlainServer] = {}  # the nodes with no agent
@@ -99,6 +101,7 @@ class SiteState:
     def _forget_tasks_on(self, name: str) -> None:
         self.servers.pop(name, None)
         self.held.pop(name, None)
+        self.billing.unheard.pop(name, None)
 
     def describe(self, node: NodeState, spec: NodeSpec) -> None:
         self.nodes.describe(node, spec)
@@ -157,18 +160,10 @@ class SiteState:
         )
         return cycles if offer is None else cycles * offer.work_factor(declared > 0.0)
 
-    def charge(self, task: Task, price: float, now_s: float) -> None:
-        """For a booking on a node with a price, until `settle` corrects it."""
-        task.charge, task.charged_s = price, now_s
-        self.spending.charge(price, now_s)
-
-    def settle(self, task: Task, node: NodeState, run_s: float, now_s: float) -> None:
-        """An attempt has had so long on a core, though it may never have been booked."""
-        if (price_per_s := node.spec.price_per_s) and task.charge:
-            self.spending.correct(price_per_s * run_s - task.charge, task.charged_s)
-            task.charge = 0.0
-        elif price_per_s:
-            self.spending.charge(price_per_s * run_s, now_s)
+    def account(self, task: Task) -> Account:
+        """For a task that meets a node with a price."""
+        task.account = account = task.account or Account(self.billing)
+        return account
 
     def observe_work(self, expected_cycles: float, real_cycles: float) -> None:
         if expected_cycles > 0.0 and real_cycles / expected_cycles > 0.0:

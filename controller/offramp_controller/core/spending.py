@@ -1,7 +1,6 @@
 """What nodes with a price have cost, and whether the budget allows more.
 
-A task is charged its estimate when it is booked, and the charge is corrected once its run time is
-known. So the budget can be passed only by what the tasks in flight overrun their estimates.
+A charge is an estimate that is corrected later (see `billing`), in the period in which it was made.
 Older charges are kept too, ever more coarsely, since a later budget may have a longer period.
 """
 

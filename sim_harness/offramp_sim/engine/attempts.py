@@ -25,7 +25,7 @@ from offramp_sim.engine.task import FIRST_STEP, SimTask
 from offramp_sim.scenario.model import Scenario
 
 _ROUNDING: Final = 1e-9
-_BACKGROUND: Final = -1  # the tag of a job that bypassed the controller, or that was given up
+_BACKGROUND: Final = -1  # the tag of a job that bypassed the controller, or that was left
 
 
 class Attempts:
@@ -42,9 +42,10 @@ class Attempts:
         self.work_declared = scenario.tasks.work_declared
         self.tasks: list[SimTask] = []  # not yet retired, with consecutive handles
         self.first_handle = 0
-        self.steps: dict[
-            int, SimTask
-        ] = {}  # of pipelines, by handle, until they are fully reported
+        # Pipelines' steps, and orphans, by handle, until they are fully reported:
+        self.steps: dict[int, SimTask] = {}
+        self.orphans: list[SimTask] = []  # left on agents that went out of range; for the reports
+        self._last_handle = FIRST_STEP
         # For the pipelines to take:
         self.placed_steps: list[SimTask] = []
         self.ended_steps: list[SimTask] = []
@@ -80,7 +81,7 @@ class Attempts:
         while self.agenda.next_s <= now_s:
             self.act()
         task.node, task.share, task.decided_s = place, share, now_s
-        if task.step is not None:
+        if task.step is not None and place != REJECT:
             self.placed_steps.append(task)
         near = self.nodes if task.in_range is None else [self.nodes[i] for i in task.in_range]
         live = 0.0
@@ -283,23 +284,35 @@ class Attempts:
         node = self.nodes[task.ran_on]
         self.advance(node.queue, now_s)
         if task.breaks_s == now_s and (job := task.job) is not None:
-            job.tag, task.job = _BACKGROUND, None
-            self._charge(task, node, task.real_cycles, task.real_cycles / node.queue.speed_hz)
+            job.tag, task.job = self._orphan(task, job) if node.has_agent else _BACKGROUND, None
+            self._charge_in_full(task, task, node)
             self._give_up(task, node, Outcome.UNSPECIFIED, now_s)
 
-    def cancel(self, task: SimTask, now_s: float) -> None:
-        """Its pipeline is dropped. It tries no other place, and an agent drops it if it waits."""
+    def _orphan(self, task: SimTask, job: Job) -> int:
+        """The handle of a copy that stays on the node, whose agent goes on reporting it."""
+        orphan = task.copy(self.new_handle())
+        orphan.key, orphan.job, orphan.ran_on, orphan.reported = task.key, job, task.ran_on, True
+        orphan.share, orphan.node_priority = task.share, task.node_priority
+        self.steps[orphan.handle] = orphan
+        self.orphans.append(orphan)
+        return orphan.handle
+
+    def new_handle(self) -> int:
+        self._last_handle += 1
+        return self._last_handle
+
+    def cancel(self, task: SimTask, pipeline: SimTask, now_s: float) -> None:
+        """A step of a dropped pipeline tries no other place, and an agent drops it if it waits."""
         task.fallbacks, task.local_allowed = vec[i64](), False
-        if (
-            task.job is not None
-            and task.ran_on >= 0
-            and (node := self.nodes[task.ran_on]).has_agent
-        ):
-            self.advance(node.queue, now_s)
-            if (job := task.job) is not None and not job.started:
-                job.cancel_s = now_s
-                node.queue.after_edit()
-                self.agenda.watch(node.index, now_s)
+        if task.job is None or task.ran_on < 0:
+            return
+        self.advance((node := self.nodes[task.ran_on]).queue, now_s)
+        if (job := task.job) is not None and (job.started or not node.has_agent):
+            self._charge_in_full(pipeline, task, node)
+        elif job is not None:
+            job.cancel_s = now_s
+            node.queue.after_edit()
+            self.agenda.watch(node.index, now_s)
 
     def crash(self, node: SimNode, now_s: float) -> None:
         """Its connections break, and what it had yet to report is lost. Its queue is up to date."""
@@ -354,6 +367,11 @@ class Attempts:
     def _charge(self, task: SimTask, node: SimNode, cycles: float, served_s: float) -> None:
         task.server_j += task.used_share * cycles * node.spec.energy_j_per_cycle
         task.price += served_s * node.price_per_s
+
+    def _charge_in_full(self, payer: SimTask, task: SimTask, node: SimNode) -> None:
+        """For a run that goes on with nobody waiting for it."""
+        payer.server_j += task.used_share * task.real_cycles * node.spec.energy_j_per_cycle
+        payer.price += task.real_cycles / node.queue.speed_hz * node.price_per_s
 
     def _end_on(self, task: SimTask, node: SimNode, end_s: float, in_time: bool) -> None:
         """`in_time`: for the node's own deadline. The output has yet to come back."""

@@ -17,7 +17,7 @@ from offramp_controller.core.events import KeptInput, LaterStep, PipelineStep
 from offramp_sim.engine.attempts import Attempts
 from offramp_sim.engine.graphs import Graph
 from offramp_sim.engine.links import LinkModel
-from offramp_sim.engine.task import FIRST_STEP, UNDECIDED, KeptOutput, SimTask, StepLinks
+from offramp_sim.engine.task import UNDECIDED, KeptOutput, SimTask, StepLinks
 from offramp_sim.run import Run
 
 _LEAST_LEFT_S: Final = 1e-6  # with less of its deadline, a step is not worth asking about
@@ -53,7 +53,6 @@ class Pipelines:
         # A heap of when the terminal hears of a step's end, or stops waiting for it.
         self._ends: list[tuple[float, int, int]] = []
         self._running: dict[int, SimTask] = {}  # by handle, until then
-        self._handles = FIRST_STEP
 
     def start(self, task: SimTask) -> None:
         pipeline = self.open[task.handle] = _Pipeline(task, self.graphs[task.service])
@@ -72,8 +71,11 @@ class Pipelines:
             return
         size_bytes = task.size_bytes if graph.takes_payload[index] else 0.0
         size_bytes += sum([pipeline.draws[each][2] for each in graph.after[index]])
-        self._handles += 1
-        numbers = [float(self._handles), float(task.terminal), float(graph.services[index])]
+        numbers = [
+            float(self._attempts.new_handle()),
+            float(task.terminal),
+            float(graph.services[index]),
+        ]
         amounts = [
             now_s,
             size_bytes,
@@ -172,7 +174,7 @@ class Pipelines:
         decided = [step for step in pipeline.begun if step.node != UNDECIDED]
         for step in pipeline.begun:
             if self._running.pop(step.handle, None) is not None:
-                self._attempts.cancel(step, now_s)
+                self._attempts.cancel(step, task, now_s)
             if step in self._ready:
                 self._ready.remove(step)
             task.device_j += step.device_j

@@ -6,6 +6,7 @@ task costs the same in a site of any size.
 """
 
 import math
+import statistics
 from typing import Final
 
 from librt.vecs import append, vec
@@ -15,7 +16,7 @@ from offramp_controller.arrays import Array
 from offramp_sim.run import Run
 from offramp_sim.workload.movement import node_positions, terminal_tracks
 
-_STRIDE: Final = 0.01  # of the shortest range: how far a terminal goes before its link is looked at
+_STRIDE: Final = 0.01  # of a node's range: how far a terminal goes before its link is looked at
 _HALVINGS: Final = 24  # in finding when a link breaks
 _AFTER_THE_END: Final = 4.0  # longest deadlines, for which terminals go on moving
 _LOG_2: Final = math.log(2.0)
@@ -68,7 +69,8 @@ class Radio:
         self._ranges_m = vec[float](ranges_m)
         self._unplaced = [index for index, point in enumerate(positions) if point is None]
         self._cell_m = max(ranges_m) / 2.0
-        self._stride_m = _STRIDE * min([range_m for range_m in ranges_m if range_m])
+        usual_m: float = statistics.median([range_m for range_m in ranges_m if range_m])
+        self._strides_m = vec[float]([_STRIDE * (range_m or usual_m) for range_m in ranges_m])
         self._bandwidth_hz, self._exponent = links.bandwidth_hz, -links.path_loss / 2.0
         self._snr_at_range = math.pow(10.0, links.snr_at_range_db / 10.0)
         self._cells: dict[int, vec[i64]] = {}  # the nodes whose ranges reach into each
@@ -128,7 +130,10 @@ class Radio:
         while self._reaches(track, node, after_s):
             if after_s >= until_s:
                 return math.inf
-            before_s, after_s = after_s, min(track.stride_ends_s(after_s, self._stride_m), until_s)
+            before_s, after_s = (
+                after_s,
+                min(track.stride_ends_s(after_s, self._strides_m[node]), until_s),
+            )
         for _ in range(_HALVINGS if after_s > before_s else 0):
             if self._reaches(track, node, middle_s := (before_s + after_s) / 2.0):
                 before_s = middle_s
@@ -142,7 +147,7 @@ class Radio:
         while True:
             track.move_to(at_s)
             rate = self._rate(self._distance(track, node))
-            ends_s = track.stride_ends_s(at_s, self._stride_m)
+            ends_s = track.stride_ends_s(at_s, self._strides_m[node])
             if bits <= rate * (ends_s - at_s):
                 return at_s - start_s + bits / rate
             bits, at_s = bits - rate * (ends_s - at_s), ends_s

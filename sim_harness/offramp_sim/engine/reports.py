@@ -8,7 +8,7 @@ from offramp_controller.core.events import Heartbeat, Report, Reports
 from offramp_controller.core.queues.scan import allot
 from offramp_sim.engine.attempts import Attempts
 from offramp_sim.engine.hosts import SimNode
-from offramp_sim.engine.task import SimTask
+from offramp_sim.engine.task import FIRST_STEP, SimTask
 
 
 class Round:
@@ -29,7 +29,7 @@ class Reporting:
 
     def forget(self, node: SimNode) -> None:
         """The node has crashed."""
-        for task in self.pending:
+        for task in self.pending + self._attempts.orphans:
             if task.ran_on == node.index:
                 task.node_must_report = Outcome.UNSPECIFIED
 
@@ -49,6 +49,8 @@ class Reporting:
         attempts = self._attempts
         attempts.advance_all(now_s)
         self._rounds += 1
+        self.pending += attempts.orphans
+        attempts.orphans.clear()
         beats: list[Heartbeat | None] = [None] * len(attempts.nodes)
         for node in nodes:
             if node.up and node.has_agent and now_s >= node.stalled_until_s:
@@ -75,7 +77,7 @@ class Reporting:
             concluded = task.outcome is not Outcome.UNSPECIFIED
             if not (task.reported and concluded and task.node_must_report is Outcome.UNSPECIFIED):
                 pending.append(task)
-            elif task.step is not None:
+            elif task.handle >= FIRST_STEP:
                 del self._attempts.steps[task.handle]
         self.pending = pending
 

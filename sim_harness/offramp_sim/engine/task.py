@@ -108,6 +108,13 @@ class SimTask:
         self.node_must_report = Outcome.UNSPECIFIED  # how it has ended there
         self.reported = False  # by its terminal
 
+    def copy(self, handle: int) -> "SimTask":
+        """As it arrived, but with no output."""
+        amounts = [self.arrival_s, self.size_bytes, self.work_cycles, self.real_cycles]
+        row = [*amounts, self.deadline_s, self.priority, 0.0, 0.0]
+        row += [float(handle), float(self.terminal), float(self.service)]
+        return SimTask(vec[float](row), 0)
+
 
 def workload_rows(chunk: Array) -> vec[float]:
     """An array of WORKLOAD as one flat list of numbers, which compiled code reads quickly."""

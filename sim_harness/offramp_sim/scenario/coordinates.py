@@ -24,6 +24,7 @@ from offramp_sim.traces.tables.header import find_layout
 from offramp_sim.traces.tables.numbers import NumberColumn
 from offramp_sim.traces.tables.table import column_key
 from offramp_sim.traces.tables.text import Text, open_bytes
+from offramp_sim.traces.tables.times import SERIAL_DAYS
 
 MOST_POINTS = 5_000_000
 Origin = tuple[Annotated[float, Field(ge=-90, le=90)], Annotated[float, Field(ge=-180, le=180)]]
@@ -35,7 +36,7 @@ _NAMES = {
     "latitude": "latitude lat",
     "longitude": "longitude lon lng long",
     "time": "time times timestamp t datetime",
-    "track": "track trackid trajectory trajectoryid terminal vehicle vehicleid user userid",
+    "track": "id track trackid trajectory trajectoryid terminal vehicle vehicleid user userid",
 }
 _FIELDS = {name: field for field, names in _NAMES.items() for name in names.split()}
 _LARGEST = {"x": 1e8, "y": 1e8, "latitude": 90.0, "longitude": 180.0, "time": 1e11}
@@ -144,17 +145,29 @@ def _members(names: Iterable[str]) -> list[str]:
 
 
 def _tables(path: Path) -> Iterator[_Table]:
-    if not zipfile.is_zipfile(path):
-        with open_bytes(path) as stream:
+    with open_bytes(path) as stream:
+        is_archive = stream.read(4) == b"PK\x03\x04"
+        stream.seek(0)
+        if not is_archive:
             yield _Table(str(path), stream)
-        return
-    try:
-        with zipfile.ZipFile(path) as archive:
-            for name in _members(archive.namelist()):
-                with archive.open(name) as stream:
-                    yield _Table(f"{path}: {name}", stream)
-    except (zipfile.BadZipFile, zlib.error, RuntimeError, EOFError) as error:
-        raise OfframpError(f"cannot unpack {path}: {error}") from None
+            return
+        try:
+            with zipfile.ZipFile(stream) as archive:
+                for name in _members(archive.namelist()):
+                    with archive.open(name) as member:
+                        yield _Table(f"{path}: {name}", member)
+        except (zipfile.BadZipFile, zlib.error, RuntimeError, EOFError) as error:
+            raise OfframpError(f"cannot unpack {path}: {error}") from None
+
+
+def _check_times(name: str, track: Array) -> None:
+    times_s, moves = track[:, 0], np.diff(track[:, 1:], axis=0).any(axis=1)
+    if (moves & (np.diff(times_s) == 0)).any():
+        problem = "is in two places at one time; a column `track` can tell several tracks apart"
+        raise OfframpError(f"{name}: a track {problem}")
+    if SERIAL_DAYS[0] < times_s[0] < SERIAL_DAYS[1] and 0 < times_s[-1] - times_s[0] < 1:
+        problem = "look like a spreadsheet's dates, in days; save them as ISO dates or seconds"
+        raise OfframpError(f"{name}: its times {problem}")
 
 
 def _by_track(names: Sequence[str]) -> Iterable[list[int]]:
@@ -175,10 +188,13 @@ def read_tracks(path: Path, origin: Origin | None, most: int) -> tuple[list[Arra
         rows = np.column_stack([table.numbers("time"), points])
         for own in _by_track(table.texts("track") if table.has("track") else [""] * len(rows)):
             track = rows[own][np.argsort(rows[own, 0], kind="stable")]
+            _check_times(table.name, track)
             track[:, 0] -= track[0, 0]
             tracks.append(track)
         if len(tracks) >= most:
             break
     if not tracks:
         raise OfframpError(f"{path} holds no .csv file")
+    if all(len(track) == 1 for track in tracks):
+        raise OfframpError(f"{path}: no track has two points; does a column `id` number the rows?")
     return tracks[:most], origin

@@ -18,7 +18,7 @@ def generator(seed: int, *purpose: str) -> np.random.Generator:
 
 def _services_by_node(scenario: Scenario, seed: int) -> list[tuple[str, ...]]:
     names, nodes = scenario.node_services, scenario.each_node
-    if scenario.eligibility is None:
+    if scenario.eligibility is None or not names:
         return [tuple(names) if node.services is None else node.services for node in nodes]
     random = generator(seed, "eligibility")
     offers = np.zeros((len(nodes), len(names)), bool)

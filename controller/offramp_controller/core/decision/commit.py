@@ -3,13 +3,14 @@
 import math
 from typing import Final
 
-from offramp_controller.core.decision import fairness, mask
+from offramp_controller.core.decision import admission, fairness, mask
 from offramp_controller.core.decision.context import LOCAL, OFFLOAD, REJECT, Candidate, Context
 from offramp_controller.core.decision.result import Assignment
 from offramp_controller.core.enums import MaskReason, Placement
 from offramp_controller.core.nodes.node import NodeState
 from offramp_controller.core.queues.queue import Queue
 from offramp_controller.core.queues.run import run
+from offramp_controller.core.tasks.task import TaskState
 from offramp_controller.core.tasks.totals import add_to
 
 LEAST_LOCAL_SHARE: Final = 0.01
@@ -44,9 +45,11 @@ def allowed_choice(context: Context, place: int, share: float) -> tuple[int, flo
 def soonest_others(context: Context, place: int) -> tuple[NodeState | None, ...]:
     """The allowed places but for `place`, soonest first, with one more than a reply lists.
 
-    Nodes that were not worth their price come after the others, and a last resort after those.
+    Nodes that were not worth their price come after the others, and the terminal after those if
+    it is a last resort or would be late.
     """
     candidates, last_resort = context.candidates, context.request.local_is_last_resort
+    last_resort = last_resort or (context.any_priced and admission.is_late_locally(context))
     others: list[NodeState | None] = []
     last_s, last = -math.inf, -1
     while len(others) <= _MOST_FALLBACKS:
@@ -91,7 +94,7 @@ def book_on(context: Context, candidate: Candidate, sent_s: float, share: float)
     )
     task.return_s = candidate.return_s
     if candidate.price:
-        context.site.charge(task, candidate.price, sent_s)
+        context.site.account(task).book(node, candidate.price, job.ready_s, sent_s)
     candidate.offer.health.sent(task.key.terminal, task.deadline_s, sent_s)
     if not node.incarnation:
         context.site.servers[node.name].add(task, job, candidate.speed)
@@ -134,11 +137,25 @@ def _listed_fallbacks(assignment: Assignment) -> tuple[NodeState | None, ...]:
     return tuple(others)
 
 
+def _affordable(context: Context, now_s: float) -> tuple[NodeState | None, ...]:
+    """Its fallbacks, but for those whose price the budget cannot set aside."""
+    prices = {each.node: each.price for each in context.capable}
+    kept: list[NodeState | None] = []
+    for node in context.assignment.fallbacks:
+        price = 0.0 if node is None else prices[node]
+        if not price or context.site.account(context.task).allow_fallback(price, now_s):
+            kept.append(node)
+    return tuple(kept)
+
+
 def conclude(context: Context, now_s: float) -> None:
     """Complete the assignment of a task that has its place, and count it."""
     site, task, assignment = context.site, context.task, context.assignment
     if assignment.fallbacks:
         assignment.fallbacks = _listed_fallbacks(assignment)
+        if context.any_priced:
+            has_ended = task.state is TaskState.ENDED
+            assignment.fallbacks = () if has_ended else _affordable(context, now_s)
     if assignment.placement is not Placement.REJECT:
         assignment.at_risk = assignment.predicted_delay_s > _AT_RISK * (task.due_s - now_s)
     if assignment.node is None:

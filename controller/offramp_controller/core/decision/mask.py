@@ -5,7 +5,7 @@ from typing import Final
 
 from librt.vecs import vec
 
-from offramp_controller.core.decision import admission, cost, fairness, price, transfers, trials
+from offramp_controller.core.decision import admission, cost, fairness, pipelines, price, transfers, trials
 from offramp_controller.core.decision.context import Candidate, Context
 from offramp_controller.core.decision.result import Explanation
 from offramp_controller.core.enums import MaskReason
@@ -117,6 +117,16 @@ def _hold_as_last_resort(context: Context) -> None:
                 each.reason = MaskReason.ELIGIBLE
 
 
+def _mask_hopeless_step(context: Context) -> None:
+    """Unlike a task, a step is not run late on its terminal, where its pipeline could not end."""
+    has_no_time = context.deadline_s <= pipelines.NO_TIME_S  # however little is known of its work
+    if has_no_time or admission.is_late_locally(context):
+        context.can_run_locally = context.local_allowed = False
+    if has_no_time:
+        for candidate in context.capable:
+            candidate.reason, candidate.holds = MaskReason.LATE, False
+
+
 def apply_mask(context: Context) -> None:
     """Find the task's candidates, and count it towards the demand."""
     site, nodes = context.site, context.site.nodes.by_name
@@ -129,13 +139,13 @@ def apply_mask(context: Context) -> None:
         )
     if (step := context.request.step) is not None:
         context.local_fetch_s = transfers.fetch_s(context, step, "")
-        if admission.is_late_locally(context):  # its pipeline could not finish
-            context.can_run_locally = context.local_allowed = False
     # A node that is set aside is still better than nowhere, or than being late.
     only_set_aside = _find_capable(context, False) and not context.capable
     if only_set_aside and (not context.local_allowed or admission.is_late_locally(context)):
         _find_capable(context, True)
     _offer_trial(context)
+    if step is not None:
+        _mask_hopeless_step(context)
     if context.any_priced:
         price.restrict(context, context.arrival_s)
     if context.request.hold:
@@ -168,7 +178,8 @@ def _is_hopeless(context: Context, candidate: Candidate) -> bool:
 
 def _observe_demand(context: Context) -> None:
     overall, request, now_s = context.site.demand, context.request, context.arrival_s
-    deadline_s = overall.observe(request.size_bytes, context.deadline_s, now_s)
+    left_s = context.deadline_s if request.step is None else request.step.left_s
+    deadline_s = overall.observe(request.size_bytes, left_s, now_s)
     unit_s, count = overall.mean_deadline_s, float(len(context.capable))
     # Nodes with a price take only what the others cannot, so they are no relief to those.
     free_hz, capacity_hz, backlog_s, longest_s = 0.0, 0.0, 0.0, _LONGEST_RUN * unit_s

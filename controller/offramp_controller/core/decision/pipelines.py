@@ -18,33 +18,38 @@ from offramp_controller.core.events import DEFAULT_RATE, LaterStep, PipelineStep
 from offramp_controller.core.nodes.node import NodeState
 from offramp_controller.core.site import SiteState
 
-_LEAST_DEADLINE_S: Final = 1e-9
+NO_TIME_S: Final = 1e-9  # the deadline of a step for which the later ones leave none
 _TRIAL_EVERY: Final = 4.0  # times as long as the pipeline seems to need
 
 
+class _Place:
+    def __init__(self, node: NodeState, rate: float, latency_s: float, wait_s: float) -> None:
+        self.node = node
+        self.rate = rate
+        self.latency_s = latency_s
+        self.wait_s = wait_s
+
+
 def _reachable(
-    site: SiteState, request: TaskRequest, now_s: float
-) -> list[tuple[NodeState, float]]:
-    """The healthy nodes, each with its link's rate."""
+    site: SiteState, request: TaskRequest, priority: float, now_s: float
+) -> list[_Place]:
+    """The healthy nodes."""
     rates = request.links.by_node()
-    nodes: list[tuple[NodeState, float]] = []
+    places: list[_Place] = []
     for name in list(site.nodes.by_name) if request.reaches_all else request.links.nodes:
         node, rate = site.nodes.by_name.get(name), rates.get(name, DEFAULT_RATE)
         if node is not None and rate and node.health(now_s) is MaskReason.ELIGIBLE:
             site.catch_up(node, now_s)
-            nodes.append((node, rate))
-    return nodes
+            wait_s = node.queue.wait_s(priority, now_s + request.deadline_s)
+            places.append(_Place(node, rate, transfers.latency_s(request, node), wait_s))
+    return places
 
 
 class _Estimator:
-    def __init__(
-        self, site: SiteState, request: TaskRequest, priority: float, now_s: float
-    ) -> None:
+    def __init__(self, site: SiteState, request: TaskRequest, places: list[_Place]) -> None:
         self.site = site
         self.request = request
-        self.priority = priority
-        self.due_s = now_s + request.deadline_s
-        self.nodes = _reachable(site, request, now_s)
+        self.places = places
         self.any_learned = False
 
     def step_s(self, step: LaterStep, output_returns: bool) -> tuple[float, float]:
@@ -58,14 +63,13 @@ class _Estimator:
                 return 0.0, 0.0
             service = site.nodes.service(step.service)
             cycles = site.run_times.work_cycles(step.service, terminal, -1.0, step.work_cycles, 0.0)
-            for node, rate in self.nodes:
-                if (offer := service.offer(node)) is not None:
-                    took_s = cycles * offer.work_factor(declared) / node.queue.speed_hz
-                    took_s += transfers.latency_s(self.request, node)
+            for place in self.places:
+                if (offer := service.offer(place.node)) is not None:
+                    took_s = cycles * offer.work_factor(declared) / place.node.queue.speed_hz
+                    took_s += place.latency_s
                     if output_returns:
-                        took_s += transfers.learned_output_s(service, terminal, rate)
-                    idle_s = min(idle_s, took_s)
-                    busy_s = min(busy_s, took_s + node.queue.wait_s(self.priority, self.due_s))
+                        took_s += transfers.learned_output_s(service, terminal, place.rate)
+                    idle_s, busy_s = min(idle_s, took_s), min(busy_s, took_s + place.wait_s)
         # A step with no place is refused in its turn, with the reason.
         return (idle_s, busy_s) if idle_s < math.inf else (0.0, 0.0)
 
@@ -87,9 +91,10 @@ def reserve_time(
 ) -> None:
     """Shortens the request's deadline. Its pipeline is open."""
     step.has_begun = site.tasks.by_key[step.pipeline].arrival_s < now_s
+    step.left_s = request.deadline_s
     if not step.later or request.best_effort or not site.admission:
         return
-    estimator = _Estimator(site, request, assignment.priority, now_s)
+    estimator = _Estimator(site, request, _reachable(site, request, assignment.priority, now_s))
     least_s, expected_s = estimator.longest_path_s(step.later)
     service = site.nodes.service(request.service)
     if estimator.any_learned and now_s >= service.pipeline_trial_s:
@@ -101,4 +106,4 @@ def reserve_time(
             service.pipeline_trial_s = now_s + _TRIAL_EVERY * needed_s
             return
     assignment.reserved_s = (least_s + expected_s) / 2.0
-    request.deadline_s = max(request.deadline_s - expected_s, _LEAST_DEADLINE_S)
+    request.deadline_s = max(request.deadline_s - expected_s, NO_TIME_S)

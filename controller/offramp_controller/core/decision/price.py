@@ -36,7 +36,7 @@ def _cheapest_first(candidate: Candidate) -> tuple[float, float]:
 
 
 def is_within_budget(context: Context, candidate: Candidate, now_s: float) -> bool:
-    return not candidate.price or candidate.price <= context.site.spending.left(now_s)
+    return not candidate.price or context.site.billing.has_room(candidate.price, now_s)
 
 
 def restrict(context: Context, now_s: float) -> None:

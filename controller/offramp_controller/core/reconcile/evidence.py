@@ -23,14 +23,10 @@ _SHORT_WAIT: Final = 0.5  # of the deadline
 _LONGEST_ON_TIME: Final = 2.0  # deadlines; a longer run that was on time is a wrong report
 
 
-def end_attempt(
-    site: SiteState, task: Task, node: NodeState, outcome: Outcome, by_node: bool, now_s: float
-) -> bool:
+def end_attempt(task: Task, node: NodeState, outcome: Outcome, by_node: bool, now_s: float) -> bool:
     """`by_node`: the node itself has said so. False: it had ended already."""
     if not task.end_attempt(node):
         return False
-    if task.charge and (outcome is Outcome.REFUSED or outcome is Outcome.UNSPECIFIED):
-        site.settle(task, node, 0.0, now_s)
     if (offer := node.offers.get(task.service)) is not None:
         idle = task.had_free_core and task.node is node
         if outcome is Outcome.ON_TIME:
@@ -80,7 +76,6 @@ def learn(
         return
     task.timed_on, speed = node, offer.speed(task.declared_cycles > 0.0)
     task.served_s = run_s
-    site.settle(task, node, run_s, now_s)
     site.observer.ran(task, node, run_s, finished)
     if finished and (speed.runs >= _SETTLED_RUNS or (task.declared_cycles and speed.declared_hz)):
         site.observe_work(site.work_on(task, node), run_s * node.queue.speed_hz)

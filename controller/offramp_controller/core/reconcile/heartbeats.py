@@ -51,6 +51,8 @@ def apply(site: SiteState, node: NodeState, beat: Heartbeat, room: int, now_s: f
                 _hold(site, node, task, job, held, now_s)
     site.held[node.name] = held
     arrived_by_s = now_s - _LATEST_ARRIVAL * node.interval_s
+    if node.spec.price_per_s:
+        site.billing.refund_unheard(node.name, arrived_by_s)
     for job in queue.jobs:
         if 0 < job.tag < node.heartbeats or (not job.tag and job.ready_s < arrived_by_s):
             job.ended = True
@@ -68,7 +70,9 @@ def _was_named(task: Task, node: NodeState) -> bool:
 
 def _apply_ended(site: SiteState, node: NodeState, attempt: NodeAttempt, now_s: float) -> None:
     task, outcome = _task(site, attempt, now_s), attempt.outcome
-    if evidence.end_attempt(site, task, node, outcome, True, now_s) and task.assignment is None:
+    if node.spec.price_per_s:
+        site.account(task).ran(node, attempt.served_s, True, True, now_s)
+    if evidence.end_attempt(task, node, outcome, True, now_s) and task.assignment is None:
         site.tasks.expire_soon(task, now_s)  # a standby never hears its outcome
     if task.node is node:
         task.unbook()
@@ -81,6 +85,8 @@ def _apply_held(
     site: SiteState, node: NodeState, attempt: NodeAttempt, held: list[Task], now_s: float
 ) -> None:
     task = _task(site, attempt, now_s)
+    if node.spec.price_per_s:
+        site.account(task).ran(node, attempt.served_s, False, True, now_s)
     if node in task.ended_on:
         return
     task.listed(now_s, attempt.left_s, attempt.served_s)

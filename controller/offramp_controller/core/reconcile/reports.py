@@ -35,10 +35,9 @@ class TerminalReports:
             return
         # An agent reports its own refusals. Any other is about this terminal, such as its token.
         by_node = outcome is Outcome.REFUSED and not node.incarnation
-        if (
-            evidence.end_attempt(self._site, task, node, outcome, by_node, now_s)
-            and task.node is node
-        ):
+        if node.spec.price_per_s and (outcome is Outcome.REFUSED or outcome is Outcome.FAILED):
+            self._site.account(task).ran(node, 0.0, True, False, now_s)
+        if evidence.end_attempt(task, node, outcome, by_node, now_s) and task.node is node:
             task.release(now_s)
 
     def _learn_of_link(self, report: Report, node: NodeState | None, now_s: float) -> None:
@@ -104,8 +103,18 @@ class TerminalReports:
             else:
                 run_s = server.answered(task, end_s - task.return_s)
             site.observe_report_lag(now_s - end_s + task.return_s)
-        if run_s := report.run_s or run_s:
+        run_s = report.run_s or run_s
+        if server.node.spec.price_per_s:
+            self._bill(server.node, task, run_s, outcome is not Outcome.MISSED, now_s)
+        if run_s:
             evidence.learn(site, task, server.node, outcome, run_s, now_s)
             for other in server.tasks():
                 if other.job is not None and not other.trial:
                     other.job.work_cycles = site.work_on(other, server.node)
+
+    def _bill(self, node: NodeState, task: Task, run_s: float, is_over: bool, now_s: float) -> None:
+        """A terminal's word costs no more than the time that the controller has seen pass."""
+        run_s = run_s or self._site.work_on(task, node) / node.queue.speed_hz
+        self._site.account(task).ran(
+            node, min(run_s, now_s - task.arrival_s), is_over, False, now_s
+        )

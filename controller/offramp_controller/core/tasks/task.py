@@ -22,6 +22,7 @@ from typing import Final, cast
 from librt.vecs import append, vec
 from mypy_extensions import mypyc_attr
 
+from offramp_controller.core.billing import Account
 from offramp_controller.core.decision.result import Assignment
 from offramp_controller.core.enums import Outcome, Placement
 from offramp_controller.core.events import Report, TaskKey, TaskRequest
@@ -74,7 +75,7 @@ class Task(Item):
         self.start_is_known = False  # and whether reports show that, or only estimates
         self.had_free_core = False  # when it was booked
         self.return_s = 0.0  # from its end there until its terminal has the output
-        self.charge = self.charged_s = 0.0  # its estimated price, until that is settled
+        self.account: Account | None = None
         self.ended_on = vec[NodeState]()  # the nodes on which its attempts have ended
         self.timed_on: NodeState | None = None  # the last one whose run time was learned from
 
@@ -193,6 +194,8 @@ class TaskTable:
         task.state = TaskState.ENDED
         if not task.is_step:
             self._totals.count(task.label, outcome, 1)
+        if task.account is not None:
+            task.account.close()
         self.expire_soon(task, now_s)
         self._observer.ended(task, outcome, report, now_s)
         return True

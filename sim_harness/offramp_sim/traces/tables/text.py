@@ -44,6 +44,8 @@ def open_bytes(path: Path) -> Iterator[IO[bytes]]:
             stream: Any = files.enter_context(path.open("rb"))
         except OSError as error:
             raise OfframpError(f"cannot read {path}: {error.strerror}") from None
+        except ValueError as error:
+            raise OfframpError(f"cannot read {str(path)!r}: {error}") from None
         if not stream.seekable():
             pipe, stream = stream, files.enter_context(tempfile.TemporaryFile())
             shutil.copyfileobj(pipe, stream)

@@ -17,7 +17,7 @@ from offramp_sim.traces.tables.table import Cell
 _EPOCH_UNITS = {"nanoseconds": (1e17, 10**9), "microseconds": (1e14, 10**6)}
 _EPOCH_UNITS["milliseconds"] = (1e11, 10**3)
 _EPOCH_UNITS["seconds"] = (1e9, 1)  # this one is in 2001
-_SERIAL_DAYS = (36_526, 73_051)  # a spreadsheet's dates for this century
+SERIAL_DAYS = (36_526, 73_051)  # a spreadsheet's dates for this century
 _ROUNDED = re.compile(r"\d[.,]?\d{0,8}[eE]\+?(0?9|1\d)")  # as a spreadsheet saves a long number
 
 
@@ -49,7 +49,7 @@ class TimeColumn:
                     self.assumed_unit, self._per_second = unit, per_second
                     break
         self._fractional |= bool(np.any(known != np.rint(known)))
-        if self._scale == 86_400 and known[0] >= _SERIAL_DAYS[0] * 86_400:
+        if self._scale == 86_400 and known[0] >= SERIAL_DAYS[0] * 86_400:
             return Values(np.rint(values * 1e3) * 1e3, causes)  # spreadsheets keep milliseconds
         return Values(np.rint(values * (1e6 / self._per_second)), causes)
 
@@ -93,7 +93,7 @@ class TimeColumn:
             )
         if not self.dates.has_days and last_us - first_us > DAY_US / 2:
             return row, "these times have no dates, and may pass midnight; add a column `date`"
-        serial = _SERIAL_DAYS[0] <= first_us / 1e6 <= last_us / 1e6 < _SERIAL_DAYS[1]
+        serial = SERIAL_DAYS[0] <= first_us / 1e6 <= last_us / 1e6 < SERIAL_DAYS[1]
         if serial and self._scale is None and self._fractional and last_us - first_us < 400e6:
             return row, (
                 f"{first_us / 1e6:.11g} could be a spreadsheet's date, in days, or be seconds; "
