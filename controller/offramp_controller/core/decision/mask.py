@@ -5,7 +5,15 @@ from typing import Final
 
 from librt.vecs import vec
 
-from offramp_controller.core.decision import admission, cost, fairness, pipelines, price, transfers, trials
+from offramp_controller.core.decision import (
+    admission,
+    cost,
+    fairness,
+    pipelines,
+    price,
+    transfers,
+    trials,
+)
 from offramp_controller.core.decision.context import Candidate, Context
 from offramp_controller.core.decision.result import Explanation
 from offramp_controller.core.enums import MaskReason
