@@ -10,6 +10,7 @@ import offramp
 from agent_calls import caller, key, occupy
 from offramp.access.credentials import Credentials
 from real_site import dead_address, node_process, start_agent, until
+from site_keys import command
 
 needs_sighup = pytest.mark.skipif(not hasattr(signal, "SIGHUP"), reason="there is no SIGHUP")
 
@@ -90,6 +91,26 @@ def test_a_reload_takes_a_new_authority_and_keeps_a_token_that_works(serve, keys
         until(lambda: "the earlier token stays in force" in caplog.text)
         with offramp.Terminal(target, name="camera", **keys.of("camera")) as terminal:
             assert terminal.decide("pid", size_bytes=1, deadline_s=60).place.node == "rack"
+    assert "refused the node" not in caplog.text
+
+
+def test_a_new_token_that_came_too_early_is_used_once_the_old_is_revoked(
+    serve, keys, tmp_path, caplog
+):
+    access, later = shutil.copy(keys.server["access_file"], tmp_path / "now"), tmp_path / "later"
+    grant = "--role", "node", "--name", "rack"
+    assert command("token", tmp_path / "new", "--access-file", later, *grant) == 0
+    server = serve(**keys.server | {"access_file": access})
+    token = shutil.copy(keys.folder / "rack", tmp_path / "token")
+    with start_agent(server.address, name="rack", tls_ca=keys.ca, token_file=token) as node:
+        assert node.wait_until_registered(60)
+        shutil.copy(tmp_path / "new", token)
+        node.reload()
+        until(lambda: "the earlier token stays in force" in caplog.text)
+        later.replace(access)
+        until(lambda: "trying the newer token" in caplog.text or "refused the node" in caplog.text)
+        node._heartbeats.registered.clear()
+        assert "refused the node" in caplog.text or node.wait_until_registered(60)
     assert "refused the node" not in caplog.text
 
 

@@ -109,6 +109,7 @@ def test_the_grace_ends_for_a_handler_that_never_finishes_or_never_needed_it():
         assert calls.grace_s(calls.level) == grace_s
     calls.cut_short(calls.level)
     assert calls.grace_s(calls.level) == 2
+    assert not any(map(FirstCalls(kill_after_s=0).grace_s, range(4)))
 
 
 def test_a_handler_knows_its_request_and_the_log_names_it(agent, caplog):

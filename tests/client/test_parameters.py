@@ -13,7 +13,7 @@ PARAMETERS = {"label": "a&b=é {service}", "top": -3, "least": 0.5, "exact": Fal
 
 def test_an_agent_and_the_local_function_get_the_same_keyword_arguments(serve):
     target = serve().address
-    given = PARAMETERS | {"top": np.int32(-3), "least": np.float32(0.5)}
+    given = PARAMETERS | {"top": np.int32(-3), "least": np.float32(0.5), "exact": np.False_}
     with start_agent(target, handlers={"describe": describe}), offramp.Terminal(target) as terminal:
         until(lambda: ready_nodes(target))
         options = {"deadline_s": PATIENCE_S, "parameters": given}

@@ -3,7 +3,7 @@
 import asyncio
 import json
 import threading
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from graphlib import TopologicalSorter
 from types import SimpleNamespace
 
@@ -201,6 +201,34 @@ def test_a_step_that_leaves_too_little_time_is_refused_and_not_run_locally(site)
     ):
         terminal.run_pipeline(pipeline, b"", deadline_s=60)
     assert (raised.value.reason, ran, outcomes(server)) == ("late", [], {"refused": 1})
+
+
+def test_a_pinned_step_that_was_slow_does_not_keep_its_pipeline_refused(site, monkeypatch):
+    with offramp.Terminal(site(a=echo).address) as terminal:
+
+        def run(seconds, deadline_s):
+            draw = Step(
+                "draw", after="echo", local=nap, pinned=True, parameters={"seconds": seconds}
+            )
+            with suppress(offramp.TaskError):
+                return terminal.run_pipeline(
+                    Pipeline(Step("echo"), draw), b"", deadline_s=deadline_s
+                )
+
+        assert run(0.5, PATIENCE_S) and run(0.5, PATIENCE_S)
+        assert not run(0.0, 0.45)
+        monkeypatch.setattr("offramp.terminal.local_queue._DOUBT_AFTER_RUNS", 1)
+        monkeypatch.setattr("offramp.terminal.local_queue._DOUBT_AFTER_S", 0.0)
+        until(lambda: run(0.0, 0.45))
+
+
+def test_inputs_too_large_for_one_call_are_not_sent_and_blame_no_node(live, reports):
+    half = {"service": "inflate", "local": inflate, "pinned": True, "parameters": {"size": 2**24}}
+    with pytest.raises(
+        offramp.TaskRefused, match=r"a: its inputs have 33,554,432 bytes; the limit"
+    ):
+        live.run(Step("x", **half), Step("y", **half), Step("on_a", after=["x", "y"]))
+    assert (live.crossings(), reports[-2].given_up[0].outcome) == ([0, 0], 0)
 
 
 def test_a_step_is_given_up_when_only_the_time_for_the_later_ones_is_left(site, reports):

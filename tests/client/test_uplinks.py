@@ -1,5 +1,8 @@
 """What a terminal measures of its links, and what it does with that."""
 
+import asyncio
+import time
+
 import pytest
 
 import offramp
@@ -83,3 +86,25 @@ def test_an_http_servers_link_is_left_in_its_run_time(site, reports):
         for _ in range(2):
             terminal.run("echo", b"abc", deadline_s=PATIENCE_S)
     assert not any(reports[-1].HasField(name) for name in ("latency_s", "output_bytes", "run_s"))
+
+
+def test_a_program_that_blocks_its_event_loop_does_not_make_a_link_look_slow(site, monkeypatch):
+    measured_s, record = [], UplinkEstimator.record
+
+    def recording(uplinks, node, size_bytes, took_s, now_s):
+        measured_s.append(took_s)
+        record(uplinks, node, size_bytes, took_s, now_s)
+
+    monkeypatch.setattr(UplinkEstimator, "record", recording)
+
+    async def main():
+        loop = asyncio.get_running_loop()
+        server = site(
+            a=lambda request: loop.call_soon_threadsafe(time.sleep, 0.8) and echo(request)
+        )
+        async with offramp.AsyncTerminal(server.address) as terminal:
+            for _ in range(2):
+                await terminal.run("echo", b"", deadline_s=PATIENCE_S)
+
+    asyncio.run(main())
+    assert max(measured_s) < 0.7

@@ -6,6 +6,7 @@ start over for ever. So until a worker has finished a call of the service, its c
 - 2 s to begin with, or `kill_after_s` if that is less.
 - Each time that such a call is cut short, in any worker, the next level: 30 s, and then none.
 - After a first call has finished, the lowest level that would have been enough for it.
+- None at all if `kill_after_s` is 0.
 """
 
 import bisect
@@ -17,7 +18,8 @@ class FirstCalls:
     """Of one service, in all the workers."""
 
     def __init__(self, kill_after_s: float) -> None:
-        self._graces_s = (0.0, min(kill_after_s, _SHORT_GRACE_S), _LONG_GRACE_S)
+        long_s = _LONG_GRACE_S if kill_after_s else 0.0
+        self._graces_s = (0.0, min(kill_after_s, _SHORT_GRACE_S), long_s)
         self.level = 1
 
     def grace_s(self, level: int) -> float:

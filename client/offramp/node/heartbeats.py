@@ -73,7 +73,7 @@ class _Sender:
         self.thread = threading.Thread(target=self._run, name="offramp-heartbeats", daemon=True)
         self.new_credentials: SimpleQueue[Credentials] = SimpleQueue()
         self._target = target
-        self._credentials = credentials
+        self._credentials = self._newest = credentials
         self._accepted: Credentials | None = None  # the last that the controller answered
         self._owner, self._spec, self._pool = owner, owner.spec, owner.pool
         self._channel = open_channel(target, credentials)
@@ -113,7 +113,8 @@ class _Sender:
     def _step(self) -> float | None:
         """Register if needed, and send a heartbeat. Returns the interval, or None to stop."""
         while not self.new_credentials.empty():
-            self._reconnect(self.new_credentials.get())
+            self._newest = self.new_credentials.get()
+            self._reconnect(self._newest)
         try:
             if not self._incarnation:
                 self._register()
@@ -131,6 +132,11 @@ class _Sender:
         if code in DENIED and self._accepted and self._accepted is not self._credentials:
             log.error("the earlier token stays in force at %s: %s", self._target, details)
             self._reconnect(self._accepted)
+            return 0.0
+        if code in DENIED and self._credentials is not self._newest:
+            log.warning("trying the newer token at %s again: %s", self._target, details)
+            self._accepted = None
+            self._reconnect(self._newest)
             return 0.0
         refusal = f"the controller at {self._target} refused the node: {details}"
         was_refused, self.refused = self.refused, code in _REFUSALS

@@ -24,7 +24,7 @@ from grpc_health.v1.health_pb2_grpc import HealthStub
 
 from offramp.access.credentials import Credentials
 from offramp.channel import TASK_OPTIONS, open_channel, open_simple_channel
-from offramp.terminal.calls import Reply, Request, call
+from offramp.terminal.calls import Reply, Request, timed_call
 from offramp.v1.agent_pb2_grpc import AgentServiceStub
 
 _CHECK_EVERY_S = 1.0
@@ -86,7 +86,8 @@ class AgentLink:
             self._watching = asyncio.create_task(self._watch())
         try:
             async with deadline:
-                response = await call(method, request, due_s - began_s)
+                ended, replied_s = await timed_call(method, request, due_s - began_s)
+            response = ended.result()
         except (TimeoutError, grpc.RpcError) as error:
             if deadline not in self._deadlines:
                 raise ConnectionError("the node stopped answering") from None
@@ -98,27 +99,25 @@ class AgentLink:
         finally:
             self._deadlines.discard(deadline)
         self._stuck, self._asked_s, self._connected = False, math.inf, True
-        now_s, (size_bytes, held_s) = time.monotonic(), measure(response)
-        transfer_s = max(0.0, now_s - began_s - max(0.0, held_s))
+        size_bytes, held_s = measure(response)
+        transfer_s = max(0.0, replied_s - began_s - max(0.0, held_s))
         if connected:  # a first call also sets up its connection
-            self._measured(size_bytes, transfer_s, now_s)
+            self._measured(size_bytes, transfer_s, replied_s)
         return response, transfer_s
 
-    async def _answers(self) -> bool:
-        check = HealthStub(self._checks).Check
-        try:
-            # A stopping agent refuses connections, but is still sending its last replies.
-            await call(check, HealthCheckRequest(), _SILENT_S, wait_for_ready=True)
-        except grpc.RpcError as error:
-            return error.code() != _EXPIRED
-        return True
+    async def _check(self) -> float | None:
+        """When the agent answered. None: it did not."""
+        check, request = HealthStub(self._checks).Check, HealthCheckRequest()
+        # A stopping agent refuses connections, but is still sending its last replies.
+        ended, ended_s = await timed_call(check, request, _SILENT_S, wait_for_ready=True)
+        return None if ended.code() == _EXPIRED else ended_s
 
     async def _watch(self) -> None:
         busy = True
         while busy or self._deadlines:
             busy, self._stuck, began_s = bool(self._deadlines), True, time.monotonic()
-            if await self._answers():
-                warm, self._checked_s = began_s < self._checked_s + _WARM_S, time.monotonic()
+            if (answered_s := await self._check()) is not None:
+                warm, self._checked_s = began_s < self._checked_s + _WARM_S, answered_s
                 if warm:
                     self._measured(0.0, self._checked_s - began_s, self._checked_s)
                     await asyncio.sleep(_CHECK_EVERY_S)

@@ -6,6 +6,7 @@ and every blocking terminal has a loop of its own.
 
 import asyncio
 import contextlib
+import time
 from typing import Any, TypeVar
 
 import grpc
@@ -21,9 +22,22 @@ async def call(
     wait_for_ready: bool | None = None,
 ) -> Reply:
     """Raises grpc.RpcError. Cancelling the await cancels the call."""
-    loop, done = asyncio.get_running_loop(), asyncio.Event()
+    ended, _ = await timed_call(method, request, timeout_s, wait_for_ready)
+    return ended.result()
+
+
+async def timed_call(
+    method: "grpc.UnaryUnaryMultiCallable[Request, Reply]",
+    request: Request,
+    timeout_s: float,
+    wait_for_ready: bool | None = None,
+) -> "tuple[grpc._CallFuture[Reply], float]":
+    """The ended call, and when it ended. A busy event loop sees that only later."""
+    loop, done, ended_s = asyncio.get_running_loop(), asyncio.Event(), 0.0
 
     def wake(_: Any) -> None:
+        nonlocal ended_s
+        ended_s = time.monotonic()
         with contextlib.suppress(RuntimeError):  # the loop has closed
             loop.call_soon_threadsafe(done.set)
 
@@ -34,4 +48,4 @@ async def call(
     except asyncio.CancelledError:
         future.cancel()
         raise
-    return future.result()
+    return future, ended_s

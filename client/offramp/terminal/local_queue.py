@@ -2,6 +2,9 @@
 
 A task that has to wait is given up once its service's usual run time no longer fits before its
 deadline. One that finds a worker free always runs, so a service that has become quicker is noticed.
+
+A pipeline is refused if a later step's usual run time does not fit, and that step then never runs.
+So a time that pipelines keep asking for, with no new run, is forgotten.
 """
 
 import asyncio
@@ -22,6 +25,7 @@ LocalFunction = Callable[..., bytes] | Callable[..., Awaitable[bytes]]
 _MAX_SERVICES = 1024
 _SMOOTHING = 0.2  # the weight of the latest run in its service's mean
 _RECENT_RUNS = 5  # whose median is the usual run time
+_DOUBT_AFTER_S, _DOUBT_AFTER_RUNS = 5.0, 10  # whichever is longer
 
 
 @dataclass(slots=True, eq=False)
@@ -43,8 +47,10 @@ class _RunTimes:
     def __init__(self, first_s: float) -> None:
         self.mean_s = first_s
         self.recent_s = deque([0.0], _RECENT_RUNS)  # so that one slow first run is not the usual
+        self.asked_s = math.inf  # when a pipeline first asked for it since its last run
 
     def add(self, run_s: float) -> None:
+        self.asked_s = math.inf
         self.mean_s += _SMOOTHING * (run_s - self.mean_s)
         self.recent_s.append(run_s)
 
@@ -71,12 +77,22 @@ class LocalQueue:
         left_s = self._times.get(run.service, _NO_RUNS).mean_s - run.run_s
         return left_s if left_s > 0 else run.run_s / 2
 
-    def usual_s(self, service: str) -> float:
+    def _usual_s(self, service: str) -> float:
         """Its run time here. 0 until it has run twice."""
         return statistics.median_low(self._times.get(service, _NO_RUNS).recent_s)
 
+    def later_step_s(self, service: str) -> float:
+        """The time to set aside for it in a pipeline. 0: it is not known."""
+        usual_s, now_s = self._usual_s(service), time.monotonic()
+        if times := self._times.get(service):
+            times.asked_s = min(times.asked_s, now_s)
+            if now_s - times.asked_s > max(_DOUBT_AFTER_S, _DOUBT_AFTER_RUNS * usual_s):
+                del self._times[service]
+                return 0.0
+        return usual_s
+
     def _slack_s(self, run: LocalRun) -> float:
-        return run.due_s - self.usual_s(run.service) - time.monotonic()
+        return run.due_s - self._usual_s(run.service) - time.monotonic()
 
     async def run(self, run: LocalRun, function: LocalFunction, *inputs: bytes) -> bytes:
         """Raises TimeoutError, with `run` not started, if it is given up.

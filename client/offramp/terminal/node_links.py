@@ -142,9 +142,12 @@ class NodeLinks:
     async def _run_with(
         self, place: Place, request: RunWithInputsRequest, due_s: float
     ) -> NodeReply:
+        sent_bytes = len(request.task.payload) + sum(len(each.payload) for each in request.inputs)
+        if sent_bytes > (limit := wire.MAX_PAYLOAD_BYTES):
+            problem = f"its inputs have {sent_bytes:,} bytes; the limit is {limit:,}"
+            return NodeReply(OUTCOME_UNSPECIFIED, error=problem)
         self._set_deadline(place, request.task, due_s)
         link = self._link(place)
-        sent_bytes = len(request.task.payload) + sum(len(each.payload) for each in request.inputs)
         try:
             response, transfer_s = await link.call(
                 link.stub.RunWithInputs, request, due_s, lambda r: _measure(sent_bytes, r.result)

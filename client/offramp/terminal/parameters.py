@@ -13,9 +13,9 @@ Parameters = Mapping[str, Value]
 
 
 def _checked_value(field: str, value: object) -> Value:
-    """NumPy's numbers become Python's, so that every place gets the same type."""
-    if isinstance(value, bool):
-        return value
+    """NumPy's values become Python's, so that every place gets the same type."""
+    if type(value).__name__ in ("bool", "bool_"):
+        return bool(value)
     if isinstance(value, Integral):
         if -(2**63) <= int(value) < 2**63:
             return int(value)

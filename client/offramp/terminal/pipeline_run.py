@@ -133,13 +133,14 @@ class PipelineRun:
 
     def _describe(self, step: CheckedStep, inputs: list[Data], message: PipelineStep) -> None:
         message.pipeline_id = self._whole.key.task_id
+        local = self._dispatcher.local
         for later, after in step.later:
             given = later.step
             message.later.add(
                 service=later.service,
                 after=after,
                 work_cycles=given.work_cycles,
-                local_s=self._dispatcher.local.usual_s(later.service) if given.local else None,
+                local_s=local.later_step_s(later.service) if given.local else None,
                 pinned=bool(given.pinned),
             )
         for data in inputs:

@@ -5,6 +5,7 @@ have queued behind a payload. The rate is the median of the other calls' bytes, 
 their time beyond a round trip. A rate that only small calls show is not used for a large task.
 """
 
+import math
 import statistics
 from collections import OrderedDict, deque
 from typing import NamedTuple
@@ -41,26 +42,34 @@ class _History:
         self.tiny: deque[_Transfer] = deque(maxlen=_MAX_TRANSFERS)
         self.small: deque[_Transfer] = deque(maxlen=_MAX_TRANSFERS)
         self.bulk: deque[_Transfer] = deque(maxlen=_MAX_TRANSFERS)
-
-    def round_trip_s(self, now_s: float) -> float | None:
-        times_s = sorted([each.took_s for each in _recent(self.tiny, now_s)])
-        return times_s[(len(times_s) - 1) // 4] if times_s else None
+        # Every request lists every link, so each is worked out only when its transfers change.
+        self._for_small = self._for_bulk = Uplink()
+        self.stale_s = -math.inf
 
     def uplink(self, size_bytes: float, now_s: float) -> Uplink:
-        round_trip_s, transfers = self.round_trip_s(now_s), _recent(self.bulk, now_s)
-        if not transfers and size_bytes < _BULK_BYTES:
-            transfers = _recent(self.small, now_s)
-        rates = [
-            8.0 * each.size_bytes / max(each.took_s - (round_trip_s or 0.0), 0.1 * each.took_s)
-            for each in transfers
-        ]
-        return Uplink(statistics.median_high(rates) if rates else None, round_trip_s)
+        if now_s > self.stale_s:
+            self._estimate(now_s)
+        return self._for_small if size_bytes < _BULK_BYTES else self._for_bulk
+
+    def _estimate(self, now_s: float) -> None:
+        self.stale_s = math.inf
+        for transfers in self.tiny, self.small, self.bulk:
+            while transfers and transfers[0].at_s + _FORGET_S < now_s:
+                transfers.popleft()
+            if transfers:
+                self.stale_s = min(self.stale_s, transfers[0].at_s + _FORGET_S)
+        times_s = sorted([each.took_s for each in self.tiny])
+        round_trip_s = times_s[(len(times_s) - 1) // 4] if times_s else None
+        self._for_bulk = _uplink(self.bulk, round_trip_s)
+        self._for_small = self._for_bulk if self.bulk else _uplink(self.small, round_trip_s)
 
 
-def _recent(transfers: deque[_Transfer], now_s: float) -> deque[_Transfer]:
-    while transfers and transfers[0].at_s < now_s - _FORGET_S:
-        transfers.popleft()
-    return transfers
+def _uplink(transfers: deque[_Transfer], round_trip_s: float | None) -> Uplink:
+    rates = [
+        8.0 * each.size_bytes / max(each.took_s - (round_trip_s or 0.0), 0.1 * each.took_s)
+        for each in transfers
+    ]
+    return Uplink(statistics.median_high(rates) if rates else None, round_trip_s)
 
 
 class UplinkEstimator:
@@ -75,6 +84,7 @@ class UplinkEstimator:
         transfers = history.tiny if size_bytes < _SMALL_BYTES else history.small
         transfer = _Transfer(now_s, size_bytes, max(took_s, 1e-6))
         (transfers if size_bytes < _BULK_BYTES else history.bulk).append(transfer)
+        history.stale_s = -math.inf
         if len(self._by_node) > _MAX_NODES:
             self._by_node.popitem(last=False)
 
@@ -83,7 +93,7 @@ class UplinkEstimator:
 
     def round_trip_s(self, node: str, now_s: float) -> float | None:
         history = self._by_node.get(node)
-        return history.round_trip_s(now_s) if history else None
+        return history.uplink(0.0, now_s).round_trip_s if history else None
 
     def by_node(self, size_bytes: float, now_s: float) -> dict[str, Uplink]:
         """The links that anything is known of, for a task that moves so many bytes."""
