@@ -115,7 +115,7 @@ def test_an_upload_that_is_stuck_outlasts_neither_its_deadline_nor_the_terminal(
 
 
 def test_tasks_leave_a_connection_that_is_dropped_while_the_checks_pass(agent, monkeypatch):
-    monkeypatch.setattr(agent_link.AgentLink, "_answers", AsyncMock(return_value=True))
+    monkeypatch.setattr(agent_link.AgentLink, "_check", AsyncMock(side_effect=time.monotonic))
     monkeypatch.setattr(agent_link, "_SILENT_S", 0.4)
 
     async def steps(send):

@@ -36,7 +36,8 @@ def run(terminal, **options):
 def test_the_controller_chooses_among_the_nodes_in_reach(site):
     server = site(a=echo, b=echo)
     batches = watch_batches(server)
-    with offramp.Terminal(server.address, reach={"b": 2e6, "a": 0, "c": None}) as terminal:
+    with offramp.Terminal(server.address) as terminal:
+        terminal.reach({"b": 2e6, "a": 0, "c": None})
         assert run(terminal).decision.fallbacks == ()
         terminal.reach([])
         with pytest.raises(offramp.TaskRefused) as raised:
@@ -130,7 +131,8 @@ def test_moving_from_one_nodes_range_to_anothers_loses_only_the_tasks_in_flight(
             stack.enter_context(start_agent(target, name=name, handlers={"nap": nap}, **settings))
             stack.push(relays[name])  # closed first, or the agent would wait for its cut links
         until(lambda: ready_nodes(target) == {"a", "b"})
-        terminal = stack.enter_context(offramp.Terminal(target, reach=["a"]))
+        terminal = stack.enter_context(offramp.Terminal(target))
+        terminal.reach(["a"])
         threads = stack.enter_context(ThreadPoolExecutor())
         stack.callback(stop.set)
         for _ in range(senders):
@@ -149,7 +151,8 @@ def test_moving_from_one_nodes_range_to_anothers_loses_only_the_tasks_in_flight(
 
 
 def test_a_wrong_reach_is_named_and_changes_nothing(site):
-    with offramp.Terminal(site(a=echo, b=echo).address, reach=["b"]) as terminal:
+    with offramp.Terminal(site(a=echo, b=echo).address) as terminal:
+        terminal.reach(["b"])
         for nodes, message in (
             ("a", "expected a list of names"),
             (["a", 3], "reach: expected 1 to 128 characters"),

@@ -44,8 +44,7 @@ class AsyncTerminal(AbstractAsyncContextManager["AsyncTerminal"]):
     and `tls_ca` to `https://` servers.
     `name` defaults to the host name; the controller keeps its speed estimate under that name.
     `patience` is the fraction of its deadline, up to a second, that a task waits for a decision.
-    `local_workers` local functions run at once. `reach` is as for the method of that name.
-    The rest describe the hardware, if known.
+    `local_workers` local functions run at once. The rest describe the hardware, if known.
     """
 
     def __init__(
@@ -60,7 +59,6 @@ class AsyncTerminal(AbstractAsyncContextManager["AsyncTerminal"]):
         speed_hz: float | None = None,
         energy_j_per_cycle: float | None = None,
         transmit_power_w: float = 0.0,
-        reach: Nodes = None,
     ) -> None:
         self.name = socket.gethostname()[: wire.MAX_NAME_CHARACTERS] if name is None else name
         targets = wire.split_targets(target)
@@ -81,7 +79,6 @@ class AsyncTerminal(AbstractAsyncContextManager["AsyncTerminal"]):
         self._dispatcher = Dispatcher(
             targets, credentials, self.name, self._incarnation, hardware, patience, local_workers
         )
-        self._dispatcher.nodes.reach.change(reach)
         self._loop: asyncio.AbstractEventLoop | None = None
         self._closed = False
         self._calls = 0

@@ -48,7 +48,6 @@ class Terminal(AbstractContextManager["Terminal"]):
         speed_hz: float | None = None,
         energy_j_per_cycle: float | None = None,
         transmit_power_w: float = 0.0,
-        reach: Nodes = None,
     ) -> None:
         self._terminal = AsyncTerminal(
             target,
@@ -60,7 +59,6 @@ class Terminal(AbstractContextManager["Terminal"]):
             speed_hz=speed_hz,
             energy_j_per_cycle=energy_j_per_cycle,
             transmit_power_w=transmit_power_w,
-            reach=reach,
         )
         self.name = self._terminal.name
         self._loop = asyncio.new_event_loop()

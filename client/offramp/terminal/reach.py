@@ -12,9 +12,8 @@ Nodes = Iterable[str] | Mapping[str, float | None] | None
 class Reach:
     """It may be changed from any thread, so `rates` is replaced and never edited."""
 
-    def __init__(self, nodes: Nodes = None) -> None:
+    def __init__(self) -> None:
         self.rates: Mapping[str, float | None] | None = None  # in bits a second; None: all nodes
-        self.change(nodes)
 
     def change(self, nodes: Nodes) -> None:
         """Raises UsageError, and then changes nothing."""
