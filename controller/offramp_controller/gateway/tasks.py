@@ -57,6 +57,7 @@ class Tasks:
         self._ids, self._sequence = itertools.count(1), itertools.count(1)
         self._terminal = TerminalState()
         self._links = _links([])
+        self.resent: dict[TaskKey, tuple[Uplinks, list[str]]] = {}  # while waiting, with the tried
         self._refresh_s = 0.0
         self._unsubmitted: list[GatewayTask] = []
         self._unsent: list[Report] = []
@@ -74,6 +75,12 @@ class Tasks:
             names = [n for n in self._servers if n not in nodes or not nodes[n].incarnation]
             if names != self._links.nodes:
                 self._links.nodes, self._links.rates = names, _links(names).rates
+                for links, tried in self.resent.values():
+                    others = self.links_but(tried)
+                    links.nodes, links.rates = others.nodes, others.rates
+
+    def links_but(self, tried: list[str]) -> Uplinks:
+        return _links([name for name in self._links.nodes if name not in tried])
 
     def new(
         self, tenant: str, service: str, size_bytes: int, due_s: float, priority: float | None
@@ -166,7 +173,8 @@ class GatewayTask:
     def _ask_again(self, tried: list[str]) -> None:
         request, now_s = self.request, self._tasks.loop.time()
         self._asked_s = now_s
-        request.links = _links([name for name in request.links.nodes if name not in tried])
+        request.links = self._tasks.links_but(tried)
+        self._tasks.resent[request.key] = request.links, tried
         request.deadline_s = max(self._submitted_s + request.deadline_s - now_s, 1e-6)
         request.resent, self._released = True, self._tasks.loop.create_future()
 
@@ -186,6 +194,9 @@ class GatewayTask:
             elif self._tasks.daemon.withdraw(self.request.key):
                 self._is_open = False
             raise
+        finally:
+            if tried:
+                del self._tasks.resent[self.request.key]
         if assignment.node is None:
             self.end(Outcome.REFUSED)
             raise _refusal(self.request.service, assignment.refusal, assignment.predicted_delay_s)

@@ -152,6 +152,32 @@ def test_a_removed_server_finishes_and_its_held_requests_go_to_a_discovered_one(
         assert site.outcomes() == {"on_time": 2}
 
 
+def test_a_request_that_waits_to_be_sent_again_goes_to_a_server_that_a_reload_adds(
+    start, web_server
+):
+    old, broken, new = web_server(waits), web_server(lambda call: call.hang_up()), web_server()
+    route = ROUTE.replace(" }", ", resend = true }")
+    site = start(route + node("old", old))
+    with site.begin():
+        site.reload(route + node("old", old) + node("broken", broken))
+        with site.begin() as resent:
+            until(lambda: broken.seen and site.served.daemon.frontend.controller.held_tasks)
+            site.reload(route + node("new", new) + node("broken", broken))
+            assert read_reply(resent).headers["Offramp-Node"] == "new"
+
+
+def test_a_server_with_a_price_takes_only_the_request_that_would_miss(start, web_server):
+    edge, cloud = web_server(), web_server()
+    priced = 'services = ["app"]\ncores = 8\nprice_per_s = 1'
+    site = start(ROUTE + node("edge", edge) + node("cloud", cloud, priced))
+    assert {site.call().headers["Offramp-Node"] for _ in range(10)} == {"edge"}
+    edge.answer = waits
+    with site.begin():
+        reply = site.call(headers={"Offramp-Deadline": "3s"})
+        assert (reply.status, reply.headers["Offramp-Node"]) == (200, "cloud")
+    until(lambda: site.metric("spent_total") > 0)
+
+
 def test_an_edited_server_keeps_its_models_and_gets_its_new_credentials(start, tmp_path):
     (tmp_path / "key").write_text("first-secret")
     with ModelServer(openai("app")) as server:
