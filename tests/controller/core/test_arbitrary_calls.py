@@ -32,6 +32,7 @@ VALUES = {
     Field.TYPE_DOUBLE: st.sampled_from(EDGES) | st.floats(),
     Field.TYPE_UINT64: st.integers(0, 2**64 - 1),
     Field.TYPE_UINT32: st.integers(0, 2**32 - 1),
+    Field.TYPE_SINT64: st.integers(-(2**63), 2**63 - 1),
     Field.TYPE_ENUM: st.integers(-1, 7),
     Field.TYPE_BOOL: st.booleans(),
     Field.TYPE_BYTES: st.binary(),
@@ -44,6 +45,8 @@ def good_messages(incarnation):
     report = reports(1, 1, node="a", run_s=1, size_bytes=1)
     ask = request("new", links=[link], terminal_state=state, reports=report)
     beat = {"held": [held(1), held(3)], "ended": [ended(2)], "sequence": 1}
+    run = agent_pb2.RunRequest(key=key(2), service="arguments", deadline_s=PATIENCE_S)
+    inputs, parameters = [{"kept_task_id": "1"}, {"payload": b""}], [{"name": "a", "integer": 1}]
     return {
         "Decide": ask,
         "DecideBatch": terminal_pb2.DecideBatchRequest(requests=[request("first"), ask]),
@@ -59,6 +62,10 @@ def good_messages(incarnation):
         "Reset": replay_pb2.ResetRequest(),
         "AdvanceClock": replay_pb2.AdvanceClockRequest(clock_s=1),
         "Run": agent_pb2.RunRequest(key=key(1), service="digest", deadline_s=PATIENCE_S),
+        "RunWithInputs": agent_pb2.RunWithInputsRequest(
+            task=run, inputs=inputs, parameters=parameters, keep_s=1
+        ),
+        "Fetch": agent_pb2.FetchRequest(key=key(1)),
     }
 
 
@@ -138,18 +145,21 @@ def test_any_call_to_the_daemon_is_served_or_refused_whole(serve, name, tmp_path
     assert "OK" in statuses and (name in ("Status", "Reload") or statuses & REFUSALS)
 
 
-def test_any_task_sent_to_an_agent_is_served_or_refused():
+@pytest.mark.parametrize("name", list(OF_AGENTS))
+def test_any_call_to_an_agent_is_served_or_refused(name):
     statuses = set()
+    keep = agent_pb2.RunWithInputsRequest(task=good_messages(0)["Run"], keep_s=PATIENCE_S)
     with dead_address() as target, start_agent(target) as agent:
         channel = open_channel(agent.address)
 
         @settings(max_examples=2 * EXAMPLES)
         @given(st.data())
         def check(data):
-            message = good_messages(0)["Run"]
+            assert send(channel, "RunWithInputs", keep) == "OK"
+            message = good_messages(0)[name]
             for _ in range(data.draw(st.integers(0, 3))):
                 alter(message, data.draw)
-            statuses.add(send(channel, "Run", message))
+            statuses.add(send(channel, name, message))
 
         check()
-    assert statuses == {"OK", "INVALID_ARGUMENT"}
+    assert statuses == {"OK", "INVALID_ARGUMENT"} | ({"NOT_FOUND"} if name == "Fetch" else set())
