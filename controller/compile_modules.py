@@ -31,6 +31,7 @@ COMPILED = (
     *(f"offramp_sim/engine/{name}.py" for name in ("attempts", "hosts", "links", "reports")),
     *(f"offramp_sim/engine/{name}.py" for name in ("changes", "simulation", "task", "world")),
     *(f"offramp_sim/engine/{name}.py" for name in ("agenda", "graphs", "pipelines", "radio")),
+    *(f"offramp_sim/engine/{name}.py" for name in ("charges", "kept_outputs")),
     *(f"offramp_sim/replay/{name}.py" for name in ("site", "wire")),
     *(f"offramp_trainer/learners/d3qn/{name}.py" for name in ("env", "replay_buffer")),
     "offramp_trainer/learners/bilevel/externality.py",

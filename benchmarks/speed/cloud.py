@@ -17,7 +17,8 @@ import offramp
 from offramp_controller.policies import load_policy
 from offramp_sim.engine.simulation import simulate
 from offramp_sim.run import Run
-from offramp_sim.scenario.model import NodeGroup, Scenario
+from offramp_sim.scenario.model import Scenario
+from offramp_sim.scenario.tables import NodeGroup
 from speed.line import Line
 
 _CAPACITY_PER_S = 20.0  # of the edge

@@ -15,8 +15,8 @@ from collections.abc import AsyncIterator
 import numpy as np
 
 from offramp_sim.run import Run
-from offramp_sim.scenario.model import NodeGroup
 from offramp_sim.scenario.site import generator
+from offramp_sim.scenario.tables import NodeGroup
 
 
 class PlainServer:

@@ -21,7 +21,7 @@ from typing import NamedTuple
 
 from offramp.errors import OfframpError
 from offramp_sim.run import Run
-from offramp_sim.scenario.model import NodeGroup
+from offramp_sim.scenario.tables import NodeGroup
 from versus.plain_server import PlainServer
 from versus.workload import Arm, Request, play, post
 

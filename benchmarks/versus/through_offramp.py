@@ -10,7 +10,7 @@ import daemons
 
 import offramp
 from offramp_sim.run import Run
-from offramp_sim.scenario.model import NodeGroup
+from offramp_sim.scenario.tables import NodeGroup
 from versus.plain_server import PlainServer
 from versus.workload import Arm, Request, play
 

@@ -36,7 +36,8 @@ from offramp_sim.scaffold.templates import (
     gateway_config_text,
     scenario_text,
 )
-from offramp_sim.scenario.model import Scenario, TraceFormat, load_scenario
+from offramp_sim.scenario.model import Scenario, load_scenario
+from offramp_sim.scenario.tables import TraceFormat
 from offramp_sim.traces.fields import parse_map
 from offramp_sim.traces.request_log import open_log
 

@@ -18,6 +18,7 @@ from offramp_controller.core.events import NodeAttempt
 from offramp_controller.core.nodes.node import MISSED_HEARTBEATS
 from offramp_controller.core.queues.queue import Job, Queue
 from offramp_controller.core.queues.run import run
+from offramp_sim.engine import charges, kept_outputs
 from offramp_sim.engine.agenda import BREAK, LOOK, RETRY, Agenda
 from offramp_sim.engine.hosts import SimNode, SimTerminal, declared_backlog_cycles
 from offramp_sim.engine.links import LinkModel
@@ -124,53 +125,27 @@ class Attempts:
         return offered and not node.refuses and len(queue.jobs) < queue.limit_jobs
 
     def _fetch_s(self, task: SimTask, place: int, start_s: float) -> float:
-        """Bring back the inputs that are on other nodes. Infinite: one is lost, so it fails."""
-        if task.step is None:
-            return 0.0
-        at_s = start_s
-        for kept in task.step.kept:
-            node, began_s = self.nodes[kept.node], at_s
-            if kept.on_terminal:
-                continue
-            if kept.node != place:
-                at_s += node.latency_s + self._links.transfer_s(
-                    task, kept.node, kept.size_bytes, at_s
-                )
-                kept.on_terminal = True
-            lost = not node.up or node.starts != kept.node_starts or at_s == math.inf
-            if lost or self._links.breaks_s(task, kept.node, began_s, at_s) < math.inf:
-                task.ran_on = REJECT
-                self._conclude(task, Outcome.FAILED, began_s)
-                return math.inf
-        return at_s - start_s
-
-    def _upload_bytes(self, task: SimTask, node: SimNode) -> float:
-        size_bytes = task.size_bytes
-        if task.step is not None:
-            for kept in task.step.kept:
-                if kept.node == node.index and kept.node_starts == node.starts:
-                    size_bytes = max(size_bytes - kept.size_bytes, 0.0)
-        return size_bytes
+        """Infinite: an input is lost, and the task has failed."""
+        took_s = kept_outputs.fetch_s(task, place, start_s, self.nodes, self._links)
+        if took_s == math.inf:
+            task.ran_on = REJECT
+            self._conclude(task, Outcome.FAILED, start_s)
+        return took_s
 
     def _offload(self, task: SimTask, node: SimNode, asked_s: float) -> float:
         """Returns the time until the node has the task's input."""
         if (fetch_s := self._fetch_s(task, node.index, asked_s)) == math.inf:
             return 0.0
         start_s, sender = asked_s + fetch_s, self.terminals[task.terminal]
-        sending_s = self._links.transfer_s(
-            task, node.index, self._upload_bytes(task, node), start_s
-        )
+        size_bytes = kept_outputs.upload_bytes(task, node)
+        sending_s = self._links.transfer_s(task, node.index, size_bytes, start_s)
         upload_s = fetch_s + node.latency_s / 2.0 + sending_s
-        breaks_s, ready_s = (
-            self._links.breaks_s(task, node.index, start_s, task.due_s),
-            asked_s + upload_s,
-        )
+        ready_s = asked_s + upload_s
+        breaks_s = self._links.breaks_s(task, node.index, start_s, task.due_s)
         if breaks_s > start_s and (not node.up or node.name in sender.broken_links):
             self._give_up(task, node, Outcome.FAILED, start_s)
             return upload_s
-        sending_j = sender.transmit_power_w * min(sending_s, breaks_s - start_s)  # R13
-        task.device_j += sending_j
-        sender.battery_j -= sending_j
+        charges.for_sending(task, sender, min(sending_s, breaks_s - start_s))
         if breaks_s <= ready_s:
             self._give_up(task, node, Outcome.UNSPECIFIED, breaks_s)
         elif node.hangs and not node.has_agent:
@@ -285,7 +260,7 @@ class Attempts:
         self.advance(node.queue, now_s)
         if task.breaks_s == now_s and (job := task.job) is not None:
             job.tag, task.job = self._orphan(task, job) if node.has_agent else _BACKGROUND, None
-            self._charge_in_full(task, task, node)
+            charges.for_abandoned_run(task, task, node)
             self._give_up(task, node, Outcome.UNSPECIFIED, now_s)
 
     def _orphan(self, task: SimTask, job: Job) -> int:
@@ -308,7 +283,7 @@ class Attempts:
             return
         self.advance((node := self.nodes[task.ran_on]).queue, now_s)
         if (job := task.job) is not None and (job.started or not node.has_agent):
-            self._charge_in_full(pipeline, task, node)
+            charges.for_abandoned_run(pipeline, task, node)
         elif job is not None:
             job.cancel_s = now_s
             node.queue.after_edit()
@@ -322,7 +297,7 @@ class Attempts:
             job.ended = True
             if job.tag != _BACKGROUND:
                 task = self.task(job.tag)
-                self._charge(task, node, job.done_cycles, job.done_cycles / node.queue.speed_hz)
+                charges.for_run(task, node, job.done_cycles, job.done_cycles / node.queue.speed_hz)
                 task.job = None
                 self._give_up(task, node, Outcome.FAILED, now_s)
         node.queue.after_edit()
@@ -356,26 +331,13 @@ class Attempts:
         if task.step is not None:
             self.ended_steps.append(task)
 
-    # Energy is by R10 and R13, times the share as in B1 and B6. A drop is charged in full.
-
     def _end_locally(self, task: SimTask, end_s: float, on_time: bool) -> None:
         self._conclude(task, Outcome.ON_TIME if on_time else Outcome.MISSED, end_s)
-        terminal, cycles = self.terminals[task.terminal], task.used_share * task.real_cycles
-        task.device_j += cycles * terminal.energy_j_per_cycle
-        terminal.battery_j -= cycles * terminal.energy_j_per_cycle
-
-    def _charge(self, task: SimTask, node: SimNode, cycles: float, served_s: float) -> None:
-        task.server_j += task.used_share * cycles * node.spec.energy_j_per_cycle
-        task.price += served_s * node.price_per_s
-
-    def _charge_in_full(self, payer: SimTask, task: SimTask, node: SimNode) -> None:
-        """For a run that goes on with nobody waiting for it."""
-        payer.server_j += task.used_share * task.real_cycles * node.spec.energy_j_per_cycle
-        payer.price += task.real_cycles / node.queue.speed_hz * node.price_per_s
+        charges.for_local_run(task, self.terminals[task.terminal])
 
     def _end_on(self, task: SimTask, node: SimNode, end_s: float, in_time: bool) -> None:
         """`in_time`: for the node's own deadline. The output has yet to come back."""
-        self._charge(task, node, task.real_cycles, task.served_s)
+        charges.for_run(task, node, task.real_cycles, task.served_s)
         stays = task.step is not None and task.step.output_stays and node.has_agent
         if in_time and not stays:
             end_s += self._links.transfer_s(task, node.index, task.output_bytes, end_s)

@@ -1,7 +1,8 @@
 """A pipeline's steps as numbers, with what follows from their order."""
 
 from offramp.step_order import PAYLOAD
-from offramp_sim.scenario.model import Scenario, Service
+from offramp_sim.scenario.model import Scenario
+from offramp_sim.scenario.tables import Service
 from offramp_sim.workload.tasks import step_draws
 
 

@@ -10,7 +10,7 @@ from offramp_controller.core.queues.scan import free_share
 from offramp_controller.errors import BadRequest
 from offramp_controller.service import decoding
 from offramp_controller.service.config import ConfiguredNode
-from offramp_sim.scenario.model import NodeGroup, TerminalGroup
+from offramp_sim.scenario.tables import NodeGroup, TerminalGroup
 
 
 def terminal_name(index: int) -> str:

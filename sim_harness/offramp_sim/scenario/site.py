@@ -8,7 +8,8 @@ from offramp_controller import toml_files
 from offramp_controller.core.decision.mask import FULL_LOAD_DEADLINES
 from offramp_controller.service.config import Config, ConfiguredNode
 from offramp_controller.settings import PlacementName, PriorityScore, Settings
-from offramp_sim.scenario.model import Scenario, TerminalGroup, load_scenario
+from offramp_sim.scenario.model import Scenario, load_scenario
+from offramp_sim.scenario.tables import TerminalGroup
 
 
 def generator(seed: int, *purpose: str) -> np.random.Generator:

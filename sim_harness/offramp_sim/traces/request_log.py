@@ -8,7 +8,7 @@ import numpy as np
 
 from offramp.errors import OfframpError
 from offramp_controller.arrays import Array
-from offramp_sim.scenario.model import TraceFormat
+from offramp_sim.scenario.tables import TraceFormat
 from offramp_sim.traces.columns import Columns, Guesses
 from offramp_sim.traces.fields import FIELDS, TIMES, names_column
 from offramp_sim.traces.rows import RowReader

@@ -7,7 +7,7 @@ import numpy as np
 
 from offramp.errors import OfframpError
 from offramp_controller.arrays import Array
-from offramp_sim.scenario.model import TraceFormat
+from offramp_sim.scenario.tables import TraceFormat
 from offramp_sim.traces.cells import UNANSWERED, field_cells
 from offramp_sim.traces.columns import Columns
 from offramp_sim.traces.fields import NAMED, NUMERIC, TIMES

@@ -8,8 +8,9 @@ import numpy as np
 from offramp.errors import OfframpError
 from offramp_controller.arrays import Array
 from offramp_sim.scenario.coordinates import MOST_POINTS, read_tracks
-from offramp_sim.scenario.model import Scenario, TerminalGroup
+from offramp_sim.scenario.model import Scenario
 from offramp_sim.scenario.site import generator
+from offramp_sim.scenario.tables import TerminalGroup
 
 _LEGS_AT_ONCE = 8
 

@@ -7,8 +7,9 @@ import numpy as np
 from offramp_controller.arrays import Array, record
 from offramp_controller.core.decision.priority import PriorityScorer
 from offramp_sim.scenario.distributions import unit_lognormal
-from offramp_sim.scenario.model import Scenario, Service, Tasks
+from offramp_sim.scenario.model import Scenario
 from offramp_sim.scenario.site import generator, priority_score
+from offramp_sim.scenario.tables import Service, Tasks
 from offramp_sim.traces.trace import Trace
 
 CHUNK_TASKS = 8192
