@@ -478,7 +478,7 @@ def test_the_charts_container_passes_its_probes_and_takes_a_new_certificate(
     trusting = new_certificate()
     host.project(mounts["config"], {"offramp.toml": NODES.replace("rack-0", "rack-1")})
     daemon.send_signal(signal.SIGHUP)
-    host.wait_for(daemon, "rack-1")
+    host.wait_for(daemon, "the certificate is new")
     assert node_that_answers(host, trusting, token) == "rack-1"
 
     alive = container["livenessProbe"]["exec"]["command"]

@@ -26,7 +26,7 @@ from offramp.v1 import node_pb2 as offramp_dot_v1_dot_node__pb2
 from offramp.v1 import terminal_pb2 as offramp_dot_v1_dot_terminal__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17offramp/v1/replay.proto\x12\nofframp.v1\x1a\x15offramp/v1/node.proto\x1a\x19offramp/v1/terminal.proto\"\xc9\x05\n\x0cResetRequest\x12\x0c\n\x04seed\x18\x01 \x01(\x04\x12(\n\x07weights\x18\x02 \x01(\x0b\x32\x17.offramp.v1.CostWeights\x12\x15\n\x08window_s\x18\x03 \x01(\x01H\x00\x88\x01\x01\x12!\n\x14heartbeat_interval_s\x18\x04 \x01(\x01H\x01\x88\x01\x01\x12\x45\n\x0frule_parameters\x18\x05 \x03(\x0b\x32,.offramp.v1.ResetRequest.RuleParametersEntry\x12\x1e\n\x11temperature_bytes\x18\x06 \x01(\x01H\x02\x88\x01\x01\x12#\n\x05nodes\x18\x07 \x03(\x0b\x32\x14.offramp.v1.NodeSpec\x12\x43\n\x0etenant_weights\x18\x08 \x03(\x0b\x32+.offramp.v1.ResetRequest.TenantWeightsEntry\x12\x45\n\x0fservice_weights\x18\t \x03(\x0b\x32,.offramp.v1.ResetRequest.ServiceWeightsEntry\x12+\n\x08priority\x18\n \x01(\x0b\x32\x19.offramp.v1.PriorityScore\x12\"\n\x06\x62udget\x18\x0b \x01(\x0b\x32\x12.offramp.v1.Budget\x1a\x35\n\x13RuleParametersEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\x1a\x34\n\x12TenantWeightsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\x1a\x35\n\x13ServiceWeightsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\x42\x0b\n\t_window_sB\x17\n\x15_heartbeat_interval_sB\x14\n\x12_temperature_bytes\"*\n\x06\x42udget\x12\x0e\n\x06\x61mount\x18\x01 \x01(\x01\x12\x10\n\x08period_s\x18\x02 \x01(\x01\"\xd9\x01\n\rPriorityScore\x12\x0f\n\x07service\x18\x01 \x01(\x01\x12\x0c\n\x04size\x18\x02 \x01(\x01\x12\x0f\n\x07urgency\x18\x03 \x01(\x01\x12\x35\n\x06levels\x18\x04 \x03(\x0b\x32%.offramp.v1.PriorityScore.LevelsEntry\x12\x18\n\x10size_range_bytes\x18\x05 \x03(\x01\x12\x18\n\x10\x64\x65\x61\x64line_range_s\x18\x06 \x03(\x01\x1a-\n\x0bLevelsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\"f\n\x0b\x43ostWeights\x12\r\n\x05\x64\x65lay\x18\x01 \x01(\x01\x12\x0e\n\x06\x65nergy\x18\x02 \x01(\x01\x12\x0c\n\x04load\x18\x03 \x01(\x01\x12\x0c\n\x04\x64rop\x18\x04 \x01(\x01\x12\x12\n\x05price\x18\x05 \x01(\x01H\x00\x88\x01\x01\x42\x08\n\x06_price\"\x1e\n\rResetResponse\x12\r\n\x05\x65poch\x18\x01 \x01(\t\"&\n\x13\x41\x64vanceClockRequest\x12\x0f\n\x07\x63lock_s\x18\x01 \x01(\x01\"j\n\x14\x41\x64vanceClockResponse\x12&\n\x08released\x18\x01 \x03(\x0b\x32\x14.offramp.v1.Released\x12\x19\n\x0cnext_clock_s\x18\x02 \x01(\x01H\x00\x88\x01\x01\x42\x0f\n\r_next_clock_s\"I\n\x08Released\x12\x0f\n\x07\x63lock_s\x18\x01 \x01(\x01\x12,\n\x08response\x18\x02 \x01(\x0b\x32\x1a.offramp.v1.DecideResponse2\xa0\x01\n\rReplayService\x12<\n\x05Reset\x12\x18.offramp.v1.ResetRequest\x1a\x19.offramp.v1.ResetResponse\x12Q\n\x0c\x41\x64vanceClock\x12\x1f.offramp.v1.AdvanceClockRequest\x1a .offramp.v1.AdvanceClockResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17offramp/v1/replay.proto\x12\nofframp.v1\x1a\x15offramp/v1/node.proto\x1a\x19offramp/v1/terminal.proto\"\xeb\x05\n\x0cResetRequest\x12\x0c\n\x04seed\x18\x01 \x01(\x04\x12(\n\x07weights\x18\x02 \x01(\x0b\x32\x17.offramp.v1.CostWeights\x12\x15\n\x08window_s\x18\x03 \x01(\x01H\x00\x88\x01\x01\x12!\n\x14heartbeat_interval_s\x18\x04 \x01(\x01H\x01\x88\x01\x01\x12\x45\n\x0frule_parameters\x18\x05 \x03(\x0b\x32,.offramp.v1.ResetRequest.RuleParametersEntry\x12\x1e\n\x11temperature_bytes\x18\x06 \x01(\x01H\x02\x88\x01\x01\x12#\n\x05nodes\x18\x07 \x03(\x0b\x32\x14.offramp.v1.NodeSpec\x12\x43\n\x0etenant_weights\x18\x08 \x03(\x0b\x32+.offramp.v1.ResetRequest.TenantWeightsEntry\x12\x45\n\x0fservice_weights\x18\t \x03(\x0b\x32,.offramp.v1.ResetRequest.ServiceWeightsEntry\x12+\n\x08priority\x18\n \x01(\x0b\x32\x19.offramp.v1.PriorityScore\x12\"\n\x06\x62udget\x18\x0b \x01(\x0b\x32\x12.offramp.v1.Budget\x12\x14\n\x07grace_s\x18\x0c \x01(\x01H\x03\x88\x01\x01\x1a\x35\n\x13RuleParametersEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\x1a\x34\n\x12TenantWeightsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\x1a\x35\n\x13ServiceWeightsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\x42\x0b\n\t_window_sB\x17\n\x15_heartbeat_interval_sB\x14\n\x12_temperature_bytesB\n\n\x08_grace_s\"*\n\x06\x42udget\x12\x0e\n\x06\x61mount\x18\x01 \x01(\x01\x12\x10\n\x08period_s\x18\x02 \x01(\x01\"\xd9\x01\n\rPriorityScore\x12\x0f\n\x07service\x18\x01 \x01(\x01\x12\x0c\n\x04size\x18\x02 \x01(\x01\x12\x0f\n\x07urgency\x18\x03 \x01(\x01\x12\x35\n\x06levels\x18\x04 \x03(\x0b\x32%.offramp.v1.PriorityScore.LevelsEntry\x12\x18\n\x10size_range_bytes\x18\x05 \x03(\x01\x12\x18\n\x10\x64\x65\x61\x64line_range_s\x18\x06 \x03(\x01\x1a-\n\x0bLevelsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\"f\n\x0b\x43ostWeights\x12\r\n\x05\x64\x65lay\x18\x01 \x01(\x01\x12\x0e\n\x06\x65nergy\x18\x02 \x01(\x01\x12\x0c\n\x04load\x18\x03 \x01(\x01\x12\x0c\n\x04\x64rop\x18\x04 \x01(\x01\x12\x12\n\x05price\x18\x05 \x01(\x01H\x00\x88\x01\x01\x42\x08\n\x06_price\"\x1e\n\rResetResponse\x12\r\n\x05\x65poch\x18\x01 \x01(\t\"&\n\x13\x41\x64vanceClockRequest\x12\x0f\n\x07\x63lock_s\x18\x01 \x01(\x01\"j\n\x14\x41\x64vanceClockResponse\x12&\n\x08released\x18\x01 \x03(\x0b\x32\x14.offramp.v1.Released\x12\x19\n\x0cnext_clock_s\x18\x02 \x01(\x01H\x00\x88\x01\x01\x42\x0f\n\r_next_clock_s\"I\n\x08Released\x12\x0f\n\x07\x63lock_s\x18\x01 \x01(\x01\x12,\n\x08response\x18\x02 \x01(\x0b\x32\x1a.offramp.v1.DecideResponse2\xa0\x01\n\rReplayService\x12<\n\x05Reset\x12\x18.offramp.v1.ResetRequest\x1a\x19.offramp.v1.ResetResponse\x12Q\n\x0c\x41\x64vanceClock\x12\x1f.offramp.v1.AdvanceClockRequest\x1a .offramp.v1.AdvanceClockResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -42,29 +42,29 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_PRIORITYSCORE_LEVELSENTRY']._loaded_options = None
   _globals['_PRIORITYSCORE_LEVELSENTRY']._serialized_options = b'8\001'
   _globals['_RESETREQUEST']._serialized_start=90
-  _globals['_RESETREQUEST']._serialized_end=803
-  _globals['_RESETREQUEST_RULEPARAMETERSENTRY']._serialized_start=581
-  _globals['_RESETREQUEST_RULEPARAMETERSENTRY']._serialized_end=634
-  _globals['_RESETREQUEST_TENANTWEIGHTSENTRY']._serialized_start=636
-  _globals['_RESETREQUEST_TENANTWEIGHTSENTRY']._serialized_end=688
-  _globals['_RESETREQUEST_SERVICEWEIGHTSENTRY']._serialized_start=690
-  _globals['_RESETREQUEST_SERVICEWEIGHTSENTRY']._serialized_end=743
-  _globals['_BUDGET']._serialized_start=805
-  _globals['_BUDGET']._serialized_end=847
-  _globals['_PRIORITYSCORE']._serialized_start=850
-  _globals['_PRIORITYSCORE']._serialized_end=1067
-  _globals['_PRIORITYSCORE_LEVELSENTRY']._serialized_start=1022
-  _globals['_PRIORITYSCORE_LEVELSENTRY']._serialized_end=1067
-  _globals['_COSTWEIGHTS']._serialized_start=1069
-  _globals['_COSTWEIGHTS']._serialized_end=1171
-  _globals['_RESETRESPONSE']._serialized_start=1173
-  _globals['_RESETRESPONSE']._serialized_end=1203
-  _globals['_ADVANCECLOCKREQUEST']._serialized_start=1205
-  _globals['_ADVANCECLOCKREQUEST']._serialized_end=1243
-  _globals['_ADVANCECLOCKRESPONSE']._serialized_start=1245
-  _globals['_ADVANCECLOCKRESPONSE']._serialized_end=1351
-  _globals['_RELEASED']._serialized_start=1353
-  _globals['_RELEASED']._serialized_end=1426
-  _globals['_REPLAYSERVICE']._serialized_start=1429
-  _globals['_REPLAYSERVICE']._serialized_end=1589
+  _globals['_RESETREQUEST']._serialized_end=837
+  _globals['_RESETREQUEST_RULEPARAMETERSENTRY']._serialized_start=603
+  _globals['_RESETREQUEST_RULEPARAMETERSENTRY']._serialized_end=656
+  _globals['_RESETREQUEST_TENANTWEIGHTSENTRY']._serialized_start=658
+  _globals['_RESETREQUEST_TENANTWEIGHTSENTRY']._serialized_end=710
+  _globals['_RESETREQUEST_SERVICEWEIGHTSENTRY']._serialized_start=712
+  _globals['_RESETREQUEST_SERVICEWEIGHTSENTRY']._serialized_end=765
+  _globals['_BUDGET']._serialized_start=839
+  _globals['_BUDGET']._serialized_end=881
+  _globals['_PRIORITYSCORE']._serialized_start=884
+  _globals['_PRIORITYSCORE']._serialized_end=1101
+  _globals['_PRIORITYSCORE_LEVELSENTRY']._serialized_start=1056
+  _globals['_PRIORITYSCORE_LEVELSENTRY']._serialized_end=1101
+  _globals['_COSTWEIGHTS']._serialized_start=1103
+  _globals['_COSTWEIGHTS']._serialized_end=1205
+  _globals['_RESETRESPONSE']._serialized_start=1207
+  _globals['_RESETRESPONSE']._serialized_end=1237
+  _globals['_ADVANCECLOCKREQUEST']._serialized_start=1239
+  _globals['_ADVANCECLOCKREQUEST']._serialized_end=1277
+  _globals['_ADVANCECLOCKRESPONSE']._serialized_start=1279
+  _globals['_ADVANCECLOCKRESPONSE']._serialized_end=1385
+  _globals['_RELEASED']._serialized_start=1387
+  _globals['_RELEASED']._serialized_end=1460
+  _globals['_REPLAYSERVICE']._serialized_start=1463
+  _globals['_REPLAYSERVICE']._serialized_end=1623
 # @@protoc_insertion_point(module_scope)

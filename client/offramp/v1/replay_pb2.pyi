@@ -99,11 +99,13 @@ class ResetRequest(_message.Message):
     SERVICE_WEIGHTS_FIELD_NUMBER: _builtins.int
     PRIORITY_FIELD_NUMBER: _builtins.int
     BUDGET_FIELD_NUMBER: _builtins.int
+    GRACE_S_FIELD_NUMBER: _builtins.int
     seed: _builtins.int
     window_s: _builtins.float
     heartbeat_interval_s: _builtins.float
     temperature_bytes: _builtins.float
     """The softmax temperature. 0: each window's median size."""
+    grace_s: _builtins.float
     @_builtins.property
     def weights(self) -> Global___CostWeights: ...
     @_builtins.property
@@ -140,17 +142,22 @@ class ResetRequest(_message.Message):
         service_weights: _abc.Mapping[_builtins.str, _builtins.float] | None = ...,
         priority: Global___PriorityScore | None = ...,
         budget: Global___Budget | None = ...,
+        grace_s: _builtins.float | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_heartbeat_interval_s", b"_heartbeat_interval_s", "_temperature_bytes", b"_temperature_bytes", "_window_s", b"_window_s", "budget", b"budget", "heartbeat_interval_s", b"heartbeat_interval_s", "priority", b"priority", "temperature_bytes", b"temperature_bytes", "weights", b"weights", "window_s", b"window_s"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_grace_s", b"_grace_s", "_heartbeat_interval_s", b"_heartbeat_interval_s", "_temperature_bytes", b"_temperature_bytes", "_window_s", b"_window_s", "budget", b"budget", "grace_s", b"grace_s", "heartbeat_interval_s", b"heartbeat_interval_s", "priority", b"priority", "temperature_bytes", b"temperature_bytes", "weights", b"weights", "window_s", b"window_s"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_heartbeat_interval_s", b"_heartbeat_interval_s", "_temperature_bytes", b"_temperature_bytes", "_window_s", b"_window_s", "budget", b"budget", "heartbeat_interval_s", b"heartbeat_interval_s", "nodes", b"nodes", "priority", b"priority", "rule_parameters", b"rule_parameters", "seed", b"seed", "service_weights", b"service_weights", "temperature_bytes", b"temperature_bytes", "tenant_weights", b"tenant_weights", "weights", b"weights", "window_s", b"window_s"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_grace_s", b"_grace_s", "_heartbeat_interval_s", b"_heartbeat_interval_s", "_temperature_bytes", b"_temperature_bytes", "_window_s", b"_window_s", "budget", b"budget", "grace_s", b"grace_s", "heartbeat_interval_s", b"heartbeat_interval_s", "nodes", b"nodes", "priority", b"priority", "rule_parameters", b"rule_parameters", "seed", b"seed", "service_weights", b"service_weights", "temperature_bytes", b"temperature_bytes", "tenant_weights", b"tenant_weights", "weights", b"weights", "window_s", b"window_s"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__grace_s: _TypeAlias = _typing.Literal["grace_s"]  # noqa: Y015
+    _WhichOneofArgType__grace_s: _TypeAlias = _typing.Literal["_grace_s", b"_grace_s"]  # noqa: Y015
     _WhichOneofReturnType__heartbeat_interval_s: _TypeAlias = _typing.Literal["heartbeat_interval_s"]  # noqa: Y015
     _WhichOneofArgType__heartbeat_interval_s: _TypeAlias = _typing.Literal["_heartbeat_interval_s", b"_heartbeat_interval_s"]  # noqa: Y015
     _WhichOneofReturnType__temperature_bytes: _TypeAlias = _typing.Literal["temperature_bytes"]  # noqa: Y015
     _WhichOneofArgType__temperature_bytes: _TypeAlias = _typing.Literal["_temperature_bytes", b"_temperature_bytes"]  # noqa: Y015
     _WhichOneofReturnType__window_s: _TypeAlias = _typing.Literal["window_s"]  # noqa: Y015
     _WhichOneofArgType__window_s: _TypeAlias = _typing.Literal["_window_s", b"_window_s"]  # noqa: Y015
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__grace_s) -> _WhichOneofReturnType__grace_s | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__heartbeat_interval_s) -> _WhichOneofReturnType__heartbeat_interval_s | None: ...
     @_typing.overload

@@ -8,7 +8,7 @@ from offramp_controller.service.config import Config
 def replay_config(config: Config, request: ResetRequest) -> Config:
     """The daemon's own, but for what the request sets."""
     changes: dict[str, object] = {"seed": request.seed, "nodes": ()}
-    for field in ("window_s", "heartbeat_interval_s"):
+    for field in ("window_s", "heartbeat_interval_s", "grace_s"):
         if request.HasField(field):
             changes[field] = getattr(request, field)
     if request.HasField("temperature_bytes"):

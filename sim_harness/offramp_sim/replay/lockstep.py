@@ -16,7 +16,7 @@ from offramp_sim.replay.metrics import HarnessMetrics
 from offramp_sim.replay.reporter import CALL_TIMEOUT_S, Reporter
 from offramp_sim.replay.site import Site
 from offramp_sim.run import Run
-from offramp_sim.scenario.site import priority_score, site_nodes
+from offramp_sim.scenario.site import priority_score, site_nodes, site_settings
 
 _BATCH_LINKS = 8192  # tasks times nodes
 
@@ -30,6 +30,7 @@ def reset(channel: grpc.Channel, run: Run, rule_parameters: Mapping[str, float])
         window_s=scenario.control.window_s,
         temperature_bytes=scenario.control.temperature_bytes or 0.0,
         heartbeat_interval_s=scenario.report_interval_s,
+        grace_s=site_settings(scenario, run.seed).grace_s,
         rule_parameters=rule_parameters,
         tenant_weights=scenario.shares.tenants,
         service_weights=scenario.shares.services,

@@ -122,7 +122,7 @@ def test_a_busy_daemon_checks_tokens_first_and_refuses_only_terminals(serve, mon
     guard = Guard()
     guard.interceptors = [_CheckToken(SimpleNamespace(grant_of=lambda header: None))]
     unguarded = serve()
-    monkeypatch.setattr("offramp_controller.service.server.Guard", lambda *_: guard)
+    monkeypatch.setattr("offramp_controller.service.server.load_guard", lambda *_: guard)
     monkeypatch.setattr(CallQueue, "has_time", lambda *_: False)
     assert terminals(serve()).Decide.future(request(1)).code() == grpc.StatusCode.UNAUTHENTICATED
     assert "too busy" in terminals(unguarded).Decide.future(request(1)).details()
