@@ -118,9 +118,11 @@ def live() -> list[Line]:
     spilled, spilled_note = measured(0, "cloud", simulated[0].priced_share)
     dropped, dropped_note = measured(1, "dropped", simulated[1].drop_rate)
     taken, taken_note = measured(1, "cloud", simulated[1].priced_share)
+    lost, lost_note = measured(0, "dropped", simulated[0].drop_rate)
     return [
+        Line("Drop rate, edge a quarter busy", "", lost, None, conditions=lost_note),
         Line(
-            "Share in the cloud, edge a quarter busy",
+            "Share in the cloud then",
             "",
             spilled,
             None,

@@ -206,8 +206,8 @@ def test_a_bad_file_of_positions_is_named(tmp_path, content, cause):
 
 def test_tracks_come_from_a_column_that_names_them_or_from_an_archive(tmp_path):
     rows = ["2026-01-31 10:00:05,3,4", "2026-01-31 10:00:00,1,2", "2026-01-31T11:00:00Z,5,6"]
-    named = [f"{name},{row}" for name, row in zip("aab", rows, strict=True)]
-    (tmp_path / "all.csv").write_text("\n".join(["vehicle,timestamp,x,y", *named]))
+    named = [f"{i},{'aab'[i]},{row}" for i, row in enumerate(rows)]
+    (tmp_path / "all.csv").write_text("\n".join(["id,vehicle,timestamp,x,y", *named]))
     with zipfile.ZipFile(tmp_path / "all.zip", "w") as archive:
         archive.writestr("tracks/2.csv", "\n".join(["time,x,y", rows[2]]))
         archive.writestr("tracks/1.csv", "\n".join(["time,x,y", *rows[:2]]))

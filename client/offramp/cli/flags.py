@@ -40,6 +40,7 @@ _DIMENSIONS = {
     "CYCLES": units.WORK,
     "HZ": units.SPEED,
     "TASKS/S": units.RATE,
+    "PRICE/S": units.RATE,
     "BITS/S": units.BIT_RATE,
 }
 

@@ -63,7 +63,9 @@ def node(
     latency: Annotated[
         float | None, typer.Option(metavar="SECONDS", help="The round trip to it. [learned]")
     ] = None,
-    price: Annotated[float | None, typer.Option(help="Of a second's run on a core. [0]")] = None,
+    price: Annotated[
+        float | None, typer.Option(metavar="PRICE/S", help="Of a second's run on a core. [0]")
+    ] = None,
     drain: Annotated[
         float | None, typer.Option(metavar="SECONDS", help="The longest wait at SIGTERM. [30]")
     ] = None,

@@ -70,7 +70,7 @@ class Account:
         """A run that is not over costs no less than it was expected to."""
         bill, price = self._bill(node, now_s), run_s * node.spec.price_per_s
         if by_agent:
-            bill.by_agent = True
+            bill.by_agent = is_over or run_s > 0.0  # one that only waits may be lost in a crash
             if bill in (unheard := self._billing.unheard.get(node.name) or {}):
                 del unheard[bill]
         if by_agent or not bill.by_agent:

@@ -45,9 +45,7 @@ class PlainServer:
         self.node = node
         self._sent: list[_Sent] = []  # those that it is believed to hold, the running ones first
         self.held: dict[Task, Job] = {}  # in the controller, and expected to come here
-        self.trial_slots = (
-            0  # beyond its cores. Until they prove real, their tasks count as waiting
-        )
+        self.trial_slots = 0  # beyond its cores; until they prove real, their tasks seem to wait
         self.takes_early = True  # the gateway may send it a request just before a slot is free
         self._outside = 0  # the requests of other callers that it holds,
         self._counts = [0, 0, 0]  # as each of its last counts alone showed,

@@ -56,8 +56,12 @@ class Spending:
         self._add(price, now_s)
 
     def correct(self, change: float, charged_s: float) -> None:
-        self.total += change
-        if (part := self._parts.get(self._number(charged_s))) is not None:
+        self.total = max(self.total + change, 0.0)
+        part = self._parts.get(self._number(charged_s))
+        if part is None and not (self._older and charged_s <= self._older[-1][0]):
+            # A new budget has moved it to a later part.
+            part = next((p for p in self._parts.values() if p.latest_s >= charged_s), None)
+        if part is not None:
             part.spent += change
             self._in_period += change
 

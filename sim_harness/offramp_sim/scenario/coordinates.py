@@ -36,7 +36,8 @@ _NAMES = {
     "latitude": "latitude lat",
     "longitude": "longitude lon lng long",
     "time": "time times timestamp t datetime",
-    "track": "id track trackid trajectory trajectoryid terminal vehicle vehicleid user userid",
+    "id": "id",  # of the track, unless another column names that
+    "track": "track trackid trajectory trajectoryid terminal vehicle vehicleid user userid",
 }
 _FIELDS = {name: field for field, names in _NAMES.items() for name in names.split()}
 _LARGEST = {"x": 1e8, "y": 1e8, "latitude": 90.0, "longitude": 180.0, "time": 1e11}
@@ -186,7 +187,8 @@ def read_tracks(path: Path, origin: Origin | None, most: int) -> tuple[list[Arra
     for table in _tables(path):
         points, origin = table.points(origin)
         rows = np.column_stack([table.numbers("time"), points])
-        for own in _by_track(table.texts("track") if table.has("track") else [""] * len(rows)):
+        named_by = next(filter(table.has, ("track", "id")), None)
+        for own in _by_track(table.texts(named_by) if named_by else [""] * len(rows)):
             track = rows[own][np.argsort(rows[own, 0], kind="stable")]
             _check_times(table.name, track)
             track[:, 0] -= track[0, 0]

@@ -5,7 +5,21 @@ import pytest
 from offramp.v1 import task_pb2
 from offramp.v1.terminal_pb2 import KeptInput, LaterStep, Link, PipelineStep
 from offramp_controller.errors import BadRequest
-from stories import EDGE, FAILED, LOCAL, MISSED, ON_TIME, REJECT, Story, ended, held, reports, spec
+from offramp_controller.settings import Budget
+from stories import (
+    EDGE,
+    FAILED,
+    LOCAL,
+    MISSED,
+    ON_TIME,
+    REFUSED,
+    REJECT,
+    Story,
+    ended,
+    held,
+    reports,
+    spec,
+)
 
 LINK = [Link(node="a", uplink_bits_per_s=8)]
 
@@ -97,6 +111,38 @@ def test_a_plain_server_is_paid_no_more_than_has_passed_and_also_for_what_was_le
     story.report(2, "never asked about", placement=EDGE, node="cloud", run_s=1e9)
     story.report(3, 2, outcome=0, given_up=[{"node": "cloud"}])
     assert story.status().spent == 12 + 10
+
+
+def test_a_plain_server_is_paid_for_a_run_that_failed_and_for_a_fallback_that_was_left():
+    story = Story("a", servers=[spec("cloud", price_per_s=1, cores=4)])
+    assert [story.decide(i, deadline_s=15, can_run_locally=False).node for i in (1, 2)] == [
+        "a",
+        "cloud",
+    ]
+    story.now = 12
+    story.report(1, 2, FAILED, placement=EDGE, node="cloud", run_s=7)
+    story.report(2, 1, outcome=0, given_up=[{"node": "cloud"}])
+    assert story.status().spent == 7 + 10
+
+
+def test_a_run_whose_terminal_has_left_is_paid_for_once():
+    story = Story(spec("cloud", price_per_s=1), heartbeat_interval_s=1)
+    story.decide(1, can_run_locally=False)
+    story.report(1, 1, REFUSED, given_up=[{"node": "cloud"}])
+    for story.now in range(1, 91):
+        story.beat("cloud", held=[held(1, served_s=story.now)])
+    assert story.status().spent == 90
+
+
+def test_a_task_that_waited_on_an_agent_that_crashed_costs_nothing_even_under_a_new_budget():
+    story = Story(spec("cloud", price_per_s=1), budget={"amount": 25})
+    story.decide(1, can_run_locally=False)
+    story.now = 5
+    story.decide(2, can_run_locally=False)
+    story.beat("cloud", held=[held(1)])
+    story.controller.site.spending.set_budget(Budget(amount=25, period_s=60))
+    story.report(1, 1, FAILED, given_up=[{"node": "cloud", "outcome": FAILED}])
+    assert (story.status().spent, story.status().budget_left) == (10, 15)
 
 
 def test_a_cloud_is_a_fallback_only_for_as_many_tasks_as_the_budget_covers():

@@ -87,6 +87,7 @@ def _apply_held(
     task = _task(site, attempt, now_s)
     if node.spec.price_per_s:
         site.account(task).ran(node, attempt.served_s, False, True, now_s)
+        task.listed_s = now_s
     if node in task.ended_on:
         return
     task.listed(now_s, attempt.left_s, attempt.served_s)

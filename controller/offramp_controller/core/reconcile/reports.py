@@ -35,7 +35,7 @@ class TerminalReports:
             return
         # An agent reports its own refusals. Any other is about this terminal, such as its token.
         by_node = outcome is Outcome.REFUSED and not node.incarnation
-        if node.spec.price_per_s and (outcome is Outcome.REFUSED or outcome is Outcome.FAILED):
+        if node.spec.price_per_s and outcome is Outcome.REFUSED:
             self._site.account(task).ran(node, 0.0, True, False, now_s)
         if evidence.end_attempt(task, node, outcome, by_node, now_s) and task.node is node:
             task.release(now_s)
@@ -53,7 +53,9 @@ class TerminalReports:
         site = self._site
         task = site.task(report.key, report.service, report.size_bytes, 0.0, now_s)
         for name, outcome in report.given_up:
-            self._give_up(task, self._tried(task, name), outcome, now_s)
+            if (left := self._tried(task, name)) is not None and left.spec.price_per_s:
+                self._bill_unfinished(left, task, outcome, now_s)
+            self._give_up(task, left, outcome, now_s)
         if report.outcome is Outcome.UNSPECIFIED:
             return
         node = self._tried(task, report.node) if report.node else None
@@ -118,3 +120,10 @@ class TerminalReports:
         self._site.account(task).ran(
             node, min(run_s, now_s - task.arrival_s), is_over, False, now_s
         )
+
+    def _bill_unfinished(self, node: NodeState, task: Task, outcome: Outcome, now_s: float) -> None:
+        """An agent will say what it ran. A plain server may have run it all, unless it failed."""
+        if not node.incarnation:
+            self._bill(node, task, 0.0, outcome is Outcome.FAILED, now_s)
+        elif outcome is Outcome.FAILED:
+            self._site.account(task).ran(node, 0.0, True, False, now_s)

@@ -224,8 +224,8 @@ class TaskTable:
                 return task.due_s + self.grace_s
             if not observed and not (task.always_reports and task.node is not None):
                 self._end_unreported(task, now_s)
-        if task.node is None:
-            return -math.inf
+        if task.node is None:  # though its bill grows for as long as a node runs on with it
+            return -math.inf if task.account is None else task.listed_s + self.grace_s
         if task.always_reports:
             return now_s + self.grace_s
         return task.listed_s + max(self.grace_s, MISSED_HEARTBEATS * task.node.interval_s)
