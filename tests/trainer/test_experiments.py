@@ -2,6 +2,7 @@
 
 import csv
 import io
+import json
 import pkgutil
 import re
 from dataclasses import replace
@@ -12,8 +13,8 @@ import pytest
 import torch
 
 from manual import ROOT
-from offramp_trainer.experiments.papers import claims, verdicts
-from offramp_trainer.experiments.papers.axes import RATE
+from offramp_trainer.experiments.papers import claims
+from offramp_trainer.experiments.papers.axes import FIXED, RATE
 from offramp_trainer.experiments.papers.budgets import BUDGETS
 from offramp_trainer.experiments.papers.plans import PLANS
 from offramp_trainer.experiments.papers.plots import running_mean
@@ -69,7 +70,7 @@ def test_a_training_in_stages_carries_on_with_its_memory_and_its_optimiser():
     state = torch.load(io.BytesIO(stored))
     assert state["training"]["counts"].tolist() == [100, 100]
     finished = torch.load(io.BytesIO(third.function(stored)))
-    assert finished["curves"]["returns"][:-1] == state["curves"]["returns"] != []
+    assert finished["record"]["returns"][:-1] == state["record"]["returns"] != []
     assert not third.needs[0].keep and third.keep
 
 
@@ -80,11 +81,32 @@ def test_the_papers_budget_is_table_1s_and_says_how_long_it_takes(tmp_path):
     assert "hours of one core" in said or "days of one core" in said
 
 
-def series(level, cost=(0.5, 0.5), updates=80_000, doubt=0):
-    """Five seeds at one point. `cost` is that of its third and last quarters of training."""
-    own = [{"seed": seed, "drop_rate": value} for seed, value in enumerate(level)]
-    validation = [[cost[0], cost[1] + doubt * noise] for noise in NOISE]
-    return Series(own, validation=validation, updates=updates)
+def test_a_learners_figures_are_means_of_snapshots_from_each_of_its_last_two_quarters():
+    long = BUDGETS["long"]
+    assert (long.updates, long.seeds) == (400_000, 5)
+    assert sorted(long.tested_episodes(0)) == list(range(310, 401, 10))
+    assert sorted(long.tested_episodes(1)) == list(range(210, 301, 10))
+    budget = replace(BUDGETS["smoke"], episodes=8, snapshots=2)
+    job = learner_jobs("rosco", LEARNERS["rosco"], FIXED, budget)[0]
+    stored = job.needs[0].function()
+    training, runs = job.function.args
+    learner, costs = training.learner(), {}
+    for episode, weights in torch.load(io.BytesIO(stored))["record"]["snapshots"].items():
+        learner.model.load_state_dict(weights)
+        costs[episode] = learner.play(runs.values())[0].cost
+    assert len(set(costs.values())) == 4
+    result = json.loads(job.function(stored))
+    assert result["rows"][0]["cost"] == pytest.approx((costs[7] + costs[8]) / 2)
+    assert result["earlier_rows"][0]["cost"] == pytest.approx((costs[5] + costs[6]) / 2)
+
+
+def series(level, earlier=None, updates=80_000):
+    """Five seeds at one point. `earlier` is their level a quarter of the training before."""
+    last, before = (
+        [{"seed": seed, "drop_rate": value} for seed, value in enumerate(values)]
+        for values in (level, level if earlier is None else earlier)
+    )
+    return Series(last, before, updates=updates)
 
 
 @pytest.mark.parametrize(
@@ -94,18 +116,21 @@ def series(level, cost=(0.5, 0.5), updates=80_000, doubt=0):
         ("rosco", series(0.21 + NOISE), "does not hold"),
         ("rosco", series(0.1995 + NOISE), "does not hold"),  # no gain, and surely not the claimed
         ("rosco", series(0.1995 + 10 * NOISE), "within noise"),
-        ("rosco", series(0.19 + NOISE, doubt=10), "holds"),
-        ("rosco", series(0.21 + NOISE, doubt=10), "not converged"),
-        ("rosco", series(0.21 + NOISE, (0.5, 0.48)), "not converged"),
-        ("rosco", series(0.19 + NOISE, (0.5, 0.52)), "not converged"),
+        ("rosco", series(0.21 + NOISE, 0.22 + NOISE), "not converged"),  # it is catching up
+        ("rosco", series(0.19 + NOISE, 0.18 + NOISE), "not converged"),  # its lead is going
+        ("rosco", series(0.30 + NOISE, 0.31 + NOISE), "does not hold"),  # too slowly to matter
+        ("rosco", series(0.19 + NOISE, 0.20 + NOISE), "holds"),  # its lead grows
+        ("rosco", series(0.21 + NOISE, 0.22 + 10 * NOISE), "does not hold"),  # the trend is noise
         ("rosco (per slot)", series(0.21 + NOISE), "not converged"),
         ("rosco (per slot)", series(0.21 + NOISE, updates=50_000_000), "does not hold"),
     ],
 )
-def test_a_verdict_needs_a_clear_difference_between_settled_learners(name, subject, verdict):
-    baseline = series(np.full(5, 0.2))
-    found = verdicts.change(subject.values("drop_rate")[0], baseline.values("drop_rate")[0])
-    assert verdicts.verdict(found, -4.67, {name: subject, "ca-rl": baseline}) == verdict
+def test_a_verdict_stands_unless_more_training_would_change_it(name, subject, verdict, monkeypatch):
+    claim = claims._versus("fixed", name, "ca-rl", {"drop_rate": -4.67})
+    monkeypatch.setitem(claims.CLAIMS, "ablation", [claim])
+    parts = {"fixed": {name: subject, "ca-rl": series(np.full(5, 0.2))}}
+    (result,) = claims.results("ablation", parts)
+    assert result.realised.verdict == verdict
 
 
 def test_the_best_baseline_is_the_lowest_of_them():

@@ -32,6 +32,9 @@ class Interval(NamedTuple):
         low, high = self.mean - self.half_width, self.mean + self.half_width
         return {"mean": self.mean, "low": low, "high": high}
 
+    def excludes(self, value: float) -> bool:
+        return self.half_width is not None and abs(self.mean - value) > self.half_width
+
     def percent_of(self, whole: float) -> "Interval":
         scale = 100 / (abs(whole) or 1.0)
         return Interval(scale * self.mean, scale * (self.half_width or 0.0))

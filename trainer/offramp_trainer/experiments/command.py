@@ -28,8 +28,8 @@ _RESULTS = Path("results")
 def experiment(
     name: Annotated[ExperimentName, typer.Argument(help="`papers` runs the six before it.")],
     budget: Annotated[
-        Literal["smoke", "standard", "paper"],
-        typer.Option(help="`smoke` only shows that it runs, and `paper` takes days."),
+        Literal["smoke", "standard", "long", "paper"],
+        typer.Option(help="`smoke` only shows that it runs; `long` takes hours, `paper` days."),
     ] = "standard",
     out: Annotated[Path | None, typer.Option(help="The folder. [results/NAME]")] = None,
     policy: Annotated[list[str] | None, typer.Option(help="Another policy to compare.")] = None,

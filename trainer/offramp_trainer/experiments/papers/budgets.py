@@ -14,6 +14,7 @@ class Budget:
     episode_slots: float
     stage_episodes: int  # trained in one job; a stopped run loses no more
     test_slots: int
+    snapshots: int  # of the network, tested in each of the last two quarters of training
     bilevel_episodes: int  # of 40 epochs
     bilevel_worlds: int  # decisions for each update
     bilevel_test_episodes: int
@@ -27,6 +28,12 @@ class Budget:
     def updates(self) -> int:
         return self.episodes * self.episode_tasks
 
+    def tested_episodes(self, quarters_before_end: int) -> list[int]:
+        """The episodes, evenly spaced in one quarter, after which the network is tested."""
+        quarter = self.episodes // 4
+        end = self.episodes - quarters_before_end * quarter
+        return [end - quarter * number // self.snapshots for number in range(self.snapshots)]
+
 
 _STANDARD = Budget(
     name="standard",
@@ -35,6 +42,7 @@ _STANDARD = Budget(
     episode_slots=4,
     stage_episodes=80,
     test_slots=50,
+    snapshots=1,
     bilevel_episodes=1000,
     bilevel_worlds=16,
     bilevel_test_episodes=20,
@@ -50,6 +58,7 @@ _SMOKE = replace(
     bilevel_test_episodes=1,
     full=False,
 )
+_LONG = replace(_STANDARD, name="long", episodes=400, snapshots=10)
 _PAPER = replace(
     _STANDARD,
     name="paper",
@@ -57,7 +66,8 @@ _PAPER = replace(
     episode_slots=200,
     stage_episodes=20,
     test_slots=200,
+    snapshots=10,
     bilevel_worlds=5,
     bilevel_test_episodes=100,
 )
-BUDGETS = {budget.name: budget for budget in (_SMOKE, _STANDARD, _PAPER)}
+BUDGETS = {budget.name: budget for budget in (_SMOKE, _STANDARD, _LONG, _PAPER)}

@@ -9,7 +9,7 @@ from offramp_controller.arrays import Array
 from offramp_trainer.experiments.papers.labels import LABELS
 from offramp_trainer.experiments.papers.plans import FIFO_GREEDY, PER_SLOT
 from offramp_trainer.experiments.papers.series import Part
-from offramp_trainer.experiments.papers.verdicts import Finding, change, verdict
+from offramp_trainer.experiments.papers.verdicts import Finding, changes, is_undertrained, judge
 
 Parts = Mapping[str, Part]  # an experiment's parts, by name
 Side = tuple[str, Array]  # one side of a comparison: a series' name, and a figure for each seed
@@ -21,14 +21,16 @@ _BASELINES = (FIFO_GREEDY, "dqn", "ddqn", "ca-rl", "ps-rl")
 _MAIN = ("drop_rate", "mean_delay_s", "energy_j_per_task", "load_cv")
 _RISING = ("drop_rate", "mean_delay_s", "load_cv")  # the figures that rise with the load
 _HIGH = "high_priority_delay_s"
+_OVER_CA_RL = (-4.67, -3.22, -1.12, -8.95)  # in `_MAIN`, over the rates of Fig. 3
+_OVER_PS_RL = (-2.60, -4.72, -1.04, -7.22)  # with 80 terminals, in Fig. 4
 
 
 class Claim(NamedTuple):
     part: str
     comparison: str
     sides: Sides
-    changes: Mapping[str, float]  # the claimed change in each figure, by its key
-    rivals: Sequence[str] = ()  # if the baseline is the best of several, all must have converged
+    percents: Mapping[str, float]  # the claimed change in each figure, by its key
+    rivals: Sequence[str] = ()  # if the baseline is the best of several, all of them
 
 
 class ClaimResult(NamedTuple):
@@ -69,11 +71,11 @@ def _last_against_first(part: Part, key: str) -> tuple[Side, Side]:
 
 
 def _versus(
-    part: str, subject: str, baseline: str, changes: Mapping[str, float], at: float | None = None
+    part: str, subject: str, baseline: str, percents: Mapping[str, float], at: float | None = None
 ) -> Claim:
     where = "" if at is None else f", at {at:g}"
     return Claim(
-        part, f"{subject} against {baseline}{where}", _against(subject, baseline, at=at), changes
+        part, f"{subject} against {baseline}{where}", _against(subject, baseline, at=at), percents
     )
 
 
@@ -97,7 +99,7 @@ def _returns(subject: str, baseline: str, claimed: float, suffix: str) -> Claim:
 
 CLAIMS: dict[str, list[Claim]] = {
     "arrival-rate": [
-        _versus("axis", "rosco", "ca-rl", _percents(_MAIN, -4.67, -3.22, -1.12, -8.95)),
+        _versus("axis", "rosco", "ca-rl", _percents(_MAIN, *_OVER_CA_RL)),
         _versus("axis", "rosco", "ca-rl", _percents(_MAIN, -0.86, -1.04, -0.75, -7.14), at=420),
         _versus("axis", "rosco", FIFO_GREEDY, dict.fromkeys(_RISING, _LOWER)),
         _versus("axis", "rosco", "greedy", dict.fromkeys(_RISING, _LOWER)),
@@ -111,7 +113,7 @@ CLAIMS: dict[str, list[Claim]] = {
             _percents(_MAIN, -5.00, -3.69, -1.16, -9.62),
             rivals=_BASELINES,
         ),
-        _versus("axis", "rosco", "ps-rl", _percents(_MAIN, -2.60, -4.72, -1.04, -7.22), at=80),
+        _versus("axis", "rosco", "ps-rl", _percents(_MAIN, *_OVER_PS_RL), at=80),
         Claim("axis", "rosco at 100 against 20", _axis_ends, dict.fromkeys(_RISING, _HIGHER)),
     ],
     "convergence": [
@@ -128,6 +130,9 @@ CLAIMS: dict[str, list[Claim]] = {
         _versus("fixed", "rosco", "ps-rl", {_HIGH: -3.20}),
     ],
     "ablation": [
+        # The paper has no sizes for this very site, so these are its nearest.
+        _versus("fixed", "rosco", "ca-rl", _percents((*_MAIN, _HIGH), *_OVER_CA_RL, -8.17)),
+        _versus("fixed", "rosco", "ps-rl", _percents((*_MAIN, _HIGH), *_OVER_PS_RL, -3.20)),
         _versus("fixed", "rosco, no mask", "rosco", _percents(_RISING, 14.87, 12.95, 26.27)),
         _versus(
             "fixed",
@@ -154,14 +159,19 @@ def _finding(claim: Claim, part: Part, key: str, claimed: float) -> Finding | No
     if not is_measured or not (sides := claim.sides(part, key)):
         return None
     (subject, values), (baseline, base_values) = sides
-    found = change(values, base_values)
-    compared = {name: part[name] for name in (subject, baseline, *claim.rivals)}
-    return Finding(found, verdict(found, claimed, compared), baseline if claim.rivals else "")
+    before = claim.sides({name: series.earlier for name, series in part.items()}, key)
+    assert before
+    (_, earlier), (_, base_earlier) = before
+    compared = (subject, baseline, *claim.rivals)
+    undertrained = any(is_undertrained(name, part[name]) for name in compared)
+    last = changes(values, base_values)
+    finding = judge(last, changes(earlier, base_earlier), claimed, undertrained)
+    return finding._replace(baseline=baseline if claim.rivals else "")
 
 
 def results(experiment: str, parts: Parts) -> Iterator[ClaimResult]:
     for claim in CLAIMS[experiment]:
-        for key, claimed in claim.changes.items():
+        for key, claimed in claim.percents.items():
             forms = (f"printed_{key}", key)
             printed, realised = (_finding(claim, parts[claim.part], f, claimed) for f in forms)
             if printed or realised:

@@ -61,6 +61,6 @@ PLANS: dict[str, ExperimentPlan] = {
         axis=(ELIGIBILITY, _learners("ddqn", "ca-rl", "rosco")),
         fixed=(FIXED, _learners("ca-rl", "ps-rl", "rosco")),
     ),
-    "ablation": _rosco(fixed=(FIXED, _learners("rosco") | ABLATIONS)),
+    "ablation": _rosco(fixed=(FIXED, _learners("rosco", "ca-rl", "ps-rl") | ABLATIONS)),
     "bilevel": _bilevel,
 }

@@ -18,7 +18,7 @@ from offramp_trainer.experiments.papers.labels import LABELS
 from offramp_trainer.experiments.papers.measures import Row
 from offramp_trainer.experiments.papers.plots import paired
 from offramp_trainer.experiments.papers.series import Part, Series
-from offramp_trainer.experiments.papers.verdicts import Finding, convergence, late_change
+from offramp_trainer.experiments.papers.verdicts import RULE, Finding
 from offramp_trainer.experiments.tables import csv_text
 
 _TITLES = {
@@ -26,7 +26,7 @@ _TITLES = {
     "terminals": "RoSCo, Fig. 4: the number of terminals",
     "convergence": "RoSCo, Fig. 5: convergence",
     "mechanisms": "RoSCo, Fig. 6: the mask and priority service",
-    "ablation": "RoSCo, Table 2: the ablations",
+    "ablation": "RoSCo, Table 2: the ablations, and its two nearest baselines",
     "bilevel": "The bi-level paper, Figs. 2 to 4: training",
 }
 _AXES = {"arrival-rate": RATE, "terminals": TERMINALS, "mechanisms": ELIGIBILITY}
@@ -68,9 +68,10 @@ def _method(name: str, budget: Budget) -> str:
     else:
         length = (
             f"Each learner makes {budget.updates:,} updates, in {budget.episodes:,} episodes of "
-            f"{budget.episode_slots} slots, where the paper has 1,000 of 200. It is then tested "
-            f"for {budget.test_slots} slots at each point. Learners without priority service, and "
-            "greedy (fifo), have fifo nodes; all other series have preemptive ones."
+            f"{budget.episode_slots} slots, where the paper has 1,000 of 200. Its figures are "
+            f"means of snapshots from the last quarter of that: {budget.snapshots} for each seed, "
+            f"tested for {budget.test_slots} slots at each point. Learners without priority "
+            "service, and greedy (fifo), have fifo nodes; all other series have preemptive ones."
         )
     return (
         f"Budget {budget.name}, {budget.seeds} seeds. {length} Figures as printed follow the "
@@ -80,17 +81,17 @@ def _method(name: str, budget: Budget) -> str:
 
 def _finding(finding: Finding | None) -> list[str]:
     if not finding:
-        return ["", ""]
+        return ["", "", ""]
     baseline = f" ({finding.baseline})" if finding.baseline else ""
-    return [finding.change.text("+.1f") + baseline, finding.verdict]
+    return [finding.change.text("+.1f") + baseline, finding.trend.text("+.1f"), finding.verdict]
 
 
 def _claims_table(results: Sequence[ClaimResult]) -> TextTable:
     def claimed(change: float) -> str:
         return f"{change:+.1f}" if math.isfinite(change) else "higher" if change > 0 else "lower"
 
-    header = ["comparison", "figure", "paper (%)", "as printed (%)", "verdict"]
-    return [*header, "realised (%)", "realised verdict"], [
+    header = ["comparison", "figure", "paper (%)", "as printed (%)", "trend", "verdict"]
+    return [*header, "realised (%)", "realised trend", "realised verdict"], [
         [r.comparison, r.figure, claimed(r.claimed), *_finding(r.printed), *_finding(r.realised)]
         for r in results
     ]
@@ -105,6 +106,7 @@ def _claim_rows(results: Sequence[ClaimResult]) -> Iterator[Row]:
             if finding:
                 row[f"{form}_percent"], row[f"{form}_half_width"] = finding.change
                 row[f"{form}_verdict"], row[f"{form}_baseline"] = finding.verdict, finding.baseline
+                row[f"{form}_trend"], row[f"{form}_trend_half_width"] = finding.trend
         yield row
 
 
@@ -119,15 +121,6 @@ def _summary(part: Part, keys: Sequence[str]) -> TextTable:
     return ["series", *(plots.title(column, columns) for column in columns)], [
         [name, *(cell(series, column) for column in columns)] for name, series in part.items()
     ]
-
-
-def _training(part: Part) -> TextTable:
-    def row(name: str, series: Series) -> list[str]:
-        change = late_change(name, series).text("+.1f")
-        return [name, f"{series.updates:,}", change, convergence(name, series)]
-
-    header = ["learner", "updates", "change in cost in the last quarter (%)", "converged"]
-    return header, [row(name, series) for name, series in part.items() if series.updates]
 
 
 def _policy_failures(parts: Parts) -> Iterator[str]:
@@ -173,17 +166,13 @@ def write(name: str, parts: Parts, budget: Budget, out: Path) -> None:
             figure.savefig(picture, format="png", dpi=100, metadata={"Software": None})
             write_atomically(out / f"{title}.png", picture.getvalue())
     report.heading("The paper's claims")
-    report.paragraph(
-        "Changes are paired by seed, and here ± shows the 95% interval. A claim holds if its "
-        "direction does. Only learners that have fully converged can refute one."
-    )
+    report.paragraph(f"Changes are paired by seed, and here ± shows the 95% interval. {RULE}")
     report.table(header, rows)
     keys = (*_POWERS, "drop_rate") if name == "bilevel" else (*_MAIN, _HIGH)
     for part_name, part in parts.items():
         on_axis = part_name == "axis"
         report.heading(f"Means over the axis: {_AXES[name].label}" if on_axis else "After training")
         report.table(*_summary(part, keys))
-        report.table(*_training(part))
     report.write(out / "report.html")
     print(f"{_TITLES[name]} (budget {budget.name})")
     print_table(header, rows)

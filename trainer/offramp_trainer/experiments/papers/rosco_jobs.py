@@ -1,8 +1,9 @@
 """The jobs of RoSCo's experiments: train a learner across an axis, and test policies along it."""
 
+import copy
 import io
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from statistics import fmean
@@ -11,10 +12,10 @@ from typing import Any
 
 import torch
 
+from offramp_sim.evaluation.comparison import mean_of
 from offramp_sim.run import Run
 from offramp_sim.scenario.model import Scenario
 from offramp_sim.scenario.variations import changed
-from offramp_sim.seeds import VALIDATION_SEEDS
 from offramp_trainer.experiments.papers.axes import Axis
 from offramp_trainer.experiments.papers.budgets import TEST_SEEDS, Budget
 from offramp_trainer.experiments.papers.measures import Row, rosco_row, trainer_code
@@ -38,6 +39,7 @@ class Training:
     settings: RoscoSettings
     sites: tuple[Scenario, ...]
     seed: int
+    tested: Mapping[str, Sequence[int]]  # for each field of a series' rows, its snapshots' episodes
 
     def learner(self, update: int = 0) -> Rosco:
         tasks = self.settings.episode_tasks
@@ -45,15 +47,6 @@ class Training:
             partial(randomization.same_site, scenario=site, tasks=tasks) for site in self.sites
         ]
         return Rosco(self.settings, sites, self.seed, update)
-
-    def validation(self, episode: int) -> Run | None:
-        """The validation run after an episode. The third and last quarters use the same runs."""
-        quarter = self.settings.updates // self.settings.episode_tasks // 4
-        if not quarter or episode < 2 * quarter:
-            return None
-        number = episode % quarter
-        site = self.sites[number % len(self.sites)]
-        return Run(site, VALIDATION_SEEDS[number]).shortened(self.settings.episode_tasks)
 
 
 @dataclass(frozen=True)
@@ -66,24 +59,24 @@ class Stage:
 
     def __call__(self, *earlier: bytes) -> bytes:
         learner, settings = self.training.learner(self.first_update), self.training.settings
-        # For each episode: its mean reward (the paper's R29), and the validation cost after it.
-        curves: dict[str, list[float]] = {"returns": [], "validation": []}
+        # Each episode's mean reward (the paper's R29), and the network after some episodes.
+        record: dict[str, Any] = {"returns": [], "snapshots": {}}
         for state in map(_loaded, earlier):
             for name, part in learner.parts.items():
                 part.load_state_dict(state[name])
-            curves = state["curves"]
+            record = state["record"]
         end, total = self.first_update + self.updates, settings.updates
         with denormals_flushed():
             for start in range(self.first_update, end, settings.episode_tasks):
                 episode = range(start, start + settings.episode_tasks)
-                curves["returns"].append(fmean(learner.step(i / total)["reward"] for i in episode))
-                if run := self.training.validation(start // settings.episode_tasks):
-                    cost = run.scenario.weights.drop - learner.played(run).reward
-                    curves["validation"].append(cost)
-        parts = learner.parts if end < total else {"model": learner.model}
+                record["returns"].append(fmean(learner.step(i / total)["reward"] for i in episode))
+                done = len(record["returns"])
+                if any(done in episodes for episodes in self.training.tested.values()):
+                    record["snapshots"][done] = copy.deepcopy(learner.model.state_dict())
+        parts = learner.parts if end < total else {}
         content = io.BytesIO()
         torch.save(
-            {"curves": curves} | {k: part.state_dict() for k, part in parts.items()}, content
+            {"record": record} | {k: part.state_dict() for k, part in parts.items()}, content
         )
         return content.getvalue()
 
@@ -100,19 +93,27 @@ def _test_runs(site: Scenario, budget: Budget) -> list[Run]:
 
 
 def _test_learner(training: Training, runs: Mapping[float, Run], stored: bytes) -> bytes:
-    learner, state, rows = training.learner(), _loaded(stored), []
-    learner.model.load_state_dict(state["model"])
-    for point, run in runs.items():
-        figures, tasks, _, infeasible_share = learner.played(run)
-        row = rosco_row(run, figures, tasks) | {"infeasible_share": infeasible_share}
-        rows.append({"point": point, "seed": training.seed} | row)
-    updates = training.settings.updates
-    return json.dumps({"rows": rows, "updates": updates} | state["curves"]).encode()
+    learner, record = training.learner(), _loaded(stored)["record"]
+
+    def row(run: Run, episode: int) -> Row:
+        learner.model.load_state_dict(record["snapshots"][episode])
+        figures, tasks, infeasible_share = learner.played(run)
+        return rosco_row(run, figures, tasks) | {"infeasible_share": infeasible_share}
+
+    tests = {
+        field: [
+            {"point": point, "seed": training.seed} | mean_of([row(run, each) for each in episodes])
+            for point, run in runs.items()
+        ]
+        for field, episodes in training.tested.items()
+    }
+    about = {"updates": training.settings.updates, "returns": record["returns"]}
+    return json.dumps(tests | about).encode()
 
 
 def _training_job(title: str, training: Training, stage_updates: int) -> Job:
     sites, total = [Run(site).digest for site in training.sites], training.settings.updates
-    key = [trainer_code(), repr(training.settings), sites, training.seed]
+    key = [trainer_code(), repr(training.settings), sites, training.seed, training.tested]
     stages: list[Job] = []
     for first in range(0, total, stage_updates):
         end = min(first + stage_updates, total)
@@ -123,13 +124,14 @@ def _training_job(title: str, training: Training, stage_updates: int) -> Job:
 
 
 def learner_jobs(name: str, settings: RoscoSettings, axis: Axis, budget: Budget) -> list[Job]:
-    """A job for each seed. Its result holds `rows`, by point, and the curves of training."""
+    """A job for each seed. Its result holds `rows` and `earlier_rows`, by point, and `returns`."""
     settings = replace(settings, updates=budget.updates, episode_tasks=budget.episode_tasks)
     sites = {point: settings.site(site) for point, site in axis.sites(budget).items()}
     tests, jobs = {point: _test_runs(site, budget) for point, site in sites.items()}, []
+    tested = {"rows": budget.tested_episodes(0), "earlier_rows": budget.tested_episodes(1)}
     for seed in range(budget.seeds):
         title = f"{name}{f' across {axis.label}' if len(sites) > 1 else ''}, seed {seed}"
-        training = Training(settings, tuple(sites.values()), seed)
+        training = Training(settings, tuple(sites.values()), seed, tested)
         trained = _training_job(title, training, budget.stage_episodes * budget.episode_tasks)
         runs = {point: own[seed] for point, own in tests.items()}
         key = json.dumps([(point, run.digest, run.seed) for point, run in runs.items()])

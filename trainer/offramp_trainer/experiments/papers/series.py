@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -17,14 +17,24 @@ Plans = Mapping[str, Mapping[str, PartJobs]]  # by experiment and part
 @dataclass
 class Series:
     rows: list[Row] = field(default_factory=list)  # of the tests: one for each point and seed
+    earlier_rows: list[Row] = field(default_factory=list)  # likewise, a quarter of training before
     returns: list[list[float]] = field(default_factory=list)  # of training, by seed and episode
-    validation: list[list[float]] = field(default_factory=list)  # costs, in training's second half
     episodes: list[list[Row]] = field(default_factory=list)  # a bi-level learner's training
     updates: int = 0
 
     @property
     def points(self) -> list[float]:
         return sorted({row.get("point", 0) for row in self.rows})
+
+    @property
+    def earlier(self) -> "Series":
+        """As it was three quarters of the way through its training."""
+        return replace(
+            self,
+            rows=self.earlier_rows or self.rows,
+            returns=[own[: 3 * len(own) // 4] for own in self.returns],
+            episodes=[own[: 3 * len(own) // 4] for own in self.episodes],
+        )
 
     def values(self, key: str) -> Array:
         """A figure's test results, with the shape (points, seeds)."""
@@ -43,7 +53,8 @@ def _series(results: Sequence[bytes]) -> Series:
     series = Series()
     for result in map(json.loads, results):
         series.rows += result["rows"]
-        for curve in {"returns", "validation", "episodes"} & set(result):
+        series.earlier_rows += result.get("earlier_rows", [])
+        for curve in {"returns", "episodes"} & set(result):
             getattr(series, curve).append(result[curve])
         series.updates = max(series.updates, result.get("updates", 0))
     return series

@@ -29,7 +29,6 @@ _NEAR_TIE = 1e-4  # of the size of the values
 class Played(NamedTuple):
     figures: Figures
     tasks: Array
-    reward: float  # for each task, with the load term
     infeasible_share: float  # of decisions whose best action before the mask is infeasible
 
 
@@ -109,16 +108,15 @@ class Rosco(Learner):
         return scalars
 
     def played(self, run: Run) -> Played:
-        env, infeasible, reward = RoscoEnv(run), 0, 0.0
+        env, infeasible = RoscoEnv(run), 0
         no_draws = np.zeros(1 + self._shape.actions, np.float32)
         while env.running:
             action, preferred = dqn.choose(self._shape, self._weights, env.state, 0.0, no_draws)
             infeasible += not env.mask[preferred]
-            reward += sum(env.reward(action))
             env.act(action)
         figures = env.simulation.world.finish()
         tasks = np.concatenate(env.ended)
-        return Played(figures, tasks, reward / len(tasks), infeasible / len(tasks))
+        return Played(figures, tasks, infeasible / len(tasks))
 
     def play(self, runs: Sequence[Run]) -> list[Figures]:
         return [self.played(run).figures for run in runs]
