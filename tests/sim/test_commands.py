@@ -1,12 +1,16 @@
 """The command line, as users and their scripts see it."""
 
 import json
+import re
 import subprocess
 import sys
+from importlib.resources import files
+from types import SimpleNamespace
 
 import pytest
 
 from offramp.cli import main
+from offramp_sim.evaluation.comparison import Comparison
 from offramp_sim.evaluation.report import HtmlReport
 from processes import daemon_process, offramp
 
@@ -61,6 +65,50 @@ def test_compare_says_which_policies_cannot_be_told_apart(call):
     ties = [name for name, d in differences.items() if d["cost"]["low"] < 0 < d["cost"]["high"]]
     assert len(ties) == 1
     assert f"By cost, {ties[0]} cannot be told apart from two-choices with 5" in call(line)[1]
+
+
+def test_ties_are_found_between_any_two_policies_and_by_either_figure():
+    def seeds(costs, drop_rates):
+        return [
+            SimpleNamespace(cost=c, drop_rate=d) for c, d in zip(costs, drop_rates, strict=True)
+        ]
+
+    results = {
+        "a": seeds([1, 2, 3], [0.1, 0.2, 0.3]),
+        "b": seeds([5, 6, 7], [0.2, 0.1, 0.3]),
+        "c": seeds([6, 5, 7], [0.7, 0.7, 0.85]),
+    }
+    assert Comparison(results, "a").ties() == [
+        "By cost, c cannot be told apart from b with 3 seeds.",
+        "By drop rate, b cannot be told apart from a with 3 seeds.",
+    ]
+    assert Comparison({name: each[:1] for name, each in results.items()}, "a").ties() == []
+
+
+def test_a_rule_tuned_for_drops_gives_up_cost_for_them(call, tmp_path):
+    """A drop counts for little here, so the cheapest setting saves energy by dropping."""
+    scenario = tmp_path / "thrifty.toml"
+    text = (files("offramp_sim.scenario") / "built_in" / "reference.toml").read_text()
+    scenario.write_text(re.sub(r"(?m)^drop = .*", "drop = 0.01", text))
+    line = f"compare --scenario {scenario} --policy priced --duration 0.1 --json --tune-for"
+    cost, drops = (
+        json.loads(call(f"{line} {aim}")[1])["policies"]["priced"] for aim in ("cost", "drops")
+    )
+    assert drops["drop_rate"] < cost["drop_rate"] - 0.01
+    assert drops["cost"] > cost["cost"]
+
+
+def test_curves_vary_the_weight_of_a_drop_but_score_by_the_scenarios(call, tmp_path):
+    line = "compare --policy least-loaded --policy d3qn --seeds 2 --duration 0.4 --json"
+    result = json.loads(call(f"{line} --curves {tmp_path / 'curves.html'}")[1])
+    rule, learnt = result["curves"]["least-loaded"], result["curves"]["d3qn"]
+    assert [point["drop_weight"] for point in learnt] == [0.5, 1, 2, 4, 8]
+    cost = result["policies"]["least-loaded"]["cost"]
+    assert [point["cost"]["mean"] for point in rule] == pytest.approx([cost] * 5)
+    assert learnt[1]["cost"] == result["intervals"]["d3qn"]["cost"]
+    assert learnt[-1]["drop_rate"]["mean"] < learnt[0]["drop_rate"]["mean"]
+    page = (tmp_path / "curves.html").read_text()
+    assert (page.count("<svg"), page.count("<td>d3qn")) == (1, 5)
 
 
 def test_status_decide_drain_and_reload(call, serve):

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from statistics import fmean
 
 from offramp.output import TextTable
-from offramp_sim.demo.trials import Share, Trial
+from offramp_sim.demo.trials import FOR_DROPS, Share, Trial
 from offramp_sim.evaluation.report import HtmlReport, LineChart
 from offramp_sim.scenario.model import Scenario
 from offramp_sim.scenario.site import site_terminals
@@ -117,8 +117,8 @@ def _method(trial: Trial) -> str:
         f"{scenario.terminal_count} terminals send {scenario.arrivals.rate_per_s:,g} tasks a "
         f"second to {len(scenario.each_node)} nodes, for {trial.run.duration_s:g} s. "
         f"A live daemon decided for {trial.bundle}, over gRPC, and {figures.violations or 'none'} "
-        f"of its choices broke a constraint. {curves} The rules met the same tasks there, and "
-        f"{trial.rules[-1]} was tuned for the lowest cost on this site."
+        f"of its choices broke a constraint. {curves} The rules met the same tasks there. "
+        "A rule with parameters was tuned on this site twice: for the lowest cost, and for drops."
     )
 
 
@@ -153,7 +153,8 @@ def _add_trial(report: HtmlReport, trial: Trial) -> None:
     if note := _energy_note(trial.run.scenario):
         report.aside("Why are the energies so large?", note)
     report.paragraph(_method(trial))
-    report.terms({name: _POLICIES[name] for name in (trial.bundle, *reversed(trial.rules))})
+    names = (name.removesuffix(FOR_DROPS) for name in (trial.bundle, *reversed(trial.rules)))
+    report.terms({name: _POLICIES[name] for name in names})
 
 
 def _add_window(report: HtmlReport, shares: Sequence[Share]) -> None:

@@ -17,10 +17,11 @@ from offramp_controller.core.enums import Outcome
 from offramp_controller.policies import load_policy
 from offramp_sim.engine.figures import Figures
 from offramp_sim.engine.simulation import Simulation
-from offramp_sim.evaluation.tuning import tuned
+from offramp_sim.evaluation.tuning import Objective, tuned
 from offramp_sim.replay.harness import replay
 from offramp_sim.run import Run
 
+FOR_DROPS = " for drops"  # ends the name of a rule that is tuned for them
 _PERIODS = 10  # that a run is cut into, for the charts
 _WINDOW_TASKS = {  # each task's priority and size in bytes
     "alarm": (0.9, 100e3),
@@ -43,7 +44,7 @@ class Played(NamedTuple):
 class Trial:
     run: Run
     bundle: str
-    rules: Sequence[str]  # the one that is tuned comes last
+    rules: Sequence[str]  # one with parameters comes last, as tuned for cost and then for drops
     played: dict[str, Played]  # by policy
     same_decisions: bool  # by the daemon, which gave the bundle's figures, and by the simulator
 
@@ -60,11 +61,11 @@ def _ratios(sums: Array, counts: Array) -> Array:
     return found
 
 
-def play(run: Run, policy: str) -> Played:
+def play(run: Run, policy: str, objective: Objective = "cost") -> Played:
     records: list[Array] = []
     simulation = Simulation(run, records.append)
     controller, world = simulation.controller, simulation.world
-    controller.use_policy(tuned(load_policy(policy), run).policy, "", None)
+    controller.use_policy(tuned(load_policy(policy), run, objective=objective).policy, "", None)
     # The world averages the load CV over all its slots so far. These are that average's two terms
     # at the start, and then at each period's last task.
     slots, cv_sums = np.zeros(_PERIODS + 1), np.zeros(_PERIODS + 1)
@@ -95,7 +96,11 @@ def _use_policy(target: str, policy: str) -> None:
 
 def run_trial(target: str, run: Run, bundle: str, rules: Sequence[str]) -> Trial:
     """The daemon at `target`, which is on the replay clock, decides for the bundle."""
-    played = {name: play(run, name) for name in (*rules, bundle)}
+    played = {name: play(run, name) for name in rules}
+    if (last := load_policy(rules[-1]).rule) and last.tunable:
+        played[rules[-1] + FOR_DROPS] = play(run, rules[-1], "drops")
+    rules = list(played)
+    played[bundle] = play(run, bundle)
     _use_policy(target, bundle)
     served = replay(run, target, speed=None).figures
     same = served.decisions_sha256 == played[bundle].figures.decisions_sha256

@@ -74,18 +74,23 @@ class Comparison:
     def interval(self, policy: str, key: str) -> Interval:
         return interval([getattr(figures, key) for figures in self.results[policy]])
 
-    def difference(self, policy: str, key: str) -> Interval:
-        pairs = zip(self.results[policy], self.results[self.baseline], strict=True)
+    def difference(self, policy: str, key: str, baseline: str | None = None) -> Interval:
+        pairs = zip(self.results[policy], self.results[baseline or self.baseline], strict=True)
         return interval([getattr(own, key) - getattr(base, key) for own, base in pairs])
 
     def ties(self) -> list[str]:
-        """The policies whose interval for the cost's difference from the baseline's holds 0."""
-        differences = {p: self.difference(p, "cost") for p in self.results if p != self.baseline}
-        return [
-            policy
-            for policy, (mean, half_width) in differences.items()
-            if half_width is not None and abs(mean) <= half_width
-        ]
+        """In words: the pairs whose interval for a difference in cost or drop rate includes 0."""
+        policies, seeds = list(self.results), len(self.results[self.baseline])
+        sentences = []
+        for key in ("cost", "drop_rate") if seeds > 1 else ():
+            for index, first in enumerate(policies):
+                later = policies[index + 1 :]
+                if tied := [p for p in later if not self.difference(p, key, first).excludes(0)]:
+                    sentences.append(
+                        f"By {key.replace('_', ' ')}, {' and '.join(tied)} cannot be told apart "
+                        f"from {first} with {seeds} seeds."
+                    )
+        return sentences
 
     def averaged(self, policy: str) -> dict[str, Any]:
         runs = self.results[policy]

@@ -39,7 +39,10 @@ dd { margin: 0 }
 """
 _ACCENT, _PLAIN = "#1f6feb", "#9aa4b2"
 # They differ by their dashes too, for print and for readers who cannot tell the colours apart.
-_OTHER_LINES = (("#8c96a3", ":"), ("#8250df", "-."), ("#1a7f37", "--"), ("#d1700a", "-"))
+_OTHER_LINES = (
+    *(("#8c96a3", ":"), ("#8250df", "-."), ("#1a7f37", "--")),
+    *(("#d1700a", "-"), ("#a40e26", (0, (1, 1)))),
+)
 
 
 class LineChart(NamedTuple):
@@ -122,7 +125,7 @@ class HtmlReport:
                 for label, values in chart.series.items():
                     colour, dashes = (_ACCENT, "-") if label == accented else next(styles)
                     width = 2.8 if label == accented else 1.4
-                    axes.plot(times_s, values, dashes, color=colour, linewidth=width, label=label)
+                    axes.plot(times_s, values, ls=dashes, color=colour, lw=width, label=label)
                     axes.lines[-1].set(clip_on=False, zorder=3)  # or the axis hides a line at 0
                 axes.set_title(chart.title, loc="left")
                 axes.set_xlabel("time (s)")

@@ -1,10 +1,11 @@
-"""Tunes a rule's parameters for the lowest cost in one scenario, on seeds kept for tuning."""
+"""Tunes a rule's parameters for one scenario, on seeds kept for tuning."""
 
 import json
 import os
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
+from typing import Literal
 
 import numpy as np
 
@@ -18,10 +19,13 @@ from offramp_sim.engine.simulation import simulate
 from offramp_sim.run import Run
 from offramp_sim.seeds import TUNING_SEEDS
 
+Objective = Literal["cost", "drops"]
+
 _SEEDS = 3
 _TASKS = 5000  # for each seed
 _MIN_DEADLINES = 12  # a run also lasts at least this many mean deadlines
 _TRIALS = 90
+_TIE_BREAK = 1e-3  # of the cost, where settings drop as many tasks
 
 
 def _search(cost: Callable[[Array], float], start: Array, steps: Array, bounds: Array) -> Array:
@@ -37,7 +41,8 @@ def _search(cost: Callable[[Array], float], start: Array, steps: Array, bounds: 
     return best
 
 
-def _tune(rule: Rule, run: Run) -> dict[str, float]:
+def _tune(rule: Rule, run: Run, objective: Objective) -> dict[str, float]:
+    """From the rule's own parameters, or else its defaults."""
     scenario = run.scenario
     tasks = scenario.arrivals.rate_per_s * scenario.tasks.deadline_s.expected * _MIN_DEADLINES
     short = run.shortened(max(_TASKS, int(tasks)))
@@ -55,33 +60,42 @@ def _tune(rule: Rule, run: Run) -> dict[str, float]:
     def parameters(values: Array) -> dict[str, float]:
         return {key: round(float(v), 3) for key, v in zip(rule.tunable, values, strict=True)}
 
-    def cost(values: Array) -> float:
+    def loss(values: Array) -> float:
         trial = Rule(rule.name, parameters(values)).chooser()
-        return float(np.mean([simulate(each, trial).cost for each in runs]))
+        results = [simulate(each, trial) for each in runs]
+        if objective == "cost":
+            return float(np.mean([each.cost for each in results]))
+        return float(np.mean([each.drop_rate + _TIE_BREAK * each.cost for each in results]))
 
     table = np.array(list(rule.tunable.values()), float)
-    start, bounds = table[:, 0], table[:, 1:]
-    return parameters(_search(cost, start, (bounds[:, 1] - bounds[:, 0]) / 10, bounds))
+    start = np.array([rule.parameters.get(key, row[0]) for key, row in rule.tunable.items()], float)
+    bounds = table[:, 1:]
+    return parameters(_search(loss, start, (bounds[:, 1] - bounds[:, 0]) / 10, bounds))
 
 
-def _cache_file(rule: Rule, run: Run) -> Path:
+def _cache_file(rule: Rule, run: Run, objective: Objective) -> Path:
     """Raises RuntimeError if it needs the user's home folder, and there is none."""
     root = os.environ.get("OFFRAMP_CACHE_DIR") or Path(
         os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "offramp"
     )
-    return Path(root, "tuning", f"{rule.name}-{run.digest}.json")
+    return Path(root, "tuning", f"{rule.name}-{objective}-{run.digest}.json")
 
 
-def tuned(policy: NamedPolicy, run: Run, quiet: bool = False) -> NamedPolicy:
+def tuned(
+    policy: NamedPolicy, run: Run, quiet: bool = False, objective: Objective = "cost"
+) -> NamedPolicy:
     """`policy`, tuned for `run` if it is a rule with parameters and was given none."""
     rule = policy.rule
     if rule is None or not rule.tunable or rule.parameters:
         return policy
     with suppress(RuntimeError, OSError, ValueError, TypeError, AttributeError, OfframpError):
-        return named_rule(Rule(rule.name, json.loads(_cache_file(rule, run).read_text())))
+        kept = json.loads(_cache_file(rule, run, objective).read_text())
+        return named_rule(Rule(rule.name, kept))
+    # The drop rate is the noisier figure, so its search begins where the cost's ends.
+    start = tuned(policy, run, quiet).rule if objective == "drops" else None
     if not quiet:
-        note(f"Tuning {rule.name} for this scenario; the result is kept for next time.")
-    parameters = _tune(rule, run)
+        note(f"Tuning {rule.name} for {objective} here; the result is kept for next time.")
+    parameters = _tune(start or rule, run, objective)
     with suppress(RuntimeError, OfframpError):
-        write_atomically(_cache_file(rule, run), json.dumps(parameters))
+        write_atomically(_cache_file(rule, run, objective), json.dumps(parameters))
     return named_rule(Rule(rule.name, parameters))

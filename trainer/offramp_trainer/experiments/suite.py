@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from statistics import fmean
 from typing import NamedTuple
 
 from offramp.files import write_atomically
@@ -54,31 +55,42 @@ def _summary(comparisons: Mapping[str, Comparison]) -> str:
     return csv_text(rows)
 
 
+def _best_rule(comparison: Comparison) -> str:
+    rules = (name for name in comparison.results if name in RULES)
+    return min(rules, key=lambda name: comparison.interval(name, "cost").mean)
+
+
 def _headline(report: HtmlReport, comparisons: Mapping[str, Comparison], policy: str) -> None:
+    best = {case: _best_rule(each) for case, each in comparisons.items()}
     changes = {
-        case: each.difference(policy, "cost").percent_of(each.interval(BASELINE, "cost").mean)
+        case: each.difference(policy, "cost", best[case]).percent_of(
+            each.interval(best[case], "cost").mean
+        )
         for case, each in comparisons.items()
     }
     worst = max(changes, key=lambda case: changes[case].mean)
     wins = [case for case, change in changes.items() if change.mean < 0]
     clear = sum(change.mean + (change.half_width or 0.0) < 0 for change in changes.values())
     text = (
-        f"{policy} costs less than {BASELINE} in {len(wins)} of {len(changes)} cases, {clear} of "
-        f"them beyond the 95% interval. Its worst is {worst}, at {changes[worst].mean:+.1f}%."
+        f"{policy} costs less than each case's cheapest rule in {len(wins)} of {len(changes)} "
+        f"cases, {clear} of them beyond the 95% interval. Its mean change is "
+        f"{fmean(change.mean for change in changes.values()):+.1f}%, and its worst is {worst}, at "
+        f"{changes[worst].mean:+.1f}%."
     )
-    header = ["case", "cost change (%)", "cost", "drop rate", f"{BASELINE}'s drop rate"]
+    header = ["case", "cheapest rule", "cost change (%)", "cost", "drop rate", "the rule's"]
     rows = [
         [
             case,
+            best[case],
             changes[case].text("+.1f"),
             f"{comparison.interval(policy, 'cost').mean:.3f}",
-            *(f"{comparison.interval(p, 'drop_rate').mean:.3f}" for p in (policy, BASELINE)),
+            *(f"{comparison.interval(p, 'drop_rate').mean:.3f}" for p in (policy, best[case])),
         ]
         for case, comparison in comparisons.items()
     ]
     print_table(header, rows)
     print(text)
-    report.heading(f"{policy} against {BASELINE}")
+    report.heading(f"{policy} against the cheapest rule")
     report.paragraph(text)
     report.bars(
         {"Change in cost (%); lower is better": {case: c.mean for case, c in changes.items()}},

@@ -33,7 +33,8 @@ class Finding(NamedTuple):
 
 def changes(values: Array, baseline: Array) -> Array:
     """The difference for each seed, in percent of the baseline's mean."""
-    return 100 * (values - baseline) / (abs(float(baseline.mean())) or 1.0)
+    percent: Array = 100 * (values - baseline) / (abs(float(baseline.mean())) or 1.0)
+    return percent
 
 
 def is_undertrained(name: str, series: Series) -> bool:
