@@ -73,13 +73,16 @@ def test_on_the_wall_clock_the_result_is_near_the_simulators():
     run = built_in(duration_s=1.5)
     with daemon_process("--policy", "d3qn") as (_, address):
         replayed = replay(run, address, speed=0.05)
-    expected = play(run, "d3qn")[0]
+    # A busy machine lags, which costs drops in the simulator too. Uneven lags cost more than their
+    # mean does, so the upper bound allows for twice that.
+    prompt, lagging = (
+        play(built_in(duration_s=1.5, control={"decision_lag_s": lag_s}), "d3qn")[0]
+        for lag_s in (0.0, 2 * replayed.timing.mean_lag_s)
+    )
     assert replayed.counts_agree
-    assert (replayed.figures.tasks, replayed.figures.violations) == (expected.tasks, 0)
+    assert (replayed.figures.tasks, replayed.figures.violations) == (prompt.tasks, 0)
     assert replayed.timing.mean_lag_s > 0
-    if replayed.timing.fell_behind or replayed.timing.mean_lag_s > 0.0004:
-        pytest.skip("this machine is too busy to keep time, so the drop rates cannot be compared")
-    assert replayed.figures.drop_rate == pytest.approx(expected.drop_rate, abs=0.02)
+    assert prompt.drop_rate - 0.02 <= replayed.figures.drop_rate <= lagging.drop_rate + 0.02
 
 
 @pytest.mark.parametrize("scenario", ["tiered", "city", "pipeline"])

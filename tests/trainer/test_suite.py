@@ -5,10 +5,13 @@ from statistics import fmean
 
 import pytest
 
-from offramp_sim.seeds import TRAINING_SEEDS, TUNING_SEEDS, VALIDATION_SEEDS
+from offramp_sim.engine.simulation import simulate
+from offramp_sim.evaluation import tuning
+from offramp_trainer.experiments import policies
 from offramp_trainer.experiments.cases import TRACES, suite_cases
 from offramp_trainer.experiments.suite import BUDGETS
 from processes import offramp
+from worlds import built_in
 
 
 def rows(path):
@@ -38,9 +41,18 @@ def test_the_smoke_run_writes_figures_that_agree_and_a_second_run_reuses_them(tm
     assert {path: path.stat().st_mtime_ns for path in tmp_path.glob("cache/*")} == written
 
 
-def test_its_seeds_are_used_for_nothing_else():
-    for seed in BUDGETS["standard"].seeds:
-        assert not any(seed in used for used in (TRAINING_SEEDS, TUNING_SEEDS, VALIDATION_SEEDS))
+def test_a_rule_is_tuned_on_other_seeds_than_it_is_judged_on(monkeypatch, tmp_path):
+    seeds = {tuning: set(), policies: set()}
+    for module, seen in seeds.items():
+        monkeypatch.setattr(
+            module, "simulate", lambda run, p, seen=seen: seen.add(run.seed) or simulate(run, p)
+        )
+    monkeypatch.setenv("OFFRAMP_CACHE_DIR", str(tmp_path))
+    budget, rule = BUDGETS["standard"], policies.PolicySpec.of("priced")
+    policies.eval_job(built_in(duration_s=0.01), rule, budget.seeds, budget.tune).function()
+    assert seeds[policies] == set(budget.seeds)
+    assert seeds[tuning]
+    assert not seeds[tuning] & seeds[policies]
 
 
 def test_the_public_traces_become_cases(public_data):
