@@ -1,11 +1,11 @@
 """`offramp train` and `offramp export`. Torch is imported only once one is called."""
 
 import shlex
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 import typer
 
@@ -13,12 +13,27 @@ from offramp.errors import OfframpError, UsageError
 from offramp.output import print_table, printable
 from offramp_controller.policies import load_policy, named_bundle
 from offramp_controller.policies.bundle import Bundle, Kind, bundle_path
-from offramp_sim.commands.options import Seed
+from offramp_sim.commands.init import logged_site, print_list
+from offramp_sim.commands.options import (
+    Deadlines,
+    DecimalMark,
+    Encoding,
+    Fit,
+    Map,
+    Seed,
+    SkipBadRows,
+    Spread,
+    TraceFile,
+    parse_deadlines,
+    trace_keys,
+)
 from offramp_sim.engine.simulation import simulate
 from offramp_sim.evaluation.comparison import Comparison
-from offramp_sim.run import Run
+from offramp_sim.run import TRACE_FLAGS, Run, build_run
 from offramp_sim.scenario.model import Scenario, load_scenario
+from offramp_sim.traces.fields import parse_map
 from offramp_trainer.learners.rosco.settings import LEARNERS, RoscoSettings
+from offramp_trainer.site_log import UNSEEN_SHARE, SiteLog
 
 _VERDICT_SEEDS = range(5)
 _VERDICT_TASKS = 50_000
@@ -34,19 +49,44 @@ def needs_train_extra() -> Iterator[None]:
         ) from None
 
 
-def _compare_with_start(tuned: bytes, start: str, scenario: Scenario) -> None:
-    """Say whether a fine-tuned bundle beats the one that it started from, on unseen seeds."""
-    policies = {start: load_policy(start), "tuned": named_bundle(Bundle(tuned, "tuned"), "tuned")}
-    runs = [Run(scenario, seed).shortened(_VERDICT_TASKS) for seed in _VERDICT_SEEDS]
+def _print_verdict(trained: bytes, start: str, runs: Sequence[Run], where: str) -> None:
+    """Say whether a bundle beats the one that it is to replace."""
+    tuned = named_bundle(Bundle(trained, "tuned"), "tuned")
+    policies = {start: load_policy(start), "tuned": tuned}
     results = {name: [simulate(run, p.policy) for run in runs] for name, p in policies.items()}
     comparison = Comparison(results, baseline=start)
     print_table(*comparison.table())
     difference = comparison.difference("tuned", "cost")
-    if abs(difference.mean) <= (difference.half_width or 0.0):
+    if not difference.excludes(0):
         verdict = "no better than"
     else:
         verdict = "better than" if difference.mean < 0 else "worse than"
-    print(printable(f"On {scenario.name}, the tuned policy is {verdict} {start}."))
+    change = difference.percent_of(comparison.interval(start, "cost").mean).text("+.1f")
+    print(printable(f"On {where}, the tuned policy is {verdict} {start}."))
+    print(f"Its cost differs by {change}%, and its drop rate by", end=" ")
+    print(f"{comparison.difference('tuned', 'drop_rate').text('+.3f')}.")
+
+
+def _logged_run(
+    site: Scenario | None,
+    trace: Path,
+    columns: Mapping[str, str],
+    keys: Mapping[str, Any],
+    deadlines: Sequence[str],
+    fit: bool,
+) -> Run:
+    """The log's tasks on `site`, or else on the site that `offramp init` would derive."""
+    if site is None:
+        if fit:
+            raise UsageError("--fit scales the trace to a site, so it needs --scenario")
+        with logged_site(trace, keys, columns, deadlines) as found:
+            site = found.scenario
+        print(printable(f"The site, from the log: {site.summary}."))
+        print_list("Guessed; to correct it, give --scenario:", found.derived.guesses)
+    deadlines_s = parse_deadlines(deadlines, [service.name for service in site.services])
+    return build_run(
+        site, deadlines_s=deadlines_s, trace=trace, columns=columns, trace_keys=keys, fit=fit
+    )
 
 
 def train(
@@ -70,8 +110,19 @@ def train(
     seed: Seed = 0,
     device: Annotated[Literal["cpu", "cuda"], typer.Option(help="For the networks.")] = "cpu",
     resume: Annotated[bool, typer.Option("--resume", help="Go on with a stopped run.")] = False,
+    trace: TraceFile = None,
+    map_: Map = None,
+    decimal_mark: DecimalMark = None,
+    encoding: Encoding = None,
+    skip_bad_rows: SkipBadRows = False,
+    spread: Spread = False,
+    deadline: Deadlines = None,
+    fit: Fit = False,
 ) -> None:
-    """Learn a policy in the simulator."""
+    """Learn a policy in the simulator, from random sites, a scenario or a site's own log."""
+    keys = trace_keys(decimal_mark, encoding, skip_bad_rows, spread)
+    if trace is None and (map_ or deadline or keys or fit):
+        raise UsageError(f"--map, --deadline, --fit, {TRACE_FLAGS} need --trace")
     with needs_train_extra():
         from offramp_trainer import training
         from offramp_trainer.export import make_bundle
@@ -80,6 +131,10 @@ def train(
 
     started = Bundle.read(bundle_path(start)).metadata.kind if start else None
     kind, site = policy or started or "d3qn", load_scenario(scenario) if scenario else None
+    log = None
+    if trace:
+        run = _logged_run(site, trace, parse_map(map_ or []), keys, deadline or [], fit)
+        site, log = run.scenario, SiteLog(run)
     settings = default_settings(kind, fine_tuning=start is not None)
     settings = replace(settings, updates=updates or settings.updates)
     if discount_per:
@@ -91,10 +146,15 @@ def train(
             raise UsageError("--agents per-terminal needs --policy bilevel and a --scenario")
         settings = replace(settings, own_agents=site.terminal_count)
     folder = out or Path("runs", f"{kind}-{Path(site.name).name}" if site else kind)
-    plan = Plan(settings, seed, site, start)
+    plan = Plan(settings, seed, site, start, log)
     checkpoint = training.train(plan, folder, device, resume)
-    if start:
-        _compare_with_start(make_bundle(checkpoint)[0], start, plan.evaluation_scenario)
+    if log:
+        where = f"the last {UNSEEN_SHARE:.0%} of the log, which training never saw"
+        _print_verdict(make_bundle(checkpoint)[0], start or "d3qn", log.unseen_runs(), where)
+    elif start:
+        site = plan.evaluation_scenario
+        runs = [Run(site, seed).shortened(_VERDICT_TASKS) for seed in _VERDICT_SEEDS]
+        _print_verdict(make_bundle(checkpoint)[0], start, runs, site.name)
     print(printable(f"Trained. Make its bundle with: offramp export {shlex.quote(str(folder))}"))
 
 

@@ -1,12 +1,12 @@
 """What is to be trained, and the learner that does it."""
 
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from functools import partial
 from typing import Any
 
 import torch
 
-from offramp.errors import OfframpError
+from offramp.errors import OfframpError, UsageError
 from offramp_controller.policies.bundle import Kind
 from offramp_sim.run import Run
 from offramp_sim.scenario.model import Scenario, load_scenario
@@ -18,6 +18,7 @@ from offramp_trainer.learners.bilevel.paper import BilevelPaper, PaperSettings
 from offramp_trainer.learners.d3qn.learner import D3qn, D3qnSettings
 from offramp_trainer.learners.rosco.learner import Rosco
 from offramp_trainer.learners.rosco.settings import LEARNERS, RoscoSettings
+from offramp_trainer.site_log import SiteLog
 
 Settings = D3qnSettings | BilevelSettings | RoscoSettings
 
@@ -40,6 +41,15 @@ class Plan:
     seed: int = 0
     scenario: Scenario | None = None  # None: randomized sites, or a paper's own site
     start: str | None = None  # the bundle that it starts from
+    # A checkpoint keeps the digest alone, so its plan plays the scenario's own arrivals.
+    log: SiteLog | None = field(default=None, compare=False)
+    log_digest: str | None = None
+
+    def __post_init__(self) -> None:
+        if self.log:
+            if self.kind not in _RANDOM_SITES:
+                raise UsageError(f"--trace is for d3qn and bilevel, not for {self.kind}")
+            object.__setattr__(self, "log_digest", self.log.trace.digest)
 
     @property
     def kind(self) -> Kind:
@@ -59,14 +69,17 @@ class Plan:
             return changed(scenario, printed={"paper": "bilevel"})
         return scenario
 
-    def sites(self, tasks: int) -> Sites:
+    def sites(self, tasks: int, validating: bool = False) -> Sites:
+        if self.log:
+            rows = self.log.validation if validating else self.log.training
+            return partial(self.log.episode, rows=rows, tasks=tasks)
         if self.is_randomized:
             return partial(_RANDOM_SITES[self.kind], tasks=tasks)
         draw = randomization.varied_load if self.kind in _RANDOM_SITES else randomization.same_site
         return partial(draw, scenario=self.evaluation_scenario, tasks=tasks)
 
     def validation(self) -> list[Run]:
-        sites = self.sites(_VALIDATION_EPISODES * self.settings.episode_tasks)
+        sites = self.sites(_VALIDATION_EPISODES * self.settings.episode_tasks, validating=True)
         return validation_runs(sites, _VALIDATION_RUNS)
 
     def learner(self, device: str = "cpu", update: int = 0) -> Learner:
@@ -94,13 +107,14 @@ class Plan:
             "seed": self.seed,
             "scenario": self.scenario and self.scenario.model_dump(mode="json"),
             "start": self.start,
+            "trace": self.log_digest,
         }
 
     @classmethod
     def from_dict(cls, stored: dict[str, Any]) -> "Plan":
         settings = replace(_DEFAULTS[stored["kind"]], **stored["settings"])
         scenario = Scenario.model_validate(stored["scenario"]) if stored["scenario"] else None
-        return cls(settings, stored["seed"], scenario, stored["start"])
+        return cls(settings, stored["seed"], scenario, stored["start"], None, stored.get("trace"))
 
 
 def default_settings(kind: Kind, fine_tuning: bool) -> Settings:

@@ -3,9 +3,10 @@
 import os
 import shlex
 import tomllib
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal, NamedTuple
 
 import typer
 
@@ -39,7 +40,7 @@ from offramp_sim.scaffold.templates import (
 from offramp_sim.scenario.model import Scenario, load_scenario
 from offramp_sim.scenario.tables import TraceFormat
 from offramp_sim.traces.fields import parse_map
-from offramp_sim.traces.request_log import open_log
+from offramp_sim.traces.request_log import RequestLog, open_log
 
 _FILES = {"scenario": Path("scenario.toml"), "config": Path("offramp.toml")}
 _GATEWAY_ALONE = (
@@ -51,7 +52,29 @@ def _parsed(text: str, trace: Path | None) -> Scenario:
     return toml_files.validate(Scenario, tomllib.loads(text), f"the site in {trace}")
 
 
-def _print_list(title: str, lines: Sequence[str]) -> None:
+class LoggedSite(NamedTuple):
+    log: RequestLog
+    profile: LogProfile
+    deadlines_s: Mapping[str, float]
+    derived: DerivedScenario
+    scenario: Scenario
+
+
+@contextmanager
+def logged_site(
+    trace: Path, keys: Mapping[str, Any], given: Mapping[str, str], deadlines: Sequence[str]
+) -> Iterator[LoggedSite]:
+    """The site that a request log shows, with the log still open."""
+    with open_log(trace, TraceFormat(**keys), given, LIKELY_COLUMNS) as log:
+        log.check_duration()
+        profile = LogProfile(log)
+        deadlines_s = parse_deadlines(deadlines, profile.services)
+        derived = DerivedScenario(log, profile, given, deadlines_s)
+        scenario = _parsed(scenario_text(derived.site), trace)
+        yield LoggedSite(log, profile, deadlines_s, derived, scenario)
+
+
+def print_list(title: str, lines: Sequence[str]) -> None:
     if lines:
         print(title, *(f"- {printable(line)}" for line in lines), sep="\n")
 
@@ -61,7 +84,7 @@ def _write_gateway(out: Path, gateway: DerivedGateway) -> None:
     toml_files.validate(Config, tomllib.loads(text), "the log's routes and nodes")
     write_atomically(out, text)
     print(printable(f"Wrote {out}: {gateway.summary}."))
-    _print_list("Before you serve it:", gateway.advice)
+    print_list("Before you serve it:", gateway.advice)
 
 
 def init(
@@ -100,15 +123,11 @@ def init(
     site, guesses, guessed, tasks, gateway = EXAMPLE_SITE, [], set(), None, None
     if trace:
         given = parse_map(map_ or [])
-        with open_log(trace, TraceFormat(**keys), given, LIKELY_COLUMNS) as log:
-            log.check_duration()
+        with logged_site(trace, keys, given, deadline or []) as found:
+            log, profile, deadlines_s, derived, parsed = found
             for line in log.notes:
                 note(line)
-            profile = LogProfile(log)
-            deadlines_s = parse_deadlines(deadline or [], profile.services)
-            derived = DerivedScenario(log, profile, given, deadlines_s)
             site, guesses, guessed = derived.site, derived.guesses, derived.guessed
-            parsed = _parsed(scenario_text(site), trace)
             if is_access_log(log):
                 gateway = DerivedGateway(log, profile, parsed, deadlines_s)
             if kind == "scenario":
@@ -120,7 +139,7 @@ def init(
         parsed = load_scenario(scenario) if scenario else _parsed(text, trace)
         write_atomically(out, text if kind == "scenario" else config_text(parsed, guessed))
         print(printable(f"Wrote {out}: {parsed.summary}."))
-        _print_list("Guessed, for you to check:", guesses)
+        print_list("Guessed, for you to check:", guesses)
     if tasks:
         print(likeness(parsed, tasks))
     if gateway and kind == "scenario":

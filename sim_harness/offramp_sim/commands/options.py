@@ -43,6 +43,7 @@ SkipBadRows = Annotated[
 Spread = Annotated[
     bool, Option("--spread", help="Spread the trace's tasks over each step of its coarse times.")
 ]
+Fit = Annotated[bool, Option("--fit", help="Scale the trace's means to the scenario's.")]
 Deadlines = Annotated[
     list[str] | None,
     Option(metavar="[SERVICE=]TIME", help="The deadline of one service, or of the rest."),
@@ -120,9 +121,7 @@ def _run_from_flags(
     encoding: Encoding = None,
     skip_bad_rows: SkipBadRows = False,
     spread: Spread = False,
-    fit: Annotated[
-        bool, Option("--fit", help="Scale the trace's means to the scenario's.")
-    ] = False,
+    fit: Fit = False,
 ) -> Run:
     site = load_scenario(scenario)
     return build_run(

@@ -70,6 +70,10 @@ class Trace:
         for rows in self._rows.blocks(count, stop=stop):
             yield {field: rows[field] for field in self.fields}
 
+    def rows(self, start: int, stop: int) -> Columns:
+        rows = self._rows.read(start, stop)
+        return {field: rows[field] for field in self.fields}
+
     def head(self, count: int) -> "Trace":
         return Trace(self.chunks(stop=count), self.notes, self.node_names)
 

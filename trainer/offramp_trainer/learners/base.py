@@ -13,7 +13,7 @@ from offramp_sim.run import Run
 from offramp_sim.scenario.model import Scenario
 from offramp_sim.seeds import TRAINING_SEEDS, VALIDATION_SEEDS
 
-Sites = Callable[[np.random.Generator], Scenario]
+Sites = Callable[[np.random.Generator], Scenario | Run]  # a Run brings its own tasks
 Inputs = dict[str, Array]
 
 
@@ -23,14 +23,18 @@ def seeded(seed: int, update: int = 0) -> np.random.Generator:
     return np.random.default_rng([seed, update])
 
 
+def _run(site: Scenario | Run, seed: int) -> Run:
+    return site.with_seed(seed) if isinstance(site, Run) else Run(site, seed)
+
+
 def training_runs(sites: Sites, random: np.random.Generator) -> Iterator[Run]:
     while True:
-        yield Run(sites(random), int(random.integers(TRAINING_SEEDS.start, TRAINING_SEEDS.stop)))
+        yield _run(sites(random), int(random.integers(TRAINING_SEEDS.start, TRAINING_SEEDS.stop)))
 
 
 def validation_runs(sites: Sites, runs: int) -> list[Run]:
     """The same for every training seed."""
-    return [Run(sites(np.random.default_rng(seed)), seed) for seed in VALIDATION_SEEDS[:runs]]
+    return [_run(sites(np.random.default_rng(seed)), seed) for seed in VALIDATION_SEEDS[:runs]]
 
 
 class Learner(ABC):

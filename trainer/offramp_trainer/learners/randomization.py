@@ -15,6 +15,7 @@ _NODE_COUNTS = (2, 3, 4, 6, 8, 12, 16, 32, 64)
 _NODE_CHANCES = (0.08, 0.09, 0.15, 0.17, 0.24, 0.12, 0.09, 0.04, 0.02)
 _REFERENCE_SHARE = 0.25  # of the sites are variations of `reference`
 _EDGE_SHARE = 0.15  # are variations of `tiered`, `city` or `pipeline`
+_SILENT_SHARE = 0.1  # of all but those have long silences between dense bursts
 _TROUBLED_SHARE = 0.35  # of the others
 _HOLDING_SHARE = 0.6  # of the sites with plain servers
 
@@ -105,6 +106,20 @@ def _with_disturbances(random: Random, scenario: Scenario) -> Scenario:
             for node in scenario.each_node
         ]
     return changed(scenario, control=control, **changes)
+
+
+def _with_long_silences(random: Random, scenario: Scenario) -> Scenario:
+    """As many tasks, in rare bursts that are at least as dense as the site's traffic was."""
+    share, factor = _log_uniform(random, 0.02, 0.3), _log_uniform(random, 20, 2000)
+    thinning = (share + (1 - share) / factor) * random.uniform(1.0, 2.0)
+    arrivals = {
+        "pattern": "bursty",
+        "rate_per_s": scenario.arrivals.rate_per_s * thinning,
+        "burst_factor": factor,
+        "burst_share": share,
+        "burst_s": _log_uniform(random, 0.2, 4.0) * scenario.tasks.deadline_s.expected,
+    }
+    return changed(scenario, arrivals=arrivals, duration_s=scenario.duration_s / thinning)
 
 
 def _with_troubles(random: Random, scenario: Scenario) -> Scenario:
@@ -236,6 +251,8 @@ def d3qn_site(random: Random, tasks: int) -> Scenario:
         return _with_duration(_edge_variation(random), tasks, deadlines=8)
     make = _reference_variation if draw < _REFERENCE_SHARE else _random_site
     scenario = _with_disturbances(random, _with_duration(make(random), tasks, deadlines=8))
+    if random.random() < _SILENT_SHARE:
+        scenario = _with_long_silences(random, scenario)
     if make is _random_site and random.random() < _TROUBLED_SHARE:
         return _with_troubles(random, scenario)
     admits = make is _random_site and random.random() < 0.5
@@ -270,7 +287,11 @@ def same_site(random: Random, scenario: Scenario, tasks: int) -> Scenario:
     return _with_duration(scenario, tasks, deadlines=8)
 
 
+def load_factor(random: Random) -> float:
+    return _log_uniform(random, 0.8, 1.25)
+
+
 def varied_load(random: Random, scenario: Scenario, tasks: int) -> Scenario:
     """A user's site, at loads around its own."""
-    rate_per_s = scenario.arrivals.rate_per_s * _log_uniform(random, 0.8, 1.25)
+    rate_per_s = scenario.arrivals.rate_per_s * load_factor(random)
     return same_site(random, changed(scenario, arrivals={"rate_per_s": rate_per_s}), tasks)
