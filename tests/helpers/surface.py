@@ -7,6 +7,7 @@ import inspect
 import json
 import re
 import tempfile
+from enum import Enum
 from functools import cache
 from importlib import import_module
 from importlib.metadata import entry_points
@@ -51,6 +52,15 @@ def _needs(subject, names):
     return " ".join([subject + _NEEDS, *sorted(names)])
 
 
+def _default(subject, value):
+    """Nothing for an object, whose text may change though it behaves as before."""
+    if isinstance(value, Path | Enum):
+        value = str(getattr(value, "value", value))
+    if isinstance(value, str | float | int | None):
+        number = float(value) if type(value) is int else value
+        yield f"{subject} defaults to {json.dumps(number)}"
+
+
 def parameter_lines(subject, function):
     parameters = [p for p in inspect.signature(function).parameters.values() if p.name != "self"]
     needed = []
@@ -60,6 +70,7 @@ def parameter_lines(subject, function):
             yield f"{subject} argument {place}{named}"
         if parameter.kind in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY):
             yield f"{subject} keyword {parameter.name}"
+            yield from _default(f"{subject} keyword {parameter.name}", parameter.default)
         if parameter.default is parameter.empty:
             needed.append(
                 str(place) if parameter.kind == parameter.POSITIONAL_ONLY else parameter.name
@@ -113,6 +124,8 @@ def command_lines(functions):
                 yield f"{flag} from {parameter.envvar}"
             if parameter.required:
                 needed.append(words[0])
+            else:
+                yield from _default(flag, parameter.default)
         yield _needs(subject, needed)
 
 
@@ -171,7 +184,7 @@ def output_lines(folder):
 
 
 def model_lines(subject, model):
-    """The keys that a file may have, those that it must, and the words that they take."""
+    """The keys that a file may have, those that it must, their defaults and their words."""
     schema = model.model_json_schema()
 
     def walk(node, path):
@@ -183,6 +196,8 @@ def model_lines(subject, model):
             yield from walk(inner, path)
         for key, inner in node.get("properties", {}).items():
             yield f"{subject} {(below := f'{path}.{key}'.lstrip('.'))}"
+            if "default" in inner and below != "version":
+                yield from _default(f"{subject} {below}", inner["default"])
             yield from walk(inner, below)
         if "properties" in node:
             yield _needs(f"{subject} {path}".strip(), node.get("required", ()))

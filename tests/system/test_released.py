@@ -64,7 +64,11 @@ def test_a_removed_flag_or_key_would_be_caught():
     ]
     commands["drain"] = with_parameters(commands["drain"], kept)
     now = others - {"json simulate printed.cost"} | set(surface.command_lines(commands))
-    gone = ["command drain --resume", "json simulate printed.cost"]
+    gone = [
+        "command drain --resume",
+        "command drain --resume defaults to false",
+        "json simulate printed.cost",
+    ]
     assert surface.broken(surface.stored(), now) == gone
 
 
@@ -73,7 +77,8 @@ def test_a_removed_flag_or_key_would_be_caught():
     [
         (lambda a, b=1, *, c=2: 0, []),
         (lambda a=0, b=1: 0, []),
-        (lambda a: 0, ["f argument 1 b", "f keyword b"]),
+        (lambda a: 0, ["f argument 1 b", "f keyword b", "f keyword b defaults to 1.0"]),
+        (lambda a, b=2: 0, ["f keyword b defaults to 1.0"]),
         (lambda a, *, b=1: 0, ["f argument 1 b"]),
         (lambda a, b=1, *, c: 0, ["f needs: a"]),
     ],
