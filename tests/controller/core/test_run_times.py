@@ -122,6 +122,16 @@ def test_work_and_speeds_are_told_apart_though_large_tasks_go_to_the_fast_node(s
     assert learned.runs == sum(speed.runs for speed in learned.speeds) == 300
 
 
+def test_a_slope_among_tiny_inputs_does_not_get_a_large_one_refused():
+    site = Site(node("rack"))
+    for size, run_s in [(100, 0.002), (200, 0.004)] * 50:
+        site.run({"rack": run_s}, size)
+    assert site.predicted_s("rack", 1000) == pytest.approx(0.02, rel=0.1)
+    assert site.predicted_s("rack", 1e6) == pytest.approx(0.04, rel=0.1)
+    assert {site.run({"rack": 0.005}, 1e6) for _ in range(100)} == {"rack"}
+    assert site.predicted_s("rack", 1e6) == pytest.approx(0.005, rel=0.5)
+
+
 def test_what_is_declared_stays_while_the_runs_bear_it_out():
     site, random = Site(node("declared", speed_hz=2e9), node("silent")), np.random.default_rng(0)
     for run_s in 0.05 * random.lognormal(0.0, 0.2, 20):

@@ -24,7 +24,8 @@ def test_methods_paths_and_bodies_are_unchanged(gateway, web_server, monkeypatch
     calls.append(("POST", "/large", random.Random(0).randbytes(5_000_000)))
     for method, target, body in calls:
         reply = site.call(target, body, method=method)
-        assert (reply.status, reply.body) == (200, body)
+        assert reply.status == 200, reply.body  # first, since a diff of megabytes takes minutes
+        assert reply.body == body
     assert [(seen.method, seen.target, seen.body) for seen in server.seen] == calls
 
 

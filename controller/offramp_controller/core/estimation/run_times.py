@@ -240,6 +240,7 @@ class RunTimeEstimator:
             curve = WorkCurve(typical_bytes, typical_cycles, 0.0, 1.0)
         else:
             curve = best_shape(runs, typical_bytes).times(before.curve.cycles(typical_bytes))
+            curve.limit_to(runs)
         factors = terminal_factors(runs, curve, self._nodes.default_speed_hz)
         known.work = WorkModel(curve, factors)
         if known.work_declared:

@@ -17,6 +17,8 @@ _EXPONENTS: Final = [1.0, 0.5, 1.5, 2.0]
 # In summed log error. Until the runs say otherwise, work is constant, or else linear.
 _PENALTY_PER_PART: Final = 0.02
 _NONLINEAR_PENALTY: Final = 0.5
+# Chance gives a slope to runs of about one size. Followed far, it would have tasks refused.
+_EXTRAPOLATION: Final = 10.0  # times the most work that a run has taken
 
 
 class RunTime:
@@ -36,6 +38,13 @@ class RunTime:
         self.finished = True  # else it was cut short, and `run_s` is its likely length
 
 
+def _by_host(runs: list[RunTime]) -> list[list[RunTime]]:
+    groups: dict[Host, list[RunTime]] = {}
+    for run in runs:
+        groups.setdefault(run.host, []).append(run)
+    return list(groups.values())
+
+
 class WorkCurve:
     def __init__(
         self, typical_size_bytes: float, fixed_cycles: float, sized_cycles: float, exponent: float
@@ -44,14 +53,25 @@ class WorkCurve:
         self.fixed_cycles = fixed_cycles
         self.sized_cycles = sized_cycles
         self.exponent = exponent
+        self.most_cycles = 1e18
+
+    def limit_to(self, runs: list[RunTime]) -> None:
+        most = self.cycles(self.typical_size_bytes)
+        for group in _by_host(runs):
+            speeds_hz = sorted([self.cycles(run.size_bytes) / run.run_s for run in group])
+            for run in group:
+                most = max(most, run.run_s * speeds_hz[(len(group) - 1) // 2])
+        self.most_cycles = min(_EXTRAPOLATION * most, 1e18)
 
     def cycles(self, size_bytes: float) -> float:
         growth = math.pow(size_bytes / self.typical_size_bytes, self.exponent)
-        return min(max(self.fixed_cycles + self.sized_cycles * growth, 1e-9), 1e18)
+        return min(max(self.fixed_cycles + self.sized_cycles * growth, 1e-9), self.most_cycles)
 
     def times(self, factor: float) -> "WorkCurve":
         fixed_cycles, sized_cycles = factor * self.fixed_cycles, factor * self.sized_cycles
-        return WorkCurve(self.typical_size_bytes, fixed_cycles, sized_cycles, self.exponent)
+        scaled = WorkCurve(self.typical_size_bytes, fixed_cycles, sized_cycles, self.exponent)
+        scaled.most_cycles = min(max(factor * self.most_cycles, 1e-9), 1e18)
+        return scaled
 
 
 def _misfit(runs: list[RunTime], growths: list[float], part: float) -> float:
@@ -67,10 +87,7 @@ def _misfit(runs: list[RunTime], growths: list[float], part: float) -> float:
 
 def best_shape(runs: list[RunTime], typical_bytes: float) -> WorkCurve:
     """The curve that fits best, with one cycle of work at the typical size."""
-    by_host: dict[Host, list[RunTime]] = {}
-    for run in runs:
-        by_host.setdefault(run.host, []).append(run)
-    groups = [group for group in by_host.values() if len(group) > 1]
+    groups = [group for group in _by_host(runs) if len(group) > 1]
     best, least = WorkCurve(typical_bytes, 1.0, 0.0, 1.0), math.inf
     for exponent in _EXPONENTS:
         growths = [[math.pow(r.size_bytes / typical_bytes, exponent) for r in g] for g in groups]

@@ -169,6 +169,7 @@ def _estimate(saved: _Service) -> ServiceEstimate:
     known.fastest_node_hz, known.usual_terminal_hz = saved.fastest_node_hz, saved.usual_terminal_hz
     known.judges_speeds = saved.judges_speeds
     known.recent = [run.on((_PLACEMENTS[kind], name), hz) for kind, name, hz, run in saved.latest]
+    curve.limit_to(known.recent)
     return known
 
 
