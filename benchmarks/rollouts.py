@@ -10,6 +10,7 @@ so luck inflates it. Both are for one decision at a time, with `d3qn` making all
 import argparse
 import os
 import struct
+import traceback
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -61,6 +62,8 @@ def _play_out(simulation: Simulation, place: int, future: Array) -> Array:
                 more = simulation.step(*simulation.controller.choose(simulation.context))
             end = simulation.world.finish()
             os.write(writer, _TOTALS.pack(end.cost * end.tasks, end.drop_rate * end.tasks))
+        except Exception:
+            traceback.print_exc()
         finally:
             os._exit(0)
     os.close(writer)
@@ -80,7 +83,8 @@ def gains(savings: Array) -> tuple[Array, Array]:
         return gain
 
     one, other = np.array_split(savings, 2)
-    return (scored(one, other) + scored(other, one)) / 2, np.maximum(savings.mean(axis=0), 0.0)
+    mean = savings.mean(axis=0)
+    return (scored(one, other) + scored(other, one)) / 2, (mean[0] > 0) * mean
 
 
 def sampled_gains(run: Run) -> Iterator[tuple[Array, Array]]:

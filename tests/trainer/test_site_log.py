@@ -6,13 +6,15 @@ import numpy as np
 import pytest
 
 from offramp.errors import OfframpError
+from offramp_controller.policies import load_policy
 from offramp_trainer import training
 from offramp_trainer.checkpoint import Checkpoint
 from offramp_trainer.learners.d3qn.learner import D3qnSettings
 from offramp_trainer.plan import Plan
 from offramp_trainer.site_log import SiteLog
+from offramp_trainer.verdict import print_verdict
 from processes import offramp
-from worlds import plain, scripted
+from worlds import built_in, plain, scripted
 
 BRIEF = D3qnSettings(updates=3, worlds=2, episode_tasks=200, batch=16, memory=1000)
 
@@ -37,7 +39,7 @@ def test_training_validation_and_the_verdict_share_no_task():
     assert (trained.min() < 50, 2350 < trained.max() < 2400) == (True, True)
     validated = rows_of(plan.validation())
     assert 2400 <= validated.min() <= validated.max() < 3000
-    assert list(rows_of(log.unseen_runs())) == list(range(3000, 4000))
+    assert list(rows_of([log.unseen_run()])) == list(range(3000, 4000))
 
 
 def test_an_episode_skips_long_silences_and_the_verdict_keeps_them():
@@ -46,7 +48,18 @@ def test_an_episode_skips_long_silences_and_the_verdict_keeps_them():
     gaps = np.diff(log.episode(np.random.default_rng(0), log.training, 200).trace.columns["time"])
     assert gaps.max() / gaps.min() == pytest.approx(200)
     assert 0.8 <= gaps.min() <= 1.25
-    assert list(log.unseen_runs()[0].trace.columns["time"]) == list(times[3000:3200] - times[3000])
+    assert list(log.unseen_run().trace.columns["time"]) == list(times[3000:] - times[3000])
+
+
+@pytest.mark.parametrize("seeds", [1, 3])
+@pytest.mark.parametrize(
+    ("old", "tuned", "verdict"),
+    [("random", "d3qn", "better"), ("d3qn", "random", "worse"), ("greedy", "greedy", "no better")],
+)
+def test_the_verdict_follows_the_cost(capsys, seeds, old, tuned, verdict):
+    runs = [built_in(seed=seed, duration_s=0.5) for seed in range(seeds)]
+    print_verdict(load_policy(old), load_policy(tuned), runs, "it")
+    assert f"On it, the tuned policy is {verdict} than {old}." in capsys.readouterr().out
 
 
 def test_a_short_log_is_refused():
@@ -75,7 +88,7 @@ def test_a_request_log_alone_gives_a_verdict_and_a_bundle(tmp_path):
     done = offramp("train", "--from", "d3qn", "--updates", "2", *flags)
     assert done.returncode == 0, done.stderr
     assert "3 nodes" in done.stdout
-    assert "which training never saw, the tuned policy is no better than d3qn." in done.stdout
+    assert "whose tasks training never saw, the tuned policy is no better than d3qn." in done.stdout
     (tmp_path / "log.csv").unlink()
     assert offramp("export", tmp_path / "run").returncode == 0
 

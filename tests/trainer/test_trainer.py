@@ -11,6 +11,7 @@ from offramp.errors import OfframpError
 from offramp_controller.core.decision.context import LOCAL
 from offramp_controller.policies import load_policy
 from offramp_sim.run import Run
+from offramp_sim.workload.tasks import chunks
 from offramp_trainer import export, training
 from offramp_trainer.checkpoint import Checkpoint
 from offramp_trainer.learners import randomization
@@ -91,6 +92,16 @@ def test_one_seed_gives_one_model():
 
     assert torch.equal(weights(1), weights(1))
     assert not torch.equal(weights(1), weights(2))
+
+
+def test_some_training_sites_have_long_silences_between_dense_bursts():
+    random, spreads = np.random.default_rng(0), []
+    for seed in range(60):
+        tasks = np.concatenate(list(chunks(randomization.d3qn_site(random, 1500), seed)))
+        gaps_s = np.diff(tasks["arrival_s"])
+        spreads.append(gaps_s.var() / gaps_s.mean() ** 2)  # 1 for Poisson arrivals
+    assert np.median(spreads) < 1.5
+    assert max(spreads) > 30
 
 
 def test_a_stopped_run_resumes_from_its_checkpoint(tmp_path, monkeypatch):

@@ -10,7 +10,7 @@ from typing import Annotated, Any, Literal
 import typer
 
 from offramp.errors import OfframpError, UsageError
-from offramp.output import print_table, printable
+from offramp.output import printable
 from offramp_controller.policies import load_policy, named_bundle
 from offramp_controller.policies.bundle import Bundle, Kind, bundle_path
 from offramp_sim.commands.init import logged_site, print_list
@@ -27,13 +27,12 @@ from offramp_sim.commands.options import (
     parse_deadlines,
     trace_keys,
 )
-from offramp_sim.engine.simulation import simulate
-from offramp_sim.evaluation.comparison import Comparison
 from offramp_sim.run import TRACE_FLAGS, Run, build_run
 from offramp_sim.scenario.model import Scenario, load_scenario
 from offramp_sim.traces.fields import parse_map
 from offramp_trainer.learners.rosco.settings import LEARNERS, RoscoSettings
-from offramp_trainer.site_log import UNSEEN_SHARE, SiteLog
+from offramp_trainer.site_log import SiteLog
+from offramp_trainer.verdict import print_verdict
 
 _VERDICT_SEEDS = range(5)
 _VERDICT_TASKS = 50_000
@@ -49,24 +48,6 @@ def needs_train_extra() -> Iterator[None]:
         ) from None
 
 
-def _print_verdict(trained: bytes, start: str, runs: Sequence[Run], where: str) -> None:
-    """Say whether a bundle beats the one that it is to replace."""
-    tuned = named_bundle(Bundle(trained, "tuned"), "tuned")
-    policies = {start: load_policy(start), "tuned": tuned}
-    results = {name: [simulate(run, p.policy) for run in runs] for name, p in policies.items()}
-    comparison = Comparison(results, baseline=start)
-    print_table(*comparison.table())
-    difference = comparison.difference("tuned", "cost")
-    if not difference.excludes(0):
-        verdict = "no better than"
-    else:
-        verdict = "better than" if difference.mean < 0 else "worse than"
-    change = difference.percent_of(comparison.interval(start, "cost").mean).text("+.1f")
-    print(printable(f"On {where}, the tuned policy is {verdict} {start}."))
-    print(f"Its cost differs by {change}%, and its drop rate by", end=" ")
-    print(f"{comparison.difference('tuned', 'drop_rate').text('+.3f')}.")
-
-
 def _logged_run(
     site: Scenario | None,
     trace: Path,
@@ -80,7 +61,7 @@ def _logged_run(
         if fit:
             raise UsageError("--fit scales the trace to a site, so it needs --scenario")
         with logged_site(trace, keys, columns, deadlines) as found:
-            site = found.scenario
+            site = found.scenario.model_copy(update={"name": trace.stem})
         print(printable(f"The site, from the log: {site.summary}."))
         print_list("Guessed; to correct it, give --scenario:", found.derived.guesses)
     deadlines_s = parse_deadlines(deadlines, [service.name for service in site.services])
@@ -148,13 +129,16 @@ def train(
     folder = out or Path("runs", f"{kind}-{Path(site.name).name}" if site else kind)
     plan = Plan(settings, seed, site, start, log)
     checkpoint = training.train(plan, folder, device, resume)
+    if start and not checkpoint.best_update:
+        print(printable(f"No checkpoint beat {start} in validation, so the run keeps its weights."))
     if log:
-        where = f"the last {UNSEEN_SHARE:.0%} of the log, which training never saw"
-        _print_verdict(make_bundle(checkpoint)[0], start or "d3qn", log.unseen_runs(), where)
-    elif start:
+        runs, where = [log.unseen_run()], "the end of the log, whose tasks training never saw"
+    else:
         site = plan.evaluation_scenario
-        runs = [Run(site, seed).shortened(_VERDICT_TASKS) for seed in _VERDICT_SEEDS]
-        _print_verdict(make_bundle(checkpoint)[0], start, runs, site.name)
+        runs, where = [Run(site, n).shortened(_VERDICT_TASKS) for n in _VERDICT_SEEDS], site.name
+    if log or start:
+        tuned = named_bundle(Bundle(make_bundle(checkpoint)[0], "tuned"), "tuned")
+        print_verdict(load_policy(start or "d3qn"), tuned, runs, where)
     print(printable(f"Trained. Make its bundle with: offramp export {shlex.quote(str(folder))}"))
 
 

@@ -110,7 +110,8 @@ def make_bundle(checkpoint: Checkpoint) -> tuple[bytes, Metadata, int]:
         key: fmean(getattr(figures, key) for figures in results)
         for key in ("drop_rate", "cost", "load_cv", "local_share")
     }
-    metadata = metadata.model_copy(update={"evaluated_on": scenario.name, "evaluation": evaluation})
+    where = f"{scenario.name}, with generated tasks" if plan.log_digest else scenario.name
+    metadata = metadata.model_copy(update={"evaluated_on": where, "evaluation": evaluation})
     return _with_metadata(model, metadata), metadata, checked
 
 

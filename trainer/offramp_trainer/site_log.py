@@ -9,12 +9,11 @@ from offramp_sim.run import Run
 from offramp_sim.traces.trace import Trace
 from offramp_trainer.learners.randomization import Random, load_factor
 
-UNSEEN_SHARE = 0.25
-_TRAINING_SHARE = 0.6
+_TRAINING_SHARE, _UNSEEN_SHARE = 0.6, 0.25
 _FEWEST_TASKS = 2000
 _FEWEST_DEADLINES = 8  # that an episode lasts, at the log's mean rate
 _LONGEST_SILENCE = 100  # mean deadlines. Nothing is learnt in a longer one, and it takes time.
-_STRETCHES, _STRETCH_TASKS = (5, 20), (500, 10_000)  # the least and the most
+_MOST_JUDGED = 200_000
 
 
 class SiteLog:
@@ -29,7 +28,7 @@ class SiteLog:
                 f"and this has {tasks:,} over {self.trace.duration_s:g} s"
             )
         self.training = range(int(_TRAINING_SHARE * tasks))
-        self.unseen = range(int((1 - UNSEEN_SHARE) * tasks), tasks)
+        self.unseen = range(int((1 - _UNSEEN_SHARE) * tasks), tasks)
         self.validation = range(self.training.stop, self.unseen.start)
 
     def _run_of(self, rows: range, load: float = 1.0, longest_gap_s: float = np.inf) -> Run:
@@ -49,12 +48,5 @@ class SiteLog:
             rows[first:][:tasks], load_factor(random), _LONGEST_SILENCE * deadline_s
         )
 
-    def unseen_runs(self) -> list[Run]:
-        """The log's end as it was, in stretches whose differences give an interval."""
-        count = int(np.clip(len(self.unseen) // _STRETCH_TASKS[0], *_STRETCHES))
-        length = len(self.unseen) // count
-        stretches = (self.unseen[k * length :][:length] for k in range(count))
-        return [
-            self._run_of(rows[: _STRETCH_TASKS[1]]).with_seed(seed)
-            for seed, rows in enumerate(stretches)
-        ]
+    def unseen_run(self) -> Run:
+        return self._run_of(self.unseen[:_MOST_JUDGED])

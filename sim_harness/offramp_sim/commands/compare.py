@@ -17,7 +17,7 @@ from offramp_sim.engine.simulation import simulate
 from offramp_sim.evaluation import recorded
 from offramp_sim.evaluation.bound import hindsight_drop_rate
 from offramp_sim.evaluation.comparison import Comparison, interval, mean_of
-from offramp_sim.evaluation.curves import check_has_curves, curve, curves_report
+from offramp_sim.evaluation.curves import check_curves, curve, curves_report
 from offramp_sim.evaluation.tuning import Objective, tuned
 from offramp_sim.run import Run
 
@@ -58,7 +58,7 @@ def compare(
     if RECORDED in specs:
         recorded.check_recorded(run)
     if curves:
-        check_has_curves(run)
+        check_curves(run, curves)
     # All are loaded first, so that a typo fails before any run.
     loaded = {spec: load_policy(spec) for spec in specs if spec != RECORDED}
     names = {spec: tuned(named, run, objective=tune_for).name for spec, named in loaded.items()}

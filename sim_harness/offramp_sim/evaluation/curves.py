@@ -1,8 +1,10 @@
 """What each policy pays in cost for fewer drops, as a dropped task is made to count for more."""
 
+import os
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from itertools import cycle
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from offramp.errors import UsageError
@@ -29,7 +31,9 @@ class Point(NamedTuple):
         return self._asdict() | figures
 
 
-def check_has_curves(run: Run) -> None:
+def check_curves(run: Run, path: Path) -> None:
+    if path.is_dir() or not os.access(path.parent, os.W_OK):
+        raise UsageError(f"--curves: {path} is not a file in a folder that you can write to")
     if not run.scenario.weights.drop:
         raise UsageError("--curves varies weights.drop, which is 0 in this scenario")
 

@@ -130,7 +130,6 @@ CLAIMS: dict[str, list[Claim]] = {
         _versus("fixed", "rosco", "ps-rl", {_HIGH: -3.20}),
     ],
     "ablation": [
-        # The paper has no sizes for this very site, so these are its nearest.
         _versus("fixed", "rosco", "ca-rl", _percents((*_MAIN, _HIGH), *_OVER_CA_RL, -8.17)),
         _versus("fixed", "rosco", "ps-rl", _percents((*_MAIN, _HIGH), *_OVER_PS_RL, -3.20)),
         _versus("fixed", "rosco, no mask", "rosco", _percents(_RISING, 14.87, 12.95, 26.27)),

@@ -168,6 +168,11 @@ def write(name: str, parts: Parts, budget: Budget, out: Path) -> None:
     report.heading("The paper's claims")
     report.paragraph(f"Changes are paired by seed, and here ± shows the 95% interval. {RULE}")
     report.table(header, rows)
+    if name == "ablation":
+        report.paragraph(
+            "Against ca-rl and ps-rl the paper gives no sizes for this one site. Those above are "
+            "its nearest, from Figs. 3, 4 and 6."
+        )
     keys = (*_POWERS, "drop_rate") if name == "bilevel" else (*_MAIN, _HIGH)
     for part_name, part in parts.items():
         on_axis = part_name == "axis"
