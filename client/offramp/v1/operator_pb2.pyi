@@ -127,7 +127,8 @@ Global___StatusResponse: _TypeAlias = StatusResponse  # noqa: Y015
 
 @_typing.final
 class LearnedService(_message.Message):
-    """A task's work is fixed_cycles + sized_cycles * (size / typical_size_bytes) ^ exponent.
+    """A task's work is fixed_cycles + sized_cycles * (size / typical_size_bytes) ^ exponent,
+    up to ten times the most that a recent run has taken.
     Where nothing is declared the cycles are nominal: only work over speed has a meaning.
     """
 

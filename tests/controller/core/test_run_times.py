@@ -132,6 +132,14 @@ def test_a_slope_among_tiny_inputs_does_not_get_a_large_one_refused():
     assert site.predicted_s("rack", 1e6) == pytest.approx(0.005, rel=0.5)
 
 
+@pytest.mark.parametrize("seed", range(8))
+def test_noise_among_inputs_of_about_one_size_is_not_taken_for_a_slope(seed):
+    site, random = Site(node("rack")), np.random.default_rng(seed)
+    for size in random.uniform(900, 1100, 100):
+        site.run({"rack": 0.2 * random.lognormal(0.0, 0.2)}, size)
+    assert site.run({"rack": 0.2}, 1e6) == "rack"
+
+
 def test_what_is_declared_stays_while_the_runs_bear_it_out():
     site, random = Site(node("declared", speed_hz=2e9), node("silent")), np.random.default_rng(0)
     for run_s in 0.05 * random.lognormal(0.0, 0.2, 20):

@@ -90,6 +90,13 @@ def test_run_times_outlast_two_restarts(start, work_cycles):
     assert predicted_s(server, work_cycles=work_cycles) == 20.0
 
 
+def test_the_limit_on_estimated_work_outlasts_a_restart(start):
+    server, undeclared = start(), {"work_cycles": None, "deadline_s": 1000}
+    for size_bytes in (100, 200):
+        teach(server, size_bytes / 100, size_bytes=size_bytes, **undeclared)
+    assert decide(start().address, size_bytes=10**6, **undeclared).predicted_delay_s < 25
+
+
 def test_run_times_are_saved_while_it_runs(start, tmp_path, monkeypatch):
     monkeypatch.setattr("offramp_controller.service.state.saving._RUN_TIMES_EVERY_S", 0.01)
     teach(start())

@@ -18,6 +18,7 @@ _EXPONENTS: Final = [1.0, 0.5, 1.5, 2.0]
 _PENALTY_PER_PART: Final = 0.02
 _NONLINEAR_PENALTY: Final = 0.5
 # Chance gives a slope to runs of about one size. Followed far, it would have tasks refused.
+_SIGNIFICANT: Final = 4.0  # mean errors of a run that a slope must save; chance seldom saves more
 _EXTRAPOLATION: Final = 10.0  # times the most work that a run has taken
 
 
@@ -88,14 +89,16 @@ def _misfit(runs: list[RunTime], growths: list[float], part: float) -> float:
 def best_shape(runs: list[RunTime], typical_bytes: float) -> WorkCurve:
     """The curve that fits best, with one cycle of work at the typical size."""
     groups = [group for group in _by_host(runs) if len(group) > 1]
-    best, least = WorkCurve(typical_bytes, 1.0, 0.0, 1.0), math.inf
+    best = constant = WorkCurve(typical_bytes, 1.0, 0.0, 1.0)
+    least = constant_error = sum([_misfit(group, [1.0] * len(group), 0.0) for group in groups], 0.0)
     for exponent in _EXPONENTS:
         growths = [[math.pow(r.size_bytes / typical_bytes, exponent) for r in g] for g in groups]
-        for part in [0.0, *_PARTS] if exponent == 1.0 else _PARTS:
+        for part in _PARTS:
             error = _PENALTY_PER_PART * part + (0.0 if exponent == 1.0 else _NONLINEAR_PENALTY)
             for index, group in enumerate(groups):
                 if error < least:
                     error += _misfit(group, growths[index], part)
             if error < least:
                 best, least = WorkCurve(typical_bytes, 1.0 - part, part, exponent), error
-    return best
+    spare_runs = sum([len(group) - 1 for group in groups]) - 1  # beyond those that fix the fit
+    return best if (constant_error - least) * spare_runs >= _SIGNIFICANT * least else constant
