@@ -60,6 +60,15 @@ def test_an_undeclared_round_trip_and_output_are_learned_from_one_report():
     assert delays_s == [3 + 4, 2 + 3 + 4 + 5]
 
 
+@pytest.mark.parametrize("agent", [True, False])
+def test_as_on_a_real_site_only_an_agents_output_is_reported(agent):
+    site = plain({"agent": agent}, tasks=with_output(5, declared=False))
+    simulation = Simulation(scripted(site, time=[0, 20], size=3, work=4))
+    while simulation.step(0):
+        transfer_s = simulation.context.candidates[0].transfer_s
+    assert transfer_s == (3 + 5 if agent else 3)
+
+
 @pytest.mark.parametrize("policy", [*RULES, "d3qn", "bilevel"])
 def test_under_every_policy_the_cloud_takes_only_what_would_miss(policy):
     # The edge ends tasks at 2, 4, 6 and 8, so three are on time. The cloud would be the quicker.

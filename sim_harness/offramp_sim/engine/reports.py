@@ -110,7 +110,7 @@ class Reporting:
             report.placement, report.node = Placement.EDGE, node.name
             if node.latency_s and node.has_agent:
                 report.latency_s = node.latency_s
-            if on_time and task.output_bytes:
+            if on_time and task.output_bytes and node.has_agent:
                 report.output_bytes = task.output_bytes
         elif task.ran_on == LOCAL:
             report.placement, report.run_s = Placement.LOCAL, task.served_s
