@@ -3,6 +3,7 @@
 import itertools
 import random
 import time
+from functools import partial
 from typing import get_args
 
 from offramp import words
@@ -18,6 +19,7 @@ from speed import reference
 from speed.line import Line, side_by_side
 
 _TASKS = 2500  # in a round
+_HELD_DECISIONS = 10
 
 
 def _frontend() -> Frontend:
@@ -73,7 +75,7 @@ def decision_time() -> list[Line]:
     return [Line("A decision among 1,000 nodes", "µs", *times_us, "at most", 4, conditions)]
 
 
-def _held_decision_us(held: int, discipline: str, cores: int, decisions: int = 10) -> float:
+def _held_decision_us(held: int, discipline: str, cores: int, best_effort: bool) -> float:
     """Four nodes each hold so many tasks, of which most can be on time."""
     frontend, draws = _frontend(), random.Random(0)
     span_s = 2.0 * max(held / cores, 2.0)
@@ -94,37 +96,37 @@ def _held_decision_us(held: int, discipline: str, cores: int, decisions: int = 1
         frontend.heartbeat(beat, 0.0)
     fields = {"terminal": "t", "service": "s", "work_cycles": 1.0, "can_run_locally": False}
     requests = [
-        DecideRequest(task_id=str(i), deadline_s=span_s, best_effort=True, **fields)
-        for i in range(decisions)
+        DecideRequest(task_id=str(i), deadline_s=span_s, best_effort=best_effort, **fields)
+        for i in range(_HELD_DECISIONS)
     ]
     began_s = time.perf_counter()
     placements = {_decide(frontend, request, 1e-3 * i) for i, request in enumerate(requests)}
     took_s = time.perf_counter() - began_s
-    status = frontend.status(1e-3 * decisions)
-    if placements != {PLACEMENT_EDGE} or status.fallbacks or status.nodes[0].tasks < held:
+    status = frontend.status(1e-3 * _HELD_DECISIONS)
+    refused = best_effort and placements != {PLACEMENT_EDGE}
+    if refused or status.fallbacks or status.nodes[0].tasks < held:
         raise OfframpError(f"the policy did not place every task on a full node: {status}")
-    return 1e6 * took_s / decisions
+    return 1e6 * took_s / _HELD_DECISIONS
 
 
-def queue_growth() -> list[Line]:
+def _growth(name: str, best_effort: bool) -> Line:
     times_us = {
         (discipline, cores): side_by_side(
-            lambda d=discipline, c=cores: _held_decision_us(1000, d, c),
-            lambda d=discipline, c=cores: _held_decision_us(100, d, c),
+            partial(_held_decision_us, 1000, discipline, cores, best_effort),
+            partial(_held_decision_us, 100, discipline, cores, best_effort),
         )
         for discipline in get_args(DisciplineName)
         for cores in (1, 8, 128)
     }
     ratios = {case: long_us / short_us for case, (long_us, short_us) in times_us.items()}
     worst = max(ratios, key=ratios.__getitem__)
-    conditions = ", ".join(f"{name} on {cores}: {r:.1f}" for (name, cores), r in ratios.items())
+    conditions = ", ".join(f"{kind} on {cores}: {r:.1f}" for (kind, cores), r in ratios.items())
+    return Line(name, "µs", *times_us[worst], "at most", 15, conditions)
+
+
+def queue_growth() -> list[Line]:
+    """Admission may refuse a task before the policy has run, so the policy is timed apart too."""
     return [
-        Line(
-            "A decision with 1,000 tasks on each node",
-            "µs",
-            *times_us[worst],
-            "at most",
-            15,
-            conditions,
-        )
+        _growth("A decision with 1,000 tasks on each node", best_effort=True),
+        _growth("The same, with admission", best_effort=False),
     ]
