@@ -1,8 +1,13 @@
 """Who gets an overloaded node's work, and what holding tasks for plain servers gains."""
 
+import numpy as np
 import pytest
 
 from offramp_controller.core.enums import Outcome
+from offramp_controller.policies import load_policy
+from offramp_sim.engine.simulation import Simulation
+from offramp_sim.scenario.site import site_settings
+from offramp_sim.scenario.variations import changed
 from troubles import WORK, agent, drop_rate, flows, server
 from worlds import plain, play, scripted
 
@@ -45,6 +50,25 @@ def test_heavy_tenants_share_by_weight(kind):
     weights = {"tenants": {"terminal-0": 2}}
     tasks, done = on_time(kind, {"rate": 10}, {"rate": 30}, shares=weights)
     assert share(tasks, done, "terminal") == pytest.approx(2 / 3, abs=0.06)
+
+
+@any_node
+def test_new_weights_apply_to_tenants_that_are_sending_already(kind):
+    nodes, own = KINDS[kind]
+    run, retired = flows(nodes, {"rate": 20}, {"rate": 20}, duration_s=70, **own), []
+    simulation = Simulation(run, retired.append)
+    controller, more = simulation.controller, simulation.step()
+    controller.use_policy(load_policy("lookahead").policy, "", None)
+    weighted = site_settings(changed(run.scenario, shares={"tenants": {"terminal-0": 3}}), 0)
+    while more:
+        if weighted and simulation.task.arrival_s > 10:
+            controller.site.change_settings(weighted, simulation.task.arrival_s)
+            weighted = None
+        more = simulation.step(*controller.choose(simulation.context))
+    simulation.world.finish()
+    tasks = np.concatenate(retired)
+    done = (tasks["outcome"] == Outcome.ON_TIME) & (tasks["arrival_s"] > 10)
+    assert share(tasks, done, "terminal") == pytest.approx(3 / 4, abs=0.06)
 
 
 @any_node

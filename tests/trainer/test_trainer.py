@@ -182,6 +182,9 @@ def test_the_mixture_covers_what_users_have():
     assert actions == {"fail", "recover", "slow", "stall", "hang", "refuse"}
     assert {site.control.admission for site in sites} == {node.agent for node in nodes} == {0, 1}
     assert any(not site.tasks.work_declared for site in sites)
+    assert {site.control.hold for site in sites if not site.nodes[0].agent} == {True, False}
+    assert any(node.price_per_s for node in nodes) and any(node.range_m for node in nodes)
+    assert any(service.steps for site in sites for service in site.services)
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")

@@ -13,13 +13,13 @@ from stories import FAILED, MISSED, ON_TIME, REFUSED, Calls, Story, ended, held,
 class Servers:
     """Plain servers: `a` is much the faster, and both offer two services."""
 
-    def __init__(self, names="ab"):
+    def __init__(self, names="ab", **settings):
         services = ["detect", "blur"]
         nodes = [
             spec(name, services, speed_hz=1000 if name == "a" else 100, cancels_running=False)
             for name in names
         ]
-        self.calls = Calls.new(Settings(), load_policy("greedy"), nodes)
+        self.calls = Calls.new(Settings(**settings), load_policy("greedy"), nodes)
         self.now, self._numbers = 0.0, itertools.count(1)
 
     def decide(self, terminal="camera", **fields):
@@ -32,12 +32,15 @@ class Servers:
         outcome = outcome_on_a if reply.node == "a" else ON_TIME
         delay_s = {ON_TIME: reply.predicted_delay_s, MISSED: 1.0}.get(outcome, 0.0)
         self.now += delay_s
+        self.report(reply, outcome, delay_s, service)
+        return reply.node
+
+    def report(self, reply, outcome, delay_s, service="detect"):
         report = terminal_pb2.Report(
             sequence=next(self._numbers), key=reply.key, service=service, outcome=outcome
         )
         report.placement, report.node, report.delay_s = reply.placement, reply.node, delay_s
         self.calls.report(terminal_pb2.Reports(sender="all", reports=[report]), self.now)
-        return reply.node
 
     def status(self):
         return self.calls.status(self.now).nodes[0]
@@ -66,8 +69,21 @@ def test_only_one_task_at_a_time_tries_a_node_again():
     assert [site.decide(f"t{n}").node for n in range(3)] == ["a", "b", "b"]
 
 
-def test_a_server_that_never_answers_gets_few_tasks_and_is_used_again_once_it_does():
-    site = Servers()
+def test_misses_with_time_to_spare_set_a_node_aside():
+    site = Servers("a")
+    for _ in range(32):
+        site.run(ON_TIME)
+    replies = [site.decide(f"t{number}") for number in range(3)]
+    site.now += 1.0
+    for reply in replies:
+        assert not site.status().set_aside
+        site.report(reply, MISSED, 1.0)
+    assert site.status().set_aside == ["detect"]
+
+
+@pytest.mark.parametrize("admission", [True, False])
+def test_a_server_that_never_answers_gets_few_tasks_and_is_used_again_once_it_does(admission):
+    site = Servers(admission=admission)
     places = [site.run(MISSED) for _ in range(300)]
     assert 2 <= places.count("a") <= 8
     assert [site.run(ON_TIME) for _ in range(1000)][-10:] == ["a"] * 10

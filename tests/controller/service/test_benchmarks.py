@@ -3,6 +3,7 @@
 import importlib
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from offramp.channel import connect
@@ -20,7 +21,7 @@ def load(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "name", ["bench", "soak", "soak_failover", "soak_gateway", "versus_haproxy"]
+    "name", ["bench", "soak", "soak_failover", "soak_gateway", "soak_restart", "versus_haproxy"]
 )
 def test_a_benchmark_can_be_imported(load, name):
     load(name)
@@ -31,6 +32,15 @@ def test_no_refusal_is_timed_as_a_decision(load, serve):
     target = serve().address
     with connect(target) as channel, pytest.raises(OfframpError, match="not placed"):
         load("speed.overload").Site(target, channel, partial=True).decide_ms()
+
+
+def test_rollouts_gain_from_a_better_choice_but_not_from_luck(load):
+    gains = load("rollouts").gains
+    assert np.array(gains(np.full((8, 2), [0.5, 1.0]))).tolist() == [[0.5, 1.0]] * 2
+    assert not np.any(gains(np.full((8, 2), [-0.5, 1.0])))
+    luck = np.random.default_rng(0).normal(size=(1000, 32, 2))
+    low, high = np.mean([gains(savings) for savings in luck], axis=0)[:, 0]
+    assert abs(low) < 0.01 < 0.05 < high
 
 
 def test_the_simulator_is_judged_only_where_nothing_is_declared(load):
