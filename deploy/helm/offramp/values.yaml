@@ -48,7 +48,7 @@ serviceMonitor:
   labels: {} # those that your Prometheus selects by
   serverName: "" # a name in the certificate. Empty: NAME-0
 
-# Give each daemon a volume at /var/cache/offramp, so that its learned run times and drains outlast
+# Give each daemon a volume at /var/cache/offramp, so that its run times, drains and spending outlast
 # its pod. Without one they outlast only a restart of its container. Choose at the install.
 persistence:
   enabled: false
