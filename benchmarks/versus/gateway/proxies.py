@@ -44,10 +44,8 @@ def gateway(run: Run, servers: Sequence[PlainServer]) -> Iterator[Address]:
     for server in servers:
         tables.append(f'[[nodes]]\nname = "{server.node.name}"\nservices = {services}\n')
         tables.append(f'address = "http://{server.address}"\n')
-    with _listener() as free:
-        host, port = free.getsockname()
-    with daemons.daemon("--gateway", f"{host}:{port}", settings="".join(tables)):
-        yield host, port
+    with daemons.daemon("--gateway", "127.0.0.1:0", settings="".join(tables)) as served:
+        yield "127.0.0.1", int(served.gateway.rpartition(":")[2])
 
 
 def _class_rules(run: Run, setting: Setting) -> list[str]:
