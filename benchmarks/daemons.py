@@ -75,3 +75,9 @@ def scrape(address: str) -> dict[str, float]:
 
 def resident_bytes(served: Daemon) -> float:
     return float(psutil.Process(served.process.pid).memory_info().rss)
+
+
+def allocated_bytes(served: Daemon) -> float:
+    """Without the pages of files, which the system may take back, and so hide a leak."""
+    memory = psutil.Process(served.process.pid).memory_info()
+    return float(memory.rss - memory.shared)

@@ -13,7 +13,7 @@ import time
 from collections import Counter
 
 import grpc
-from daemons import TIMEOUT_S, daemon, resident_bytes
+from daemons import TIMEOUT_S, allocated_bytes, daemon
 
 from offramp.channel import open_channel
 from offramp.v1 import node_pb2, task_pb2, terminal_pb2
@@ -108,7 +108,7 @@ def soak(decisions: int) -> list[str]:
         for goal in (WARM_UP * decisions, decisions):
             while load.counts["answered"] < goal:
                 load.round()
-            memory.append(resident_bytes(served))
+            memory.append(allocated_bytes(served))
         took_s = time.monotonic() - began_s
         time.sleep(2 * (DEADLINE_S + GRACE_S))
         status = OperatorServiceStub(channel).Status(StatusRequest(), TIMEOUT_S)

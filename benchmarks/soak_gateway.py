@@ -13,7 +13,7 @@ import time
 from urllib.parse import urlsplit
 
 import psutil
-from daemons import TIMEOUT_S, resident_bytes, scrape
+from daemons import TIMEOUT_S, allocated_bytes, scrape
 from soak import GRACE_S, MOST_GROWTH, WARM_UP
 from speed.gateway import BODY, CONNECTIONS, Proxy, gateway, http_server
 
@@ -70,7 +70,7 @@ def soak(requests: int) -> list[str]:
             while sent < goal:
                 proxy.send(ROUND, CONNECTIONS)
                 sent += ROUND + _misbehave(proxy, sent)
-            memory.append(resident_bytes(served))
+            memory.append(allocated_bytes(served))
         took_s = time.monotonic() - began_s
         time.sleep(2 * limits.IDLE_SERVER_S + 1)
         files, metrics = process.num_fds() - files, scrape(served.metrics)
