@@ -94,7 +94,8 @@ def test_the_limit_on_estimated_work_outlasts_a_restart(start):
     server, undeclared = start(), {"work_cycles": None, "deadline_s": 1000}
     for size_bytes in (100, 200):
         teach(server, size_bytes / 100, size_bytes=size_bytes, **undeclared)
-    assert decide(start().address, size_bytes=10**6, **undeclared).predicted_delay_s < 25
+    reply = decide(start().address, size_bytes=10**6, **undeclared)
+    assert (reply.placement, reply.predicted_delay_s) == (EDGE, pytest.approx(20, rel=0.1))
 
 
 def test_run_times_are_saved_while_it_runs(start, tmp_path, monkeypatch):
