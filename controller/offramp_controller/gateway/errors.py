@@ -6,8 +6,8 @@ from aiohttp import web
 
 from offramp import words
 from offramp.wire import REQUEST_ID_HEADER
+from offramp_controller.core.decision.mask import REFUSALS
 
-_NEVER_REFUSED_FOR = ("price", "last_resort")  # they mask a place only while there is another
 # A refusal by the controller is a 503, and its reason is the mask's.
 _STATUSES = {
     "bad_request": 400,
@@ -22,7 +22,7 @@ _STATUSES = {
     "server_failed": 502,
     "gateway_full": 503,
     "deadline": 504,
-} | {word: 503 for word in words.MASK_REASONS.values() if word not in _NEVER_REFUSED_FOR}
+} | {words.MASK_REASONS[reason]: 503 for reason in REFUSALS}
 
 REASONS = tuple(_STATUSES)
 

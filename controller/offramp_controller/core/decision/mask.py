@@ -29,6 +29,7 @@ _CLOSEST_FIRST: Final = [
     *(MaskReason.BUDGET, MaskReason.CROWDING, MaskReason.LATE, MaskReason.FULL),
     *(MaskReason.UNHEALTHY, MaskReason.DRAINING, MaskReason.SILENT, MaskReason.UNREACHABLE),
 ]
+REFUSALS: Final = [*_CLOSEST_FIRST, MaskReason.SERVICE]  # all that `refusal` can give
 
 
 def _reason_before_admission(context: Context, node: NodeState, rate: float) -> MaskReason:
