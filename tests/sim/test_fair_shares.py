@@ -57,14 +57,15 @@ def test_new_weights_apply_to_tenants_that_are_sending_already(kind):
     nodes, own = KINDS[kind]
     run, retired = flows(nodes, {"rate": 20}, {"rate": 20}, duration_s=70, **own), []
     simulation = Simulation(run, retired.append)
-    controller, more = simulation.controller, simulation.step()
+    controller = simulation.controller
     controller.use_policy(load_policy("lookahead").policy, "", None)
-    weighted = site_settings(changed(run.scenario, shares={"tenants": {"terminal-0": 3}}), 0)
-    while more:
-        if weighted and simulation.task.arrival_s > 10:
-            controller.site.change_settings(weighted, simulation.task.arrival_s)
-            weighted = None
-        more = simulation.step(*controller.choose(simulation.context))
+    simulation.step()
+    while simulation.task.arrival_s <= 10:
+        simulation.step(*controller.choose(simulation.context))
+    weighted = changed(run.scenario, shares={"tenants": {"terminal-0": 3}})
+    controller.site.change_settings(site_settings(weighted, 0), simulation.task.arrival_s)
+    while simulation.step(*controller.choose(simulation.context)):
+        pass
     simulation.world.finish()
     tasks = np.concatenate(retired)
     done = (tasks["outcome"] == Outcome.ON_TIME) & (tasks["arrival_s"] > 10)

@@ -5,98 +5,16 @@ import itertools
 import numpy as np
 import pytest
 
-from offramp.v1.node_pb2 import HeartbeatRequest, NodeSpec, Offer
 from offramp.v1.task_pb2 import (
     OUTCOME_MISSED,
     OUTCOME_ON_TIME,
-    OUTCOME_UNSPECIFIED,
     PLACEMENT_EDGE,
     PLACEMENT_LOCAL,
 )
-from offramp.v1.terminal_pb2 import DecideRequest, Reports
+from offramp.v1.terminal_pb2 import Reports
 from offramp_controller.core import limits
-from offramp_controller.core.controller import Listener
 from offramp_controller.errors import BadRequest
-from offramp_controller.policies import load_policy
-from offramp_controller.settings import Settings
-from stories import Calls
-
-
-def node(name, **fields):
-    return NodeSpec(name=name, services=[Offer(service="blur")], **fields)
-
-
-class Warned(Listener):
-    def __init__(self, warnings):
-        self.warnings = warnings
-
-    def contradicted(self, warning):
-        self.warnings.append(warning)
-
-
-class Site:
-    """A controller whose tasks run one at a time, each for as long as the test says."""
-
-    def __init__(self, *agents, policy="lookahead", configured=()):
-        settings = Settings(heartbeat_interval_s=1e9)
-        self.warnings = []
-        self.controller = Calls.new(
-            settings, load_policy(policy), configured, Warned(self.warnings)
-        )
-        self.agents = {spec.name: (spec, self.controller.register(spec, 0.0)) for spec in agents}
-        self.now_s, self.numbers = 0.0, itertools.count(1)
-
-    def request(self, size_bytes=1000, **fields):
-        usual = {"terminal": "camera", "service": "blur", "deadline_s": 1.0}
-        fields = usual | {"can_run_locally": False} | fields
-        return DecideRequest(task_id=str(next(self.numbers)), size_bytes=size_bytes, **fields)
-
-    def decide(self, size_bytes=1000, **fields):
-        self.now_s += 10.0
-        return self.controller.decide(self.request(size_bytes, **fields), self.now_s)
-
-    def report(self, reply, outcome=OUTCOME_ON_TIME, **fields):
-        reports = Reports(sender="camera")
-        reports.reports.add(
-            sequence=next(self.numbers),
-            key=reply.key,
-            service="blur",
-            outcome=outcome,
-            placement=reply.placement,
-            node=reply.node,
-            **fields,
-        )
-        self.controller.report(reports, self.now_s)
-
-    def beat(self, name, **fields):
-        spec, incarnation = self.agents[name]
-        beat = HeartbeatRequest(
-            node=spec, incarnation=incarnation, sequence=next(self.numbers), **fields
-        )
-        self.controller.heartbeat(beat, self.now_s)
-
-    def run(self, times_s, size_bytes=1000, **fields):
-        """Decide a task and end it after its place's time, or at its deadline of 1 s."""
-        reply = self.decide(size_bytes, **fields)
-        run_s = times_s[reply.node or "local"]
-        outcome, run_s = OUTCOME_ON_TIME if run_s <= 1.0 else OUTCOME_MISSED, min(run_s, 1.0)
-        if reply.node:
-            attempt = {"key": reply.key, "service": "blur", "outcome": outcome, "served_s": run_s}
-            for _ in range(2):  # as when an acknowledgement is lost
-                self.beat(reply.node, ended=[attempt | {"work_cycles": fields.get("work_cycles")}])
-        self.report(reply, outcome, run_s=run_s)
-        return reply.node or "local"
-
-    def predicted_s(self, name, size_bytes=1000, **fields):
-        links = [{"node": name, "uplink_bits_per_s": 1e18}]
-        self.now_s -= 10.0  # too soon for a trial
-        reply = self.decide(size_bytes, links=links, best_effort=True, **fields)
-        self.report(reply, OUTCOME_UNSPECIFIED, given_up=[{"node": name}])
-        return reply.predicted_delay_s
-
-    @property
-    def learned(self):
-        return self.controller.status(self.now_s).learned
+from timed_site import Site, node
 
 
 @pytest.mark.parametrize(
@@ -319,85 +237,3 @@ def test_absurd_run_times_are_refused_or_leave_decisions_finite():
     for size, run_s in itertools.product((0, 1, 1e18), (0.0, 1e-9, 1e18)):
         site.report(site.decide(size, can_run_locally=True), run_s=run_s)
         assert 0.0 <= site.predicted_s("a", size) < float("inf")
-
-
-def taken(site, run_s, **fields):
-    """Whether the only node takes a task, which then runs so long and is on time."""
-    reply = site.decide(**fields)
-    if reply.node:
-        attempt = {"key": reply.key, "service": "blur", "outcome": OUTCOME_ON_TIME}
-        attempt |= {"served_s": run_s, "work_cycles": fields.get("work_cycles")}
-        site.beat(reply.node, ended=[attempt])
-        site.report(reply, run_s=run_s)
-    return bool(reply.node)
-
-
-@pytest.mark.parametrize("speed_hz, work_cycles", [(1e9, 1e8), (None, 1e8), (1e9, None)])
-def test_a_slow_spell_does_not_leave_a_node_full_for_good(speed_hz, work_cycles):
-    site = Site(node("a", queue_limit_cycles=5e8, speed_hz=speed_hz))
-    runs_s = [0.1] * 20 + [1.5] * 12 + [0.1] * 40
-    takes = [taken(site, run_s, deadline_s=2.0, work_cycles=work_cycles) for run_s in runs_s]
-    assert all(takes[-10:])
-
-
-def test_a_first_guess_does_not_fill_an_idle_node():
-    assert taken(Site(node("a", speed_hz=1e9, queue_limit_cycles=5e8)), 0.1, deadline_s=10.0)
-
-
-def test_a_terminal_whose_tasks_were_once_long_is_not_shut_out():
-    site = Site(node("a", speed_hz=1e9))
-    for turn in range(30):
-        taken(site, 0.1 + 0.001 * (turn % 3), work_cycles=1e8)
-        if turn >= 20:
-            taken(site, 3.0, work_cycles=1e8, deadline_s=10.0, terminal="other")
-    assert all([taken(site, 0.1, work_cycles=1e8, terminal="other") for _ in range(40)][-10:])
-
-
-def test_one_cold_run_does_not_bear_out_an_understated_speed():
-    site = Site(node("a", speed_hz=1e8))
-    taken(site, 1.2, work_cycles=1e8, deadline_s=5.0)
-    assert all([taken(site, 0.1, work_cycles=1e8, deadline_s=0.3) for _ in range(40)][-10:])
-
-
-@pytest.mark.parametrize("limit_cycles", [None, 5e9])
-def test_absurd_work_is_no_part_of_the_demand(limit_cycles):
-    site = Site(node("a", speed_hz=1e9, queue_limit_cycles=limit_cycles))
-    assert not site.decide(work_cycles=1e18).node
-    assert site.controller.site.nodes.by_name["a"].demand.load == 0.0
-
-
-def test_a_slow_service_fills_a_node_no_more_than_was_declared():
-    spec = node("a", speed_hz=1e9, queue_limit_cycles=5e8)
-    spec.services.add(service="other")
-    site = Site(spec)
-    for _ in range(10):
-        taken(site, 0.8, work_cycles=1e8, deadline_s=10.0)
-    for service in ("blur", "other"):
-        request = site.request(service=service, work_cycles=1e8, deadline_s=10.0)
-        assert site.controller.decide(request, site.now_s).node == "a"
-
-
-def test_a_terminal_that_declares_an_absurd_speed_shuts_no_node():
-    site = Site(node("a", speed_hz=1e9), policy="local")
-    for _ in range(3):
-        site.run({"local": 0.3}, can_run_locally=True, terminal_state={"speed_hz": 1e18})
-    places = [site.run({"a": 0.1, "local": 0}, terminal="other") for _ in range(30)]
-    assert places[-10:] == ["a"] * 10
-
-
-def test_a_run_time_in_the_wrong_unit_shuts_no_server():
-    site = Site(configured=[node("plain", cancels_running=False)])
-    for run_s in [1e5] * 3 + [None] * 30:
-        reply = site.decide()
-        site.now_s += 0.1
-        site.report(reply, delay_s=0.1, run_s=run_s)
-    assert site.decide().node == "plain"
-
-
-def test_surprising_runs_cannot_force_a_fit_each():
-    site = Site(node("a"), policy="local")
-    models = []
-    for number in range(600):
-        site.run({"local": 1e-6 if number % 3 else 0.9}, can_run_locally=True)
-        models.append(site.controller.site.run_times.estimate("blur", False).work)
-    assert len(set(map(id, models[300:]))) < 40
