@@ -1,5 +1,6 @@
 """A web server that does as each request says, and a gateway in front of some of them."""
 
+import asyncio
 import http.client
 import json
 import socket
@@ -123,8 +124,16 @@ class Site:
     def call(self, target="/", body=b"", headers=None, method="POST"):
         with closing(self.connect()) as connection:
             connection.request(method, target, body, headers or {})
-            reply = connection.getresponse()
-            return Reply(reply.status, reply.headers, reply.read())
+            response = connection.getresponse()
+            reply = Reply(response.status, response.headers, response.read())
+        self._wait_for_reports()
+        return reply
+
+    def _wait_for_reports(self):
+        """A request is reported in the turn of the event loop after that of its reply."""
+        if gateway := getattr(self.served, "gateway", None):  # it is in this process
+            loop = gateway.proxy.site.tasks.loop
+            asyncio.run_coroutine_threadsafe(asyncio.sleep(0), loop).result(PATIENCE_S)
 
     def send(self, data, source="127.0.0.1"):
         """An open socket, on which exactly these bytes have been sent."""
@@ -148,6 +157,7 @@ class Site:
             return read_reply(connection)
 
     def metric(self, name, **labels):
+        self._wait_for_reports()
         families = self.served.registry.collect()
         samples = [s for family in families for s in family.samples if s.name == f"offramp_{name}"]
         return sum(s.value for s in samples if labels.items() <= s.labels.items())
