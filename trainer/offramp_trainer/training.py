@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from statistics import fmean
+from statistics import fmean, geometric_mean
 
 import torch
 from rich.console import Console
@@ -24,6 +24,7 @@ _VALIDATIONS = 4  # in a whole run, but no closer together than `_CHECKPOINT_EVE
 _CHECKPOINT_EVERY = 1000  # updates
 _CURVE_EVERY = 100
 _VALIDATION_NOISE = 0.01  # a later model is preferred if within this fraction of the best cost
+_LEAST_COST = 1e-9
 
 
 @contextmanager
@@ -78,7 +79,9 @@ class _TrainingLoop:
         checkpoint, results = self.checkpoint, self._learner.play(self._runs)
         if not results:
             raise OfframpError("no task arrives in this scenario; raise its rate or its duration")
-        cost, drop_rate = fmean(r.cost for r in results), fmean(r.drop_rate for r in results)
+        # Geometric, so that one costly site does not outweigh all the others.
+        cost = geometric_mean(max(r.cost, _LEAST_COST) for r in results)
+        drop_rate = fmean(r.drop_rate for r in results)
         self._scalars["validation_cost"].append(cost)
         self._scalars["validation_drop_rate"].append(drop_rate)
         note(
@@ -86,7 +89,7 @@ class _TrainingLoop:
             f"{checkpoint.plan.settings.updates:,}: validation cost {cost:.4f}, "
             f"drop rate {drop_rate:.4f}"
         )
-        allowance = 0.0 if checkpoint.plan.start else _VALIDATION_NOISE * abs(cost)
+        allowance = 0.0 if checkpoint.plan.start else _VALIDATION_NOISE * cost
         if cost - allowance < checkpoint.best_cost:
             checkpoint.best_cost = min(cost, checkpoint.best_cost)
             checkpoint.best_update = checkpoint.update

@@ -15,7 +15,8 @@ _NODE_COUNTS = (2, 3, 4, 6, 8, 12, 16, 32, 64)
 _NODE_CHANCES = (0.08, 0.09, 0.15, 0.17, 0.24, 0.12, 0.09, 0.04, 0.02)
 _REFERENCE_SHARE = 0.25  # of the sites are variations of `reference`
 _EDGE_SHARE = 0.15  # are variations of `tiered`, `city` or `pipeline`
-_SILENT_SHARE = 0.1  # of all but those have long silences between dense bursts
+_IOT_SHARE = 0.06  # are those of `bilevel`, where terminals queue their own work
+_SILENT_SHARE = 0.1  # of all but the last two kinds have long silences between dense bursts
 _TROUBLED_SHARE = 0.35  # of the others
 _HOLDING_SHARE = 0.6  # of the sites with plain servers
 
@@ -249,6 +250,8 @@ def d3qn_site(random: Random, tasks: int) -> Scenario:
     """A site from anywhere in the range that the shipped `d3qn` is meant for."""
     if (draw := random.random()) > 1.0 - _EDGE_SHARE:
         return _with_duration(_edge_variation(random), tasks, deadlines=8)
+    if draw > 1.0 - _EDGE_SHARE - _IOT_SHARE:
+        return bilevel_site(random, tasks)
     make = _reference_variation if draw < _REFERENCE_SHARE else _random_site
     scenario = _with_disturbances(random, _with_duration(make(random), tasks, deadlines=8))
     if random.random() < _SILENT_SHARE:

@@ -35,7 +35,7 @@ class D3qnSettings:
     target_every: int = 25  # updates between copies to the target network
     first_epsilon: float = 0.1
     last_epsilon: float = 0.01  # reached a third of the way through
-    horizon: float = 3.0  # mean deadlines over which the discount falls to 1/e
+    horizon: float = 10.0  # mean deadlines over which the discount falls to 1/e
     span: float = 0.15  # mean deadlines of real rewards in each return
     least_scale: float = 0.03  # of a dropped task's cost: smaller differences weigh alike
     twin_life: float = 0.3  # mean deadlines before a counterfactual starts again, roughly
