@@ -2,7 +2,10 @@
 
     python benchmarks/real_work.py [--policy P ...] [--seeds N] [--out FILE]
 
-Each run starts a daemon and four agents on loopback, and six terminals in this process.
+Each run starts a daemon and four agents on loopback, and six terminals in this process. Within a
+seed, every policy and the simulator get the same tasks. Before each seed, a run of other tasks
+finds the nodes' speeds under load: the simulator is wrong with the speeds as set, and it does not
+know when the host's own CPU is full.
 """
 
 import argparse
@@ -35,8 +38,8 @@ from offramp_sim.run import Run
 from offramp_sim.scenario.model import Scenario
 from offramp_sim.traces.trace import Trace
 
-POLICIES = ("d3qn", "lookahead", "least-loaded", "round-robin", "local")
-LEARNING_POLICIES = ("d3qn", "lookahead")  # run again with nothing declared
+POLICIES = ("d3qn", "lookahead", "greedy", "least-loaded", "round-robin")
+DECLARING_POLICIES = ("d3qn", "lookahead")  # run again with work and speeds declared
 LEARNING_TASKS = 500
 CALIBRATION_TASKS, CALIBRATION_SEED = 400, 10_000  # a seed that no measured run has
 SERVICES = list(site.FILTER_SIZES)
@@ -155,7 +158,7 @@ def calibrate(trace: Trace) -> dict[str, float]:
 def measure(
     policy: str, declared: bool, seed: int, trace: Trace, speeds_hz: dict[str, float]
 ) -> Measurement:
-    fields = site.scenario_fields(speeds_hz, len(trace) / trace.duration_s, trace.duration_s)
+    fields = site.scenario_fields(speeds_hz, declared, len(trace), trace.duration_s)
     run = Run(Scenario.model_validate(fields), seed, trace)
     predicted = simulate(run, load_policy(policy).policy)
     with running_site(policy, speeds_hz if declared else {}) as target:
@@ -198,7 +201,8 @@ def main() -> None:
     policies = options.policy or POLICIES
     for policy in policies:
         load_policy(policy)
-    kinds = [(p, True) for p in policies] + [(p, False) for p in policies if p in LEARNING_POLICIES]
+    kinds = [(policy, False) for policy in policies]
+    kinds += [(policy, True) for policy in policies if policy in DECLARING_POLICIES]
     runs: list[Measurement] = []
     for seed in range(options.seeds):
         row_s = {service: site.seconds_per_row(service) for service in SERVICES}

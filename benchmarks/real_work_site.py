@@ -90,27 +90,34 @@ fast, computing, slow, slowest = map(_node, NODE_SPEEDS)
 
 
 def scenario_fields(
-    speeds_hz: dict[str, float], rate_per_s: float, duration_s: float
+    speeds_hz: dict[str, float], declared: bool, tasks: int, duration_s: float
 ) -> dict[str, object]:
     """What the simulator is told. A trace of the same tasks replaces `tasks`."""
     low_s, high_s = DEADLINE_RANGE_S
     return {
         "duration_s": duration_s,
         "slot_s": 0.1,
-        "arrivals": {"rate_per_s": rate_per_s},
+        "arrivals": {"rate_per_s": tasks / duration_s},
         "tasks": {
             "size_bytes": 1e5,
             "work_cycles": statistics.mean(MEAN_RUN_S.values()) * REFERENCE_HZ,
             "deadline_s": {"low": low_s, "high": high_s},
+            "work_declared": declared,
         },
         "services": [{"name": service} for service in FILTER_SIZES],
         "terminals": [
-            {"count": TERMINALS, "speed_hz": TERMINAL_SPEED * REFERENCE_HZ, "cpu": "shares"}
+            {
+                "count": TERMINALS,
+                "speed_hz": TERMINAL_SPEED * REFERENCE_HZ,
+                "cpu": "shares",
+                "speed_declared": declared,
+            }
         ],
         "nodes": [
             {
                 "name": name,
                 "speed_hz": speed_hz,
+                "speed_declared": declared,
                 "cancels_running": _cancels(name),
                 "services": NODE_SERVICES[name],
                 "discipline": "deadline",
