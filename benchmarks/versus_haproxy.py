@@ -17,6 +17,7 @@ from pathlib import Path
 from typing import Any
 
 from versus import through_haproxy, through_offramp
+from versus.gateway import plot
 from versus.gateway import results as gateway
 from versus.gateway.cases import CASES as GATEWAY_CASES
 from versus.targets import CASES, Arms, Case, Verdict
@@ -105,6 +106,8 @@ def gateway_cases(names: list[str], options: argparse.Namespace) -> int:
     out = options.out.with_stem(f"{options.out.stem}-gateway")
     results = gateway.measure(names, sides, options.seed, options.duration, out)
     gateway.print_tables(results)
+    if len(results) == len(GATEWAY_CASES):
+        plot.draw(results, out.with_suffix(".png"))
     return int(any(result["holds"] is False for result in results.values()))
 
 

@@ -121,23 +121,7 @@ def live() -> list[Line]:
     lost, lost_note = measured(0, "dropped", simulated[0].drop_rate)
     return [
         Line("Drop rate, edge a quarter busy", "", lost, None, conditions=lost_note),
-        Line(
-            "Share in the cloud then",
-            "",
-            spilled,
-            None,
-            "under",
-            0.03,
-            spilled_note,
-        ),
-        Line(
-            "Drop rate, at twice the edge's capacity",
-            "",
-            dropped,
-            None,
-            "under",
-            0.01,
-            dropped_note,
-        ),
+        Line("Share in the cloud then", "", spilled, None, "under", 0.03, spilled_note),
+        Line("Drop rate at twice its capacity", "", dropped, None, "under", 0.01, dropped_note),
         Line("Share in the cloud then", "", taken, None, "at most", 0.65, taken_note),
     ]

@@ -19,6 +19,7 @@ def versus(monkeypatch):
     monkeypatch.syspath_prepend(BENCHMARKS)
     names = "plain_server", "targets", "through_haproxy", "workload"
     names += "gateway.arms", "gateway.cases", "gateway.haproxy_model", "gateway.results"
+    names += ("gateway.plot",)
     modules = {name.split(".")[-1]: importlib.import_module(f"versus.{name}") for name in names}
     return SimpleNamespace(**modules)
 
@@ -142,3 +143,19 @@ def test_haproxy_and_its_model_agree_on_classes_and_every_proxy_serves(versus, p
     losses = [model.modelled_loss(run, requests, setting) for setting in settings.values()]
     assert losses[1] == pytest.approx(0.2, abs=0.01)
     assert losses[1] < losses[0]
+
+
+def test_the_plot_has_each_proxys_best_loss_by_load(versus, tmp_path):
+    def arms(*losses):
+        return [{"loss": loss} for loss in losses]
+
+    results = {
+        "mixed-150": {"offramp": arms(0.1), "haproxy": arms(0.3, 0.4)},
+        "mixed-70": {"offramp": arms(0.0), "haproxy": arms(0.02, 0.05)},
+        "uniform-90": {"nginx": arms(0.03)},
+        "slowing": {"offramp": arms(0.9)},
+    }
+    figure = versus.plot.draw(results, tmp_path / "plot.png")
+    drawn = [[line.get_xydata().tolist() for line in axes.lines] for axes in figure.axes]
+    assert drawn == [[[[70, 0.02], [150, 0.3]], [[70, 0.0], [150, 0.1]]], [[[90, 0.03]]]]
+    assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
