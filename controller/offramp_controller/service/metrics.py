@@ -16,6 +16,7 @@ from prometheus_client.registry import Collector
 from offramp.installs import VERSION
 from offramp.v1 import task_pb2
 from offramp.words import MASK_REASONS, PLACEMENTS
+from offramp_controller.core.decision.mask import REFUSALS
 from offramp_controller.core.nodes.load import NodeLoad, load_cv
 from offramp_controller.core.tasks.totals import OTHER_SERVICE, OUTCOME_WORDS, Histogram, Totals
 from offramp_controller.policies import NamedPolicy
@@ -186,7 +187,7 @@ class DaemonMetrics(Collector):
             CounterMetricFamily(
                 "offramp_refusals", "Tasks given no place, by reason.", labels=["reason"]
             ),
-            {(word,): int(totals.refusals[reason]) for reason, word in MASK_REASONS.items()},
+            {(MASK_REASONS[reason],): int(totals.refusals[reason]) for reason in REFUSALS},
         )
         yield CounterMetricFamily(
             "offramp_fallbacks",

@@ -179,9 +179,9 @@ def test_a_second_daemon_on_the_same_port_says_so(serve):
         serve(listen=serve().address)
 
 
-def test_grpcurl_calls_decide_as_the_readme_shows_and_sigterm_stops_the_daemon(program):
-    readme = (ROOT / "README.md").read_text()
-    shown = re.search(r"grpcurl -plaintext -d '(.*?)'[\s\\]+\S+ (\S+)", readme, re.DOTALL)
+def test_grpcurl_calls_decide_as_the_manual_shows_and_sigterm_stops_the_daemon(program):
+    page = (ROOT / "docs/protocol.md").read_text()
+    shown = re.search(r"grpcurl -plaintext -d '(.*?)'[\s\\]+\S+ (\S+)", page, re.DOTALL)
     with daemon_process("--scenario", "reference") as (process, address):
         command = [program("grpcurl"), "-plaintext", "-d", shown[1], address, shown[2]]
         reply = json.loads(subprocess.run(command, capture_output=True, check=True).stdout)

@@ -149,6 +149,13 @@ def test_spending_never_falls_though_a_charge_is_corrected(serve):
     assert PlayedSite(serve).metric("budget_left") is None
 
 
+def test_refusals_are_counted_under_the_reasons_that_the_manual_gives(serve):
+    text = scrape(serve(metrics="127.0.0.1:0"))
+    served = re.findall(r'^offramp_refusals_total{reason="(\w+)"}', text, re.MULTILINE)
+    manual = (ROOT / "docs/placement.md").read_text()
+    assert served == re.findall(r"^\| `(\w+)` \|", manual, re.MULTILINE)
+
+
 def test_the_manual_has_every_metric_and_the_rules_use_no_other(serve):
     text = scrape(serve(metrics="127.0.0.1:0", gateway="127.0.0.1:0"))
     served = set(re.findall(r"^# TYPE (\w+)", text, re.MULTILINE))
