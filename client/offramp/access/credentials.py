@@ -65,7 +65,10 @@ class Credentials:
 
     @functools.cached_property
     def https(self) -> ssl.SSLContext:
-        """For `https://` servers, which may be signed by `tls_ca` or by a public authority."""
+        """For `https://` servers, which may be signed by `tls_ca` or by a public authority.
+
+        From Python 3.13, the authority's certificate must state its key usage.
+        """
         context = ssl.create_default_context()
         context.set_alpn_protocols(["http/1.1"])
         if self.authority:

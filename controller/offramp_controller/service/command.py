@@ -51,7 +51,7 @@ def serve(
         str | None,
         typer.Option(
             envvar="OFFRAMP_SCENARIO",
-            help="Take the nodes, weights and priorities of this scenario.",
+            help="Take the nodes, weights, priorities, window and admission of this scenario.",
         ),
     ] = None,
     placement: Annotated[

@@ -110,7 +110,7 @@ def site_settings(scenario: Scenario, seed: int, placement: PlacementName = "pol
 
 
 def daemon_config(name_or_path: str) -> Config:
-    """What `offramp serve --scenario` takes from a scenario: nodes, weights, priorities, window."""
+    """What `offramp serve --scenario` takes from a scenario."""
     return scenario_config(load_scenario(name_or_path))
 
 

@@ -98,7 +98,10 @@ def _slow(value: Any, key: str, factor: float) -> Any:
 
 
 def slowed(scenario: Scenario, factor: float) -> Scenario:
-    """The same scenario with every time `factor` times as long, and the same energies."""
+    """The same scenario with every time `factor` times as long, and the same energies.
+
+    The controller's first guess at a speed is not scaled, so undeclared speeds change the results.
+    """
     data = _slow(scenario.model_dump(), "", factor)
     data["priority"]["levels"] = scenario.priority.levels  # its keys are names, not units
     data["trace"] = scenario.trace

@@ -1,4 +1,7 @@
-"""Sends calls to the workers of a Dask cluster, which need Offramp but no shared disk."""
+"""Sends calls to the workers of a Dask cluster, which need Offramp but no shared disk.
+
+Their Offramp is checked. Equal results also need the same libraries and kind of CPU, which are not.
+"""
 
 import queue
 import threading

@@ -1,3 +1,4 @@
+# Without Compose, copy provisioning/ to /etc/grafana/, and dashboards/ to /var/lib/grafana/.
 apiVersion: 1
 providers:
   - name: Offramp

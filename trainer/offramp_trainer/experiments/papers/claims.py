@@ -122,6 +122,7 @@ CLAIMS: dict[str, list[Claim]] = {
         for subject, baseline, claimed in (("rosco", "ca-rl", 6.40), ("dqn", "ddqn", _LOWER))
     ],
     "mechanisms": [
+        # A masked learner never updates an infeasible action's value, so nothing lowers this share.
         _versus("axis", "rosco", "ddqn", {"infeasible_share": -93.80}),
         _versus("axis", "rosco", "ca-rl", {"infeasible_share": -52.39}),
         _versus("axis", "rosco", "ddqn", {"infeasible_share": -94.40}, at=0.2),
