@@ -8,7 +8,7 @@ import inspect
 import json
 import re
 import tomllib
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from importlib import import_module
 from pathlib import Path
 
@@ -32,7 +32,10 @@ from offramp_sim import envs
 from offramp_sim.scenario import model as scenario
 from offramp_sim.scenario.distributions import Distribution
 from offramp_sim.traces.trace import read_trace
-from offramp_trainer import checkpoint
+from offramp_trainer import checkpoint, training
+from offramp_trainer.export import make_bundle
+from offramp_trainer.learners.d3qn.learner import D3qnSettings
+from offramp_trainer.plan import default_settings
 from surface import RELEASED
 
 SCENARIO, LOG = RELEASED / "scenario-1.toml", RELEASED / "decision-log-1.jsonl"
@@ -287,3 +290,18 @@ def test_a_stored_checkpoint_restores_its_learner(kind, site, updates, cost):
     for name, part in learner.parts.items():
         part.load_state_dict(read.parts[name])
     torch.testing.assert_close(learner.model.state_dict(), read.best_model)
+
+
+def test_a_stored_run_goes_on_and_is_exported_with_its_own_settings_and_features(tmp_path):
+    stopped = checkpoint.Checkpoint.load(RELEASED / "checkpoint-1-d3qn.pt")
+    stopped.update -= 2
+    stopped.save(tmp_path)
+    today = replace(stopped.plan, settings=D3qnSettings(updates=60))
+    finished = training.train(today, tmp_path, resume=True)
+    assert (finished.update, finished.plan.settings) == (60, stopped.plan.settings)
+    assert (make_bundle(finished)[1].feature_version, today.feature_version) == (1, 2)
+
+
+def test_a_stored_bundle_is_fine_tuned_on_its_own_features():
+    stored = bundle.Bundle.read(RELEASED / "bundle-1-d3qn.onnx").metadata
+    assert default_settings("d3qn", stored).feature_version == 1

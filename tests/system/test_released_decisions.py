@@ -11,7 +11,7 @@ import json
 
 import pytest
 
-from offramp_controller.core.features.versions import VERSIONS
+from offramp_controller.core.features.versions import D3QN_VERSIONS, VERSIONS
 from offramp_controller.policies import load_policy
 from offramp_controller.policies.learned import ModelInput
 from offramp_sim.engine.simulation import Simulation
@@ -71,3 +71,7 @@ def test_the_first_version_of_each_feature_set_is_as_it_was(name):
     for kind, values in stored.items():
         found = ModelInput(VERSIONS[kind][0], len(values)).read(simulation.context)
         assert found.tolist() == pytest.approx(values, rel=1e-5, abs=1e-7), kind
+
+
+def test_the_versions_of_d3qns_features_keep_their_factors():
+    assert [(each.miss_factor, each.evenness) for each in D3QN_VERSIONS] == [(1.4, 16), (1.9, 0)]

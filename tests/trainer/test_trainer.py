@@ -120,6 +120,8 @@ def test_a_stopped_run_resumes_from_its_checkpoint(tmp_path, monkeypatch):
         training.train(plan, tmp_path)
     with pytest.raises(OfframpError, match="add --resume"):
         training.train(plan, tmp_path)
+    with pytest.raises(OfframpError, match="differs in its settings"):
+        training.train(replace(plan, settings=BRIEF), tmp_path, resume=True)
     with pytest.raises(OfframpError, match="differs in its seed"):
         training.train(replace(plan, seed=1), tmp_path, resume=True)
     finished = training.train(plan, tmp_path, resume=True)
@@ -184,6 +186,7 @@ def test_the_mixture_covers_what_users_have():
     assert any(not site.tasks.work_declared for site in sites)
     assert {site.control.hold for site in sites if not site.nodes[0].agent} == {True, False}
     assert any(node.price_per_s for node in nodes) and any(node.range_m for node in nodes)
+    assert any(site.name == "iot" for site in sites)
     assert any(service.steps for site in sites for service in site.services)
 
 

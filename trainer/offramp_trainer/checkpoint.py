@@ -26,7 +26,7 @@ class Checkpoint:
     best_update: int
 
     def save(self, folder: Path) -> None:
-        about = {"version": FORMAT_VERSION, "features": VERSIONS[self.plan.kind][-1].names}
+        about = {"version": FORMAT_VERSION, "features": self.plan.feature_names}
         content = io.BytesIO()
         torch.save(vars(self) | about | {"plan": self.plan.as_dict()}, content)
         write_atomically(folder / FILE_NAME, content.getvalue())
@@ -42,7 +42,8 @@ class Checkpoint:
             if (version := stored.pop("version")) > FORMAT_VERSION:
                 raise OfframpError(f"{path} has format version {version}: it needs a newer Offramp")
             plan = Plan.from_dict(stored.pop("plan"))
-            if stored.pop("features") != VERSIONS[plan.kind][-1].names:
+            is_known = plan.feature_version <= len(VERSIONS[plan.kind])
+            if not is_known or stored.pop("features") != plan.feature_names:
                 raise OfframpError(f"{path} was trained on other features than this Offramp's")
             return cls(plan, **stored)
         except OfframpError:

@@ -110,13 +110,14 @@ def train(
         from offramp_trainer.learners.bilevel.learner import BilevelSettings
         from offramp_trainer.plan import Plan, default_settings
 
-    started = Bundle.read(bundle_path(start)).metadata.kind if start else None
-    kind, site = policy or started or "d3qn", load_scenario(scenario) if scenario else None
+    started = Bundle.read(bundle_path(start)).metadata if start else None
+    kind = policy or (started.kind if started else "d3qn")
+    site = load_scenario(scenario) if scenario else None
     log = None
     if trace:
         run = _logged_run(site, trace, parse_map(map_ or []), keys, deadline or [], fit)
         site, log = run.scenario, SiteLog(run)
-    settings = default_settings(kind, fine_tuning=start is not None)
+    settings = default_settings(kind, started)
     settings = replace(settings, updates=updates or settings.updates)
     if discount_per:
         if not isinstance(settings, RoscoSettings):

@@ -11,7 +11,6 @@ import torch
 
 from offramp.errors import OfframpError
 from offramp.files import read_bytes, write_atomically
-from offramp_controller.core.features.versions import VERSIONS
 from offramp_controller.policies import named_bundle
 from offramp_controller.policies.bundle import (
     METADATA_KEY,
@@ -93,8 +92,8 @@ def make_bundle(checkpoint: Checkpoint) -> tuple[bytes, Metadata, int]:
     checked = check_parity(learner, model, batches)
     metadata = Metadata(
         kind=plan.kind,
-        features=VERSIONS[plan.kind][-1].names,
-        feature_version=len(VERSIONS[plan.kind]),
+        features=plan.feature_names,
+        feature_version=plan.feature_version,
         weights=scenario.weights,
         scenario="mixture" if plan.is_randomized else scenario.name,
         seed=plan.seed,

@@ -7,7 +7,8 @@ from typing import Any
 import torch
 
 from offramp.errors import OfframpError, UsageError
-from offramp_controller.policies.bundle import Kind
+from offramp_controller.core.features.versions import VERSIONS
+from offramp_controller.policies.bundle import Kind, Metadata
 from offramp_sim.run import Run
 from offramp_sim.scenario.model import Scenario, load_scenario
 from offramp_sim.scenario.variations import changed
@@ -54,6 +55,16 @@ class Plan:
     @property
     def kind(self) -> Kind:
         return "d3qn" if isinstance(self.settings, D3qnSettings) else self.settings.kind
+
+    @property
+    def feature_version(self) -> int:
+        if isinstance(self.settings, D3qnSettings):
+            return self.settings.feature_version
+        return len(VERSIONS[self.kind])
+
+    @property
+    def feature_names(self) -> tuple[str, ...]:
+        return VERSIONS[self.kind][self.feature_version - 1].names
 
     @property
     def is_randomized(self) -> bool:
@@ -112,17 +123,20 @@ class Plan:
 
     @classmethod
     def from_dict(cls, stored: dict[str, Any]) -> "Plan":
-        settings = replace(_DEFAULTS[stored["kind"]], **stored["settings"])
+        absent = {"feature_version": 1} if stored["kind"] == "d3qn" else {}
+        settings = replace(_DEFAULTS[stored["kind"]], **absent | stored["settings"])
         scenario = Scenario.model_validate(stored["scenario"]) if stored["scenario"] else None
         return cls(settings, stored["seed"], scenario, stored["start"], None, stored.get("trace"))
 
 
-def default_settings(kind: Kind, fine_tuning: bool) -> Settings:
+def default_settings(kind: Kind, start: Metadata | None = None) -> Settings:
+    """`start` describes the bundle that is to be fine-tuned, which keeps its features."""
     settings = _DEFAULTS[kind]
-    if not (fine_tuning and isinstance(settings, D3qnSettings)):
+    if not (start and isinstance(settings, D3qnSettings)):
         return settings
     return replace(
         settings,
+        feature_version=start.feature_version,
         updates=int(_FINE_TUNING_SCALE * settings.updates),
         learning_rate=_FINE_TUNING_SCALE * settings.learning_rate,
         first_epsilon=settings.last_epsilon,

@@ -6,6 +6,7 @@ import sys
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from statistics import fmean, geometric_mean
 
@@ -25,6 +26,8 @@ _CHECKPOINT_EVERY = 1000  # updates
 _CURVE_EVERY = 100
 _VALIDATION_NOISE = 0.01  # a later model is preferred if within this fraction of the best cost
 _LEAST_COST = 1e-9
+# A resumed run keeps its other settings, whose defaults may have changed since it began.
+_SETTINGS_WITH_FLAGS = ("updates", "discount_per", "own_agents")
 
 
 @contextmanager
@@ -44,6 +47,8 @@ def _checkpoint_to_resume(plan: Plan, folder: Path, resume: bool) -> Checkpoint 
         raise OfframpError(f"{folder} holds a run already; add --resume, or choose another --out")
     checkpoint = Checkpoint.load(folder)
     stored, wanted = checkpoint.plan.as_dict(), plan.as_dict()
+    for each in stored, wanted:
+        each["settings"] = [each["settings"].get(key) for key in _SETTINGS_WITH_FLAGS]
     if changed := [key for key in wanted if stored[key] != wanted[key]]:
         raise OfframpError(
             f"the run in {folder} differs in its {' and '.join(changed)}; "
@@ -54,6 +59,8 @@ def _checkpoint_to_resume(plan: Plan, folder: Path, resume: bool) -> Checkpoint 
 
 class _TrainingLoop:
     def __init__(self, plan: Plan, folder: Path, device: str, resumed: Checkpoint | None) -> None:
+        if resumed:
+            plan = replace(plan, settings=resumed.plan.settings)
         self._folder, self._runs = folder, plan.validation()
         self.checkpoint = resumed or Checkpoint(plan, 0, {}, {}, math.inf, 0)
         self._learner = plan.learner(device, self.checkpoint.update)

@@ -1,18 +1,17 @@
 """Runs each kind of bundle as a policy, on the version of the features that it was trained on."""
 
 import math
-from typing import Final
+from typing import Final, cast
 
 import numpy as np
 from librt.vecs import vec
 
 from offramp.errors import OfframpError
 from offramp_controller.arrays import Array
-from offramp_controller.core.decision import blocking
 from offramp_controller.core.decision.context import LOCAL, OFFLOAD, Chooser, Context
 from offramp_controller.core.features import papers
 from offramp_controller.core.features.base import FeatureSet
-from offramp_controller.core.features.d3qn import cost_scale
+from offramp_controller.core.features.d3qn import NodeFeatures
 from offramp_controller.policies.binding import bound_run
 from offramp_controller.policies.bundle import Bundle
 
@@ -66,6 +65,7 @@ class D3qnChooser(Learned):
 
     def __init__(self, bundle: Bundle) -> None:
         super().__init__(bundle)
+        self._features = cast(NodeFeatures, bundle.features)
         self._calls: dict[int, _D3qnCall] = {}
 
     def _call(self, count: int) -> _D3qnCall:
@@ -97,7 +97,7 @@ class D3qnChooser(Learned):
         if not 0 <= action <= len(candidates) or math.isnan(scores[0]):
             raise OfframpError(_NOT_NUMBERS)
         context.local_score = scores[0]
-        blocking.observe(context, -best * cost_scale(context.site), action == 0)
+        self._features.observe(context, -best, action == 0)
         return candidates[action - 1].node.handle if action else LOCAL, 1.0
 
 

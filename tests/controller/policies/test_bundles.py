@@ -93,16 +93,17 @@ def test_a_rule_answers_when_the_model_gives_nan(tmp_path):
 
 
 def test_a_bundle_gets_the_version_of_the_features_that_it_was_trained_on(tmp_path):
-    with pytest.raises(OfframpError, match="feature version 2, which needs a newer Offramp"):
-        load_policy(altered(tmp_path, feature_version=2))
-    first, later = VERSIONS["d3qn"][0], FeatureSet((*NODE_FEATURES, "new"))
+    unknown = len(VERSIONS["d3qn"]) + 1
+    with pytest.raises(OfframpError, match=f"feature version {unknown}, which needs a newer"):
+        load_policy(altered(tmp_path, feature_version=unknown))
+    latest, later = VERSIONS["d3qn"][-1], FeatureSet((*NODE_FEATURES, "new"))
     run = built_in(duration_s=0.1)
     before = play(run, "d3qn")[0]
     VERSIONS["d3qn"].append(later)
     try:
-        assert Bundle.read(bundle_path("d3qn")).features is first
+        assert Bundle.read(bundle_path("d3qn")).features is latest
         assert play(run, "d3qn")[0] == before
-        newer = altered(tmp_path, feature_version=2, features=later.names)
+        newer = altered(tmp_path, feature_version=unknown, features=later.names)
         assert Bundle.read(bundle_path(newer)).features is later
     finally:
         VERSIONS["d3qn"].remove(later)

@@ -7,7 +7,7 @@ they found it busy, over the seconds of local work that kept it so.
 import math
 
 from offramp_controller.core.decision.context import Context
-from offramp_controller.core.decision.cost import MISS_EMPHASIS, local_cost, task_cost
+from offramp_controller.core.decision.cost import local_cost, task_cost
 from offramp_controller.core.estimation.demand import running_mean
 from offramp_controller.core.site import SiteState
 
@@ -30,7 +30,7 @@ def price(context: Context) -> float:
     return _per_second(context.site) * _cpu_time_s(context, context.local_delay_s(1.0))
 
 
-def observe(context: Context, edge_cost: float, ran_locally: bool) -> None:
+def observe(context: Context, edge_cost: float, ran_locally: bool, miss_factor: float) -> None:
     """Learn from a choice. `edge_cost` is that of the best node, with its effect on the future."""
     site = context.site
     if not (context.terminal.has_queue and context.local_allowed and abs(edge_cost) < math.inf):
@@ -38,10 +38,10 @@ def observe(context: Context, edge_cost: float, ran_locally: bool) -> None:
     run_s = context.work_cycles / context.terminal_hz
     energy_ratio = 1.0 if context.terminal.energy_j_per_cycle > 0.0 else 0.0
     ratio = run_s / context.deadline_s
-    drops = MISS_EMPHASIS if ratio > 1.0 else 0.0
+    drops = miss_factor if ratio > 1.0 else 0.0
     if_idle = task_cost(site.weights, min(ratio, 1.0), energy_ratio, drops)
     if_idle += _per_second(site) * _cpu_time_s(context, run_s)
-    as_it_is = local_cost(context, 0.0, MISS_EMPHASIS) + price(context)
+    as_it_is = local_cost(context, 0.0, miss_factor) + price(context)
     loss = min(as_it_is, edge_cost) - min(if_idle, edge_cost)
     used_s = _cpu_time_s(context, context.local_delay_s(1.0)) if ran_locally else 0.0
     site.queued_requests += 1.0

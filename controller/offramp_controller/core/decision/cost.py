@@ -10,8 +10,6 @@ from offramp_controller.core.site import CostWeights, SiteState
 
 # The logistic curve with this slope stays within 0.01 of the normal distribution.
 _NORMAL_SLOPE: Final = 1.702
-# `d3qn` counts a miss this many times, which trades a little cost for fewer drops.
-MISS_EMPHASIS: Final = 1.4
 
 
 def task_cost(weights: CostWeights, delay_ratio: float, energy_ratio: float, drops: float) -> float:

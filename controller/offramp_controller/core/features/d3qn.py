@@ -32,20 +32,7 @@ NODE_FEATURES: Final[tuple[str, ...]] = (
 )
 WIDTH: Final = 40
 _QUEUE_WIDTH: Final = 20
-# Between nodes that are nearly as good, `d3qn` leans to the emptier, at almost no cost.
-_EVENNESS: Final = 16.0
 _MOST_COST: Final = 1e38  # that a 32-bit float holds
-
-
-def cost_scale(site: SiteState) -> float:
-    """The cost of a dropped task, in which `d3qn` counts all costs."""
-    return max(site.weights.delay + cost.MISS_EMPHASIS * site.weights.drop, 1e-9)
-
-
-def _load_price(site: SiteState) -> float:
-    """What one node at full load adds to the load penalty in one mean deadline."""
-    tasks_per_node = site.demand.per_deadline(site.demand.requests) / site.nodes.count()
-    return site.weights.load * tasks_per_node / cost_scale(site)
 
 
 def _exposure(queue: Queue, job: Job, now_s: float, unit_s: float) -> float:
@@ -106,10 +93,16 @@ def _write_queue(queue: Queue, unit_s: float, load_price: float, out: vec[float]
 
 
 def _write_node(
-    site: SiteState, queue: Queue, demand: NodeDemand, load_price: float, out: vec[float], at: i64
+    site: SiteState,
+    queue: Queue,
+    demand: NodeDemand,
+    load_price: float,
+    scale: float,
+    out: vec[float],
+    at: i64,
 ) -> None:
     """Write the second part of a row, and of the row after it."""
-    unit_s, scale = site.demand.mean_deadline_s, cost_scale(site)
+    unit_s = site.demand.mean_deadline_s
     out[at] = 0.5 * math.log(8.0 * demand.task_s / unit_s)
     out[at + 1] = math.log(queue.full_cycles / (queue.capacity_hz * unit_s))
     out[at + 2] = indicator(queue.limit_cycles < math.inf)
@@ -134,39 +127,55 @@ def _write_node(
         out[index] = out[index + WIDTH] = squash(out[index])
 
 
-def write_rows(
-    context: Context, candidate: Candidate, queue: Queue, out: vec[float], at: i64
-) -> float:
-    """Describe a queue without and with the task. Returns the task's marginal cost there."""
-    site, demand, price = context.site, candidate.node.demand, _load_price(context.site)
-    weights, unit_s, error = site.weights, site.demand.mean_deadline_s, site.work_error
-    without, with_task = queue.copy(), queue.copy()
-    with_task.add(context.job(candidate, context.arrival_s))
-    _write_node(site, queue, demand, price, out, at + _QUEUE_WIDTH)
-    _write_queue(without, unit_s, price, out, at)
-    _write_queue(with_task, unit_s, price, out, at + WIDTH)
-    mean_load = context.mean_load
-    uneven = min(mean_load, 0.5) * candidate.added_load * (queue.load_ratio - mean_load)
-    uneven = 0.0 if candidate.price else uneven
-    marginal = cost.own_cost(weights, candidate) + _EVENNESS * weights.load * uneven
-    marginal -= cost.queue_cost(weights, without, error, demand.task_s, cost.MISS_EMPHASIS)
-    marginal += cost.queue_cost(weights, with_task, error, demand.task_s, cost.MISS_EMPHASIS)
-    return min(max(marginal / cost_scale(site), -_MOST_COST), _MOST_COST)
-
-
-def local_cost(context: Context) -> float:
-    own = cost.local_cost(context, context.site.work_error, cost.MISS_EMPHASIS)
-    return min((own + blocking.price(context)) / cost_scale(context.site), _MOST_COST)
-
-
 class NodeFeatures(FeatureSet):
-    """Writes the local cost, each candidate's cost, and then each candidate's two rows."""
+    """Writes the local cost, each candidate's cost, and then each candidate's two rows.
 
-    def __init__(self) -> None:
+    The costs go beyond the site's weights in two ways. A miss counts `miss_factor` times, which
+    trades a little cost for fewer drops. By `evenness`, a node pays for being fuller than the rest.
+    """
+
+    def __init__(self, miss_factor: float, evenness: float) -> None:
         super().__init__(NODE_FEATURES)
+        self.miss_factor = miss_factor
+        self.evenness = evenness
+
+    def cost_scale(self, site: SiteState) -> float:
+        """The cost of a dropped task, in which `d3qn` counts all costs."""
+        return max(site.weights.delay + self.miss_factor * site.weights.drop, 1e-9)
+
+    def write_rows(
+        self, context: Context, candidate: Candidate, queue: Queue, out: vec[float], at: i64
+    ) -> float:
+        """Describe a queue without and with the task. Returns the task's marginal cost there."""
+        site, demand, scale = context.site, candidate.node.demand, self.cost_scale(context.site)
+        weights, unit_s, error = site.weights, site.demand.mean_deadline_s, site.work_error
+        # What one node at full load adds to the load penalty in one mean deadline:
+        tasks_per_node = site.demand.per_deadline(site.demand.requests) / site.nodes.count()
+        load_price = weights.load * tasks_per_node / scale
+        without, with_task = queue.copy(), queue.copy()
+        with_task.add(context.job(candidate, context.arrival_s))
+        _write_node(site, queue, demand, load_price, scale, out, at + _QUEUE_WIDTH)
+        _write_queue(without, unit_s, load_price, out, at)
+        _write_queue(with_task, unit_s, load_price, out, at + WIDTH)
+        mean_load = context.mean_load
+        uneven = min(mean_load, 0.5) * candidate.added_load * (queue.load_ratio - mean_load)
+        uneven = 0.0 if candidate.price else uneven
+        marginal = cost.own_cost(weights, candidate) + self.evenness * weights.load * uneven
+        marginal -= cost.queue_cost(weights, without, error, demand.task_s, self.miss_factor)
+        marginal += cost.queue_cost(weights, with_task, error, demand.task_s, self.miss_factor)
+        return min(max(marginal / scale, -_MOST_COST), _MOST_COST)
+
+    def local_cost(self, context: Context) -> float:
+        own = cost.local_cost(context, context.site.work_error, self.miss_factor)
+        return min((own + blocking.price(context)) / self.cost_scale(context.site), _MOST_COST)
+
+    def observe(self, context: Context, edge_price: float, ran_locally: bool) -> None:
+        """Learn from a choice. `edge_price` is the best node's cost, less its gain in value."""
+        edge_cost = edge_price * self.cost_scale(context.site)
+        blocking.observe(context, edge_cost, ran_locally, self.miss_factor)
 
     def write(self, context: Context, out: vec[float]) -> None:
-        out[0] = local_cost(context)
+        out[0] = self.local_cost(context)
         for index, candidate in enumerate(context.candidates):
             at = 1 + len(context.candidates) + 2 * WIDTH * index
-            out[1 + index] = write_rows(context, candidate, candidate.node.queue, out, at)
+            out[1 + index] = self.write_rows(context, candidate, candidate.node.queue, out, at)

@@ -12,10 +12,10 @@ import math
 
 from librt.vecs import vec
 
-from offramp_controller.core.decision import admission, blocking
+from offramp_controller.core.decision import admission
 from offramp_controller.core.decision.context import LOCAL, Candidate, Context
 from offramp_controller.core.enums import MaskReason
-from offramp_controller.core.features import d3qn as features
+from offramp_controller.core.features.d3qn import WIDTH, NodeFeatures
 from offramp_controller.core.queues.queue import Queue
 from offramp_controller.core.queues.run import advance
 from offramp_sim.engine.simulation import Simulation
@@ -47,9 +47,10 @@ def _admits(context: Context, candidate: Candidate, queue: Queue) -> bool:
 
 
 class D3qnEnv:
-    def __init__(self, number: int, run: Run) -> None:
+    def __init__(self, number: int, run: Run, features: NodeFeatures) -> None:
         self.number = number
         self.simulation = Simulation(run)
+        self._features = features
         self._counterfactuals: dict[str, _Counterfactual] = {}
         self._transitions: list[Transition] = []  # of the present decision, by capable node
         self._choice = LOCAL
@@ -68,10 +69,10 @@ class D3qnEnv:
             if (other := self._counterfactuals.get(name)) is None:
                 other = self._counterfactuals[name] = _Counterfactual(queue.copy())
             advance(other.queue, context.arrival_s)
-            at = (buffer.next_row - first_row) * STATES * features.WIDTH
-            cost = features.write_rows(context, candidate, queue, states, at)
-            at += 2 * features.WIDTH
-            other_cost = features.write_rows(context, candidate, other.queue, states, at)
+            at = (buffer.next_row - first_row) * STATES * WIDTH
+            cost = self._features.write_rows(context, candidate, queue, states, at)
+            at += 2 * WIDTH
+            other_cost = self._features.write_rows(context, candidate, other.queue, states, at)
             transition = buffer.add(
                 context.site.demand.age,
                 cost if candidate.reason is MaskReason.ELIGIBLE else math.inf,
@@ -90,7 +91,7 @@ class D3qnEnv:
         site = self.simulation.controller.site
         if (last := other.last) is not None:
             last.next_row, last.next_serial = transition.row, transition.serial
-            weight = site.weights.load / (site.nodes.count() * features.cost_scale(site))
+            weight = site.weights.load / (site.nodes.count() * self._features.cost_scale(site))
             between, mean_gap = site.decisions - other.decision - 1, (other.load_gap + load_gap) / 2
             weight = 0.0 if is_priced else weight
             last.load_penalty = weight * (other.load_gap + between * mean_gap)
@@ -107,14 +108,14 @@ class D3qnEnv:
         """
         context, transitions = self.simulation.context, self._transitions
         best, second_price = -1, math.inf
-        best_price = features.local_cost(context) if context.local_allowed else math.inf
+        best_price = self._features.local_cost(context) if context.local_allowed else math.inf
         for index, transition in enumerate(transitions):
             price = transition.cost - gains[index][0]
             second_price = min(second_price, max(price, best_price))
             if price < best_price:
                 best, best_price = index, price
         edge_price = second_price if best < 0 else best_price
-        blocking.observe(context, edge_price * features.cost_scale(context.site), best < 0)
+        self._features.observe(context, edge_price, best < 0)
         chosen = best
         if draws[0] < epsilon:
             index = int(draws[1] * (len(transitions) + int(context.local_allowed)))

@@ -1,7 +1,6 @@
 """Learns `d3qn`: double Q-learning of one node's value, from multi-step returns."""
 
 import copy
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -11,6 +10,7 @@ import numpy as np
 import torch
 
 from offramp_controller.arrays import Array
+from offramp_controller.core.features.versions import D3QN_VERSIONS
 from offramp_sim.engine.figures import Figures
 from offramp_sim.run import Run
 from offramp_trainer.learners.base import Inputs, Learner, Sites, training_runs
@@ -24,6 +24,7 @@ _NEAR_TIE = 1e-4
 class D3qnSettings:
     """Checkpoints store these by name."""
 
+    feature_version: int = len(D3QN_VERSIONS)
     updates: int = 40_000
     worlds: int = 24  # stepped together, one decision each per update
     episode_tasks: int = 1500  # before a world is replaced by another
@@ -31,13 +32,13 @@ class D3qnSettings:
     batch: int = 192
     memory: int = 500_000  # transitions
     learning_rate: float = 2e-3  # falls linearly to 0
-    clip: float = 2.0  # the largest norm of a gradient
+    clip: float = 10.0  # the largest norm of a gradient
     target_every: int = 25  # updates between copies to the target network
     first_epsilon: float = 0.1
     last_epsilon: float = 0.01  # reached a third of the way through
     horizon: float = 10.0  # mean deadlines over which the discount falls to 1/e
     span: float = 0.15  # mean deadlines of real rewards in each return
-    least_scale: float = 0.03  # of a dropped task's cost: smaller differences weigh alike
+    least_scale: float = 0.25  # of a dropped task's cost: smaller differences weigh alike
     twin_life: float = 0.3  # mean deadlines before a counterfactual starts again, roughly
 
 
@@ -50,6 +51,7 @@ class D3qn(Learner):
         self, settings: D3qnSettings, sites: Sites, random: np.random.Generator, device: str
     ) -> None:
         self.settings = settings
+        self._features = D3QN_VERSIONS[settings.feature_version - 1]
         self.model = Network(settings.width).to(device)
         self._target = copy.deepcopy(self.model)
         self._optimiser = torch.optim.Adam(self.model.parameters(), fused=True)
@@ -59,10 +61,12 @@ class D3qn(Learner):
 
     @cached_property
     def _rollout(self) -> Rollout:
-        runs = training_runs(self._sites, self._random)
-        rollout = Rollout(runs, self.settings.worlds, self.settings.memory, self.settings.twin_life)
+        runs, settings = training_runs(self._sites, self._random), self.settings
+        rollout = Rollout(
+            self._features, runs, settings.worlds, settings.memory, settings.twin_life
+        )
         for _ in range(100):  # so that the first returns have somewhere to lead
-            rollout.step(self.model, self.settings.last_epsilon, self._random)
+            rollout.step(self.model, settings.last_epsilon, self._random)
         return rollout
 
     def copy_to_targets(self) -> None:
@@ -91,7 +95,8 @@ class D3qn(Learner):
             next_values = self._target.value(after).squeeze(-1) + takes * taking_rewards
             td_target = reward - discount * next_values.diff(dim=1)
         value_gap = -self.model.value(first_states).squeeze(-1).diff(dim=1)
-        # R34, on a relative scale: at light load, differences of a hundredth decide.
+        # R34, relative to large differences. On a finer scale, rare drops would make most of the
+        # gradient, and its noise would set the values' level.
         scale = self.settings.least_scale + value_gap.detach().abs()
         loss = ((value_gap - td_target) / scale).square().mean()
         self._optimiser.param_groups[0]["lr"] = learning_rate
@@ -120,13 +125,13 @@ class D3qn(Learner):
         return scalars
 
     def play(self, runs: Sequence[Run]) -> list[Figures]:
-        rollout, random = Rollout(iter(runs), len(runs), 65_536, math.inf), np.random.default_rng(0)
+        rollout, random = Rollout(self._features, iter(runs), len(runs)), np.random.default_rng(0)
         while rollout.envs:
             rollout.step(self.model, 0.0, random)
         return [figures for _, figures in sorted(rollout.finished.items())]
 
     def recorded_inputs(self, runs: Sequence[Run]) -> list[Inputs]:
-        rollout, random = Rollout(iter(runs), len(runs), 65_536, math.inf), np.random.default_rng(0)
+        rollout, random = Rollout(self._features, iter(runs), len(runs)), np.random.default_rng(0)
         for _ in range(300):
             rollout.step(self.model, 0.0, random)
         costs_by_row = np.array([each.cost for each in rollout.buffer.transitions] or [0.0])

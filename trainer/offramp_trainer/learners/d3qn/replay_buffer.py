@@ -3,7 +3,7 @@
 A transition is one decision as seen by one node that offers the service, and by that node's
 counterfactual (see `env`). It has four states: the node without and with the task, then the
 counterfactual likewise. Rewards are the node's less the counterfactual's, in units of
-`features.d3qn.cost_scale`. Time is in mean deadlines.
+`NodeFeatures.cost_scale`. Time is in mean deadlines.
 """
 
 import math

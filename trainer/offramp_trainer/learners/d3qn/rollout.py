@@ -1,12 +1,15 @@
 """Many runs stepped together, writing their transitions into one replay buffer."""
 
+import math
 from collections.abc import Iterator
+from functools import partial
 from itertools import accumulate, pairwise
 
 import numpy as np
 import torch
 from librt.vecs import vec
 
+from offramp_controller.core.features.d3qn import NodeFeatures
 from offramp_sim.engine.figures import Figures
 from offramp_sim.run import Run
 from offramp_trainer.learners.d3qn.env import D3qnEnv
@@ -18,8 +21,15 @@ from offramp_trainer.learners.vector_env import VectorEnv
 class Rollout(VectorEnv[D3qnEnv]):
     """Keeps `count` of the `runs` going. `finished` holds the figures of each, by its number."""
 
-    def __init__(self, runs: Iterator[Run], count: int, capacity: int, lifetime: float) -> None:
-        super().__init__(D3qnEnv, runs, count)
+    def __init__(
+        self,
+        features: NodeFeatures,
+        runs: Iterator[Run],
+        count: int,
+        capacity: int = 65_536,
+        lifetime: float = math.inf,
+    ) -> None:
+        super().__init__(partial(D3qnEnv, features=features), runs, count)
         self.buffer = ReplayBuffer(max(capacity, 16 * self._nodes()))
         self.finished: dict[int, Figures] = {}
         self._lifetime = lifetime  # of a counterfactual
