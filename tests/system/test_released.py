@@ -8,7 +8,7 @@ import inspect
 import json
 import re
 import tomllib
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from importlib import import_module
 from pathlib import Path
 
@@ -31,11 +31,12 @@ from offramp_controller.service.state import folder
 from offramp_sim import envs
 from offramp_sim.scenario import model as scenario
 from offramp_sim.scenario.distributions import Distribution
+from offramp_sim.scenario.variations import changed
 from offramp_sim.traces.trace import read_trace
 from offramp_trainer import checkpoint, training
 from offramp_trainer.export import make_bundle
 from offramp_trainer.learners.d3qn.learner import D3qnSettings
-from offramp_trainer.plan import default_settings
+from offramp_trainer.plan import Plan
 from surface import RELEASED
 
 SCENARIO, LOG = RELEASED / "scenario-1.toml", RELEASED / "decision-log-1.jsonl"
@@ -295,13 +296,11 @@ def test_a_stored_checkpoint_restores_its_learner(kind, site, updates, cost):
 def test_a_stored_run_goes_on_and_is_exported_with_its_own_settings_and_features(tmp_path):
     stopped = checkpoint.Checkpoint.load(RELEASED / "checkpoint-1-d3qn.pt")
     stopped.update -= 2
+    stopped.best_cost = 1e-6  # as if other sites had given it, so that no model could beat it
     stopped.save(tmp_path)
-    today = replace(stopped.plan, settings=D3qnSettings(updates=60))
+    site = changed(scenario.load_scenario("iot"), duration_s=10)
+    today = Plan(D3qnSettings(updates=60), seed=3, scenario=site)
     finished = training.train(today, tmp_path, resume=True)
     assert (finished.update, finished.plan.settings) == (60, stopped.plan.settings)
+    assert finished.best_cost > 0.1
     assert (make_bundle(finished)[1].feature_version, today.feature_version) == (1, 2)
-
-
-def test_a_stored_bundle_is_fine_tuned_on_its_own_features():
-    stored = bundle.Bundle.read(RELEASED / "bundle-1-d3qn.onnx").metadata
-    assert default_settings("d3qn", stored).feature_version == 1

@@ -1,6 +1,7 @@
 """The learners on problems with known answers; checkpoints; export."""
 
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -9,15 +10,19 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from offramp.errors import OfframpError
 from offramp_controller.core.decision.context import LOCAL
+from offramp_controller.core.features.base import squash
+from offramp_controller.core.features.d3qn import NODE_FEATURES
 from offramp_controller.policies import load_policy
+from offramp_controller.policies.bundle import Bundle
 from offramp_sim.run import Run
 from offramp_sim.workload.tasks import chunks
 from offramp_trainer import export, training
 from offramp_trainer.checkpoint import Checkpoint
 from offramp_trainer.learners import randomization
 from offramp_trainer.learners.bilevel.learner import BilevelSettings
-from offramp_trainer.learners.d3qn.learner import D3qnSettings
-from offramp_trainer.plan import Plan
+from offramp_trainer.learners.d3qn.learner import D3qn, D3qnSettings
+from offramp_trainer.plan import Plan, default_settings
+from surface import RELEASED
 from worlds import plain, play, scripted
 
 # Half the tasks have 40 s and can run locally in 4; the rest have 2 s and need the node.
@@ -166,6 +171,27 @@ def test_a_run_starts_from_a_bundles_weights_and_plays_as_the_bundle_does(settin
     export.load_weights(learner, plan.kind)
     served = play(run, load_policy(plan.kind).policy)[0]
     assert learner.play([run])[0].cost == pytest.approx(served.cost, rel=0.01)
+
+
+def test_a_bundle_is_fine_tuned_on_its_own_version_of_the_features():
+    """Both versions have the same names, but count the weights in other units."""
+    stored = Bundle.read(RELEASED / "bundle-1-d3qn.onnx").metadata
+    run = Run(plain({}, {"cpu": "parallel", "speed_hz": 1e-3}, weights={"energy": 0, "load": 0}))
+    found = []
+    for start in stored, None:
+        learner = Plan(default_settings("d3qn", start)).learner()
+        rows = learner.recorded_inputs([run])[0]["nodes"]
+        found.append(rows[0, 0, 0, NODE_FEATURES.index("delay_weight")])
+    assert found == pytest.approx([squash(0.6 / (0.3 + factor)) for factor in (1.4, 1.9)])
+
+
+def test_validation_among_random_sites_is_not_decided_by_the_costliest(tmp_path, monkeypatch):
+    results = [SimpleNamespace(cost=cost, drop_rate=0.0) for cost in (0.1, 10.0)]
+    monkeypatch.setattr(D3qn, "play", lambda learner, runs: results)
+    settings = replace(BRIEF, updates=1)
+    assert training.train(Plan(settings), tmp_path / "random").best_cost == pytest.approx(1.0)
+    one_site = Plan(settings, scenario=SCARCE_NODE)
+    assert training.train(one_site, tmp_path / "one").best_cost == pytest.approx(5.05)
 
 
 def test_the_mixture_covers_what_users_have():

@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from statistics import fmean, geometric_mean
+from typing import Any
 
 import torch
 from rich.console import Console
@@ -25,8 +26,6 @@ _VALIDATIONS = 4  # in a whole run, but no closer together than `_CHECKPOINT_EVE
 _CHECKPOINT_EVERY = 1000  # updates
 _CURVE_EVERY = 100
 _VALIDATION_NOISE = 0.01  # a later model is preferred if within this fraction of the best cost
-_LEAST_COST = 1e-9
-# A resumed run keeps its other settings, whose defaults may have changed since it began.
 _SETTINGS_WITH_FLAGS = ("updates", "discount_per", "own_agents")
 
 
@@ -40,15 +39,22 @@ def denormals_flushed() -> Iterator[None]:
         torch.set_flush_denormal(False)
 
 
+def _choices(plan: Plan) -> dict[str, Any]:
+    """What must match for a run to resume. It leaves out defaults that differ between releases."""
+    fields = plan.as_dict()
+    fields["settings"] = [fields["settings"].get(key) for key in _SETTINGS_WITH_FLAGS]
+    if plan.scenario:
+        del fields["scenario"]["control"]["admission"]
+    return fields
+
+
 def _checkpoint_to_resume(plan: Plan, folder: Path, resume: bool) -> Checkpoint | None:
     if not (folder / FILE_NAME).exists():
         return None
     if not resume:
         raise OfframpError(f"{folder} holds a run already; add --resume, or choose another --out")
     checkpoint = Checkpoint.load(folder)
-    stored, wanted = checkpoint.plan.as_dict(), plan.as_dict()
-    for each in stored, wanted:
-        each["settings"] = [each["settings"].get(key) for key in _SETTINGS_WITH_FLAGS]
+    stored, wanted = _choices(checkpoint.plan), _choices(plan)
     if changed := [key for key in wanted if stored[key] != wanted[key]]:
         raise OfframpError(
             f"the run in {folder} differs in its {' and '.join(changed)}; "
@@ -65,6 +71,9 @@ class _TrainingLoop:
         self.checkpoint = resumed or Checkpoint(plan, 0, {}, {}, math.inf, 0)
         self._learner = plan.learner(device, self.checkpoint.update)
         if resumed:
+            if resumed.best_cost < math.inf:  # an earlier release may have validated on other sites
+                self._learner.model.load_state_dict(resumed.best_model)
+                resumed.best_cost, _ = self._cost_and_drop_rate()
             for name, part in self._learner.parts.items():
                 part.load_state_dict(resumed.parts[name])
         else:
@@ -82,13 +91,15 @@ class _TrainingLoop:
         self.checkpoint.parts = {name: part.state_dict() for name, part in parts.items()}
         self.checkpoint.save(self._folder)
 
-    def _validate(self) -> None:
-        checkpoint, results = self.checkpoint, self._learner.play(self._runs)
-        if not results:
+    def _cost_and_drop_rate(self) -> tuple[float, float]:
+        if not (results := self._learner.play(self._runs)):
             raise OfframpError("no task arrives in this scenario; raise its rate or its duration")
-        # Geometric, so that one costly site does not outweigh all the others.
-        cost = geometric_mean(max(r.cost, _LEAST_COST) for r in results)
-        drop_rate = fmean(r.drop_rate for r in results)
+        # Among random sites, one costly site would outweigh all the others in a plain mean.
+        mean = geometric_mean if self.checkpoint.plan.is_randomized else fmean
+        return mean([r.cost for r in results]), fmean(r.drop_rate for r in results)
+
+    def _validate(self) -> None:
+        checkpoint, (cost, drop_rate) = self.checkpoint, self._cost_and_drop_rate()
         self._scalars["validation_cost"].append(cost)
         self._scalars["validation_drop_rate"].append(drop_rate)
         note(
@@ -96,7 +107,7 @@ class _TrainingLoop:
             f"{checkpoint.plan.settings.updates:,}: validation cost {cost:.4f}, "
             f"drop rate {drop_rate:.4f}"
         )
-        allowance = 0.0 if checkpoint.plan.start else _VALIDATION_NOISE * cost
+        allowance = 0.0 if checkpoint.plan.start else _VALIDATION_NOISE * abs(cost)
         if cost - allowance < checkpoint.best_cost:
             checkpoint.best_cost = min(cost, checkpoint.best_cost)
             checkpoint.best_update = checkpoint.update

@@ -16,8 +16,8 @@ _NODE_CHANCES = (0.08, 0.09, 0.15, 0.17, 0.24, 0.12, 0.09, 0.04, 0.02)
 _REFERENCE_SHARE = 0.25  # of the sites are variations of `reference`
 _EDGE_SHARE = 0.15  # are variations of `tiered`, `city` or `pipeline`
 _IOT_SHARE = 0.06  # are those of `bilevel`, where terminals queue their own work
-_SILENT_SHARE = 0.1  # of all but the last two kinds have long silences between dense bursts
-_TROUBLED_SHARE = 0.35  # of the others
+_SILENT_SHARE = 0.1  # of `reference`'s and the random sites have long silences between bursts
+_TROUBLED_SHARE = 0.35  # of the random sites
 _HOLDING_SHARE = 0.6  # of the sites with plain servers
 
 
