@@ -110,7 +110,7 @@ def sampled_gains(run: Run) -> Iterator[tuple[Array, Array]]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seeds", type=int, default=8, help="runs of each case")
+    parser.add_argument("--seeds", type=int, default=3, help="runs of each case")
     seeds, cases, rows = range(parser.parse_args().seeds), suite_cases(5.0, Path()), []
     for name in CASES:
         run = cases[name].shortened(RUN_TASKS)
