@@ -1,4 +1,4 @@
-"""Measures each line of docs/speed.md beside its baseline, in one run.
+"""Measures the figures of docs/speed.md beside their baselines, in one run.
 
     python benchmarks/bench.py [GROUP ...] [--out FILE]
 
