@@ -1,6 +1,5 @@
 """A web server that does as each request says, and a gateway in front of some of them."""
 
-import asyncio
 import http.client
 import json
 import socket
@@ -132,8 +131,10 @@ class Site:
     def _wait_for_reports(self):
         """A request is reported in the turn of the event loop after that of its reply."""
         if gateway := getattr(self.served, "gateway", None):  # it is in this process
-            loop = gateway.proxy.site.tasks.loop
-            asyncio.run_coroutine_threadsafe(asyncio.sleep(0), loop).result(PATIENCE_S)
+            loop, turned = gateway.proxy.site.tasks.loop, threading.Event()
+            with suppress(RuntimeError):  # the gateway has stopped, and closed its loop
+                loop.call_soon_threadsafe(loop.call_soon, turned.set)
+            until(lambda: turned.wait(0.1) or loop.is_closed())
 
     def send(self, data, source="127.0.0.1"):
         """An open socket, on which exactly these bytes have been sent."""
