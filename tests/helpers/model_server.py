@@ -43,7 +43,14 @@ class _Handler(BaseHTTPRequestHandler):
         self.end_headers()
         self.wfile.write(body)
 
-    def hang(self):
+    def endless(call):
+    call.send_response(200)
+    call.end_headers()
+    while True:
+        call.wfile.write(b" " * 65536)
+
+
+def hang(self):
         self.server.go.wait(PATIENCE_S)
 
     def log_message(self, *_):
