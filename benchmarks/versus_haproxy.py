@@ -17,7 +17,6 @@ from pathlib import Path
 from typing import Any
 
 from versus import through_haproxy, through_offramp
-from versus.gateway import plot
 from versus.gateway import results as gateway
 from versus.gateway.cases import CASES as GATEWAY_CASES
 from versus.targets import CASES, Arms, Case, Verdict
@@ -107,6 +106,9 @@ def gateway_cases(names: list[str], options: argparse.Namespace) -> int:
     results = gateway.measure(names, sides, options.seed, options.duration, out)
     gateway.print_tables(results)
     if len(results) == len(GATEWAY_CASES):
+        # Only now, since the processes that send the requests import this module too.
+        from versus.gateway import plot
+
         plot.draw(results, out.with_suffix(".png"))
     return int(any(result["holds"] is False for result in results.values()))
 
