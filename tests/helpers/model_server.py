@@ -43,14 +43,7 @@ class _Handler(BaseHTTPRequestHandler):
         self.end_headers()
         self.wfile.write(body)
 
-    def endless(call):
-    call.send_response(200)
-    call.end_headers()
-    while True:
-        call.wfile.write(b" " * 65536)
-
-
-def hang(self):
+    def hang(self):
         self.server.go.wait(PATIENCE_S)
 
     def log_message(self, *_):
@@ -108,3 +101,10 @@ class ModelServer(ThreadingHTTPServer):
         if self._thread.is_alive():
             self.shutdown()
         self.server_close()
+
+
+def endless(call):
+    call.send_response(200)
+    call.end_headers()
+    while True:
+        call.wfile.write(b" " * 65536)
