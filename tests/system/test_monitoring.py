@@ -8,6 +8,7 @@ import socket
 import subprocess
 import time
 from contextlib import ExitStack, contextmanager
+from functools import cache
 from itertools import product
 from urllib.parse import urlencode
 from urllib.request import ProxyHandler, build_opener
@@ -165,6 +166,22 @@ def cause_refusals(served):
         terminal.run("unknown", b"", deadline_s=60)
 
 
+class Scraped(HarnessMetrics):
+    """Holds a replay at its first call until `wait` returns.
+
+    A node's series begin when it registers. A fast replay could end between two scrapes, and
+    Prometheus would then never see them rise.
+    """
+
+    def __init__(self, services, wait):
+        super().__init__(services)
+        self._wait = cache(wait)
+
+    def add_call(self, duration_s, tasks):
+        self._wait()
+        super().add_call(duration_s, tasks)
+
+
 def test_every_panel_has_data_and_agrees_with_the_harness(serve, program, tmp_path):
     """Site `east` has an idle standby, and plays in lockstep. Site `west` is on the wall clock."""
     runs = {
@@ -175,7 +192,11 @@ def test_every_panel_has_data_and_agrees_with_the_harness(serve, program, tmp_pa
     usual = daemon_settings(runs["east"])
     east = serve(**usual | {"clock": "replay", "gateway": "off"})
     standby, west = serve(**usual), serve(**usual)
-    seen = {site: HarnessMetrics(services) for site in runs}
+    nodes = 'offramp_node_misses_total{site="east", node="node-0"}'
+    seen = {
+        "east": Scraped(services, lambda: server.wait_for(nodes)),
+        "west": HarnessMetrics(services),
+    }
     targets = {
         "offramp": {
             "east": [east.metrics_address, standby.metrics_address],

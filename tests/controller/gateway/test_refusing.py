@@ -142,20 +142,22 @@ def test_a_caller_that_does_not_read_holds_up_its_server_and_is_cut_off(
     gateway, web_server, monkeypatch
 ):
     monkeypatch.setattr(limits, "UNREAD_REPLY_S", 0.3)
-    written = []
+    mebibytes = []  # until the cut, after which the gateway reads on for a moment, at full speed
 
     def endless(call):
         call.begin()
         with suppress(OSError):
-            while len(written) < 1000:
-                written.append(call.chunk(b"x" * 2**20))
+            while sum(mebibytes) < 1000:
+                call.chunk(b"x" * 2**20)
+                if not site.metric("gateway_errors_total", reason="slow_caller"):
+                    mebibytes.append(1)
         call.server.closed.set()
 
     server = web_server(endless)
     site = gateway(server, node={"cancels_running": True})
     with site.begin():
         assert server.closed.wait(PATIENCE_S)
-    assert len(written) < 100  # what the system's buffers take
+    assert sum(mebibytes) < 100  # what the system's buffers take
     assert site.outcomes() == {"missed": 1}
     assert site.metric("gateway_errors_total", reason="slow_caller") == 1
 
