@@ -23,6 +23,11 @@ _RISING = ("drop_rate", "mean_delay_s", "load_cv")  # the figures that rise with
 _HIGH = "high_priority_delay_s"
 _OVER_CA_RL = (-4.67, -3.22, -1.12, -8.95)  # in `_MAIN`, over the rates of Fig. 3
 _OVER_PS_RL = (-2.60, -4.72, -1.04, -7.22)  # with 80 terminals, in Fig. 4
+_WITHOUT = {  # Table 2, in `_MAIN` and `_HIGH`
+    "mask": (14.87, 12.95, 3.57, 26.27, 6.17),
+    "priority": (13.29, 8.51, 5.20, 15.92, 7.98),
+    "load term": (9.69, 6.10, 3.33, 20.72, 1.49),
+}
 
 
 class Claim(NamedTuple):
@@ -133,14 +138,10 @@ CLAIMS: dict[str, list[Claim]] = {
     "ablation": [
         _versus("fixed", "rosco", "ca-rl", _percents((*_MAIN, _HIGH), *_OVER_CA_RL, -8.17)),
         _versus("fixed", "rosco", "ps-rl", _percents((*_MAIN, _HIGH), *_OVER_PS_RL, -3.20)),
-        _versus("fixed", "rosco, no mask", "rosco", _percents(_RISING, 14.87, 12.95, 26.27)),
-        _versus(
-            "fixed",
-            "rosco, no priority",
-            "rosco",
-            _percents((*_MAIN[:3], _HIGH), 13.29, 8.51, 5.20, 7.98),  # the first is from Table 2-a
+        *(
+            _versus("fixed", f"rosco, no {part}", "rosco", _percents((*_MAIN, _HIGH), *percents))
+            for part, percents in _WITHOUT.items()
         ),
-        _versus("fixed", "rosco, no load term", "rosco", _percents(_RISING, 9.69, 6.10, 20.72)),
     ],
     "bilevel": [
         Claim(
