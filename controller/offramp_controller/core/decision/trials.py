@@ -5,6 +5,9 @@ over twice as long as at the best place. A trial shows it to the policy as the b
 Its cost is bounded: the place must be idle, and must have had no task for some multiple of the time
 that this one would take; and while there is another place to go, trials are a small share of the
 tasks. Both bounds double with each run or trial that confirms the estimate.
+
+Terminals are many, and most are slow for good. So a terminal's trial waits a little for a task
+that would be on time there even if nothing has changed.
 """
 
 import math
@@ -21,6 +24,7 @@ _LONGEST_WAIT_S: Final = 60.0
 _FEWEST_RUN_TIMES: Final = 16.0  # that the wait may grow to, however long that is
 _FEWEST_TASKS: Final = 8  # between a service's trials
 _TASKS_AFTER_LONGEST_WAIT: Final = 32
+_TASKS_FOR_A_FIT: Final = 32
 
 
 def _is_declared(context: Context, speed: HostSpeed) -> bool:
@@ -60,6 +64,8 @@ def _is_due(context: Context, speed: HostSpeed, run_s: float, has_other_place: b
     if idle_s < min(cost_s * multiple, max(_LONGEST_WAIT_S, _FEWEST_RUN_TIMES * cost_s)):
         return False
     tasks = _TASKS_AFTER_LONGEST_WAIT if idle_s > _LONGEST_WAIT_S else _FEWEST_TASKS * multiple
+    if speed is context.terminal_speed and run_s > context.deadline_s:
+        tasks += _TASKS_FOR_A_FIT
     return not has_other_place or context.service.tasks_since_trial >= tasks
 
 
