@@ -204,7 +204,7 @@ def calls_for_held_tasks(server: Server, channel: grpc.Channel) -> None:
     with server.daemon.locked() as (frontend, now_s):
         for name in "ab":
             spec = node_pb2.NodeSpec(name=name, services=[{"service": "s"}], speed_hz=1.0)
-            frontend.controller.configure(decoding.node_spec(spec), now_s)
+            frontend.controller.configured.add(decoding.node_spec(spec), now_s)
     for index in range(2 + most + 1):  # two get the servers' slots
         ask = request(index, work_cycles=TIMEOUT_S, hold=True, can_run_locally=False)
         calls.append(decide.future(ask))

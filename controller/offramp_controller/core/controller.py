@@ -17,6 +17,7 @@ from typing import Final
 from mypy_extensions import mypyc_attr
 
 from offramp_controller.core import limits
+from offramp_controller.core.configured import ConfiguredServers
 from offramp_controller.core.decision import commit, mask, pipelines
 from offramp_controller.core.decision.context import (
     LOCAL,
@@ -31,7 +32,6 @@ from offramp_controller.core.decision.result import Assignment
 from offramp_controller.core.decision.scheduler import Scheduler
 from offramp_controller.core.enums import Outcome, Placement
 from offramp_controller.core.events import Heartbeat, NodeSpec, Reports, TaskKey, TaskRequest
-from offramp_controller.core.holding.held_task import HeldTask
 from offramp_controller.core.holding.room import WaitingRoom
 from offramp_controller.core.nodes.load import NodeLoad, load_cv
 from offramp_controller.core.nodes.node import NodeState
@@ -64,14 +64,6 @@ class Listener(Observer):
         """Run times have overruled what a node or a terminal declared."""
 
 
-def _has_lost_a_server(held: HeldTask) -> bool:
-    task = held.context.task
-    return task.node is None and not all(
-        each.node.current and each.node.is_held_for and task.service in each.node.offers
-        for each in held.servers
-    )
-
-
 class Controller:
     """`epoch` is a random number that differs each time the controller starts.
 
@@ -94,7 +86,7 @@ class Controller:
         self._room = WaitingRoom(self.site, self._release)
         self._asking: Context | None = None  # its caller gets the answer, so no listener need
         self._reports = TerminalReports(self.site)
-        self._configured: dict[str, NodeSpec] = {}
+        self.configured = ConfiguredServers(self.site, self._room)
         self._explained: deque[Assignment] = deque()
         # Incarnations start from the epoch, so that none from before a restart is taken for new.
         self._incarnation = (epoch % 2**31) << 32
@@ -250,16 +242,6 @@ class Controller:
 
     # Nodes
 
-    def configure(self, spec: NodeSpec, now_s: float) -> None:
-        """Add a server that has no agent. An agent may take its name, until it leaves."""
-        self._configured[spec.name] = spec
-        self.site.add_node(spec, 0, now_s)
-
-    def check_configured(self, specs: list[NodeSpec]) -> None:
-        """Whether there is room for these servers, in place of those that are configured."""
-        agents = [name for name in self.site.nodes.by_name if name not in self.site.servers]
-        self.site.nodes.check_room_for_all(agents, specs)
-
     def reconfigure(self, specs: list[NodeSpec], now_s: float) -> None:
         """Replace the configured servers. One with a new address is a new server.
 
@@ -267,25 +249,7 @@ class Controller:
         longer take them are decided again.
         """
         self.advance(now_s)
-        site, self._configured = self.site, {spec.name: spec for spec in specs}
-        for name, server in list(site.servers.items()):
-            if name not in self._configured:
-                site.remove_node(server.node)
-        edited: list[str] = []
-        for spec in specs:
-            node = site.nodes.by_name.get(spec.name)
-            if node is None or not (node.incarnation or node.spec.address == spec.address):
-                site.add_node(spec, 0, now_s)
-            elif not node.incarnation and node.spec.message != spec.message:
-                site.edit_node(node, spec, now_s)
-                edited.append(spec.name)
-        displaced = [held for held in self._room.tasks.values() if _has_lost_a_server(held)]
-        for held in displaced:
-            self._room.remove(held)
-        self._room.settle()
-        for name in edited:
-            self._room.look_at(name, now_s)
-        for held in displaced:
+        for held in self.configured.replace(specs, now_s):
             self._decide_again(held.context, now_s)
 
     def _decide_again(self, old: Context, now_s: float) -> None:
@@ -303,13 +267,7 @@ class Controller:
     def redescribe(self, spec: NodeSpec, now_s: float, trial_slots: int = 0) -> None:
         """Change a configured node's services or slots. It keeps its tasks and its estimates."""
         self.advance(now_s)
-        self.site.nodes.check_room(spec)
-        self._configured[spec.name] = spec
-        if (server := self.site.servers.get(spec.name)) is not None:
-            self.site.describe(server.node, spec)
-            server.trial_slots = trial_slots
-            server.start_waiting()
-            self._room.look_at(spec.name, now_s)
+        self.configured.redescribe(spec, now_s, trial_slots)
 
     def observe_queue(self, name: str, requests: int, now_s: float) -> None:
         """A configured node says that it has so many requests, running or waiting, with ours."""
@@ -359,13 +317,7 @@ class Controller:
 
     def leave(self, name: str, incarnation: int, now_s: float) -> None:
         self.advance(now_s)
-        self._remove(self._current(name, incarnation), now_s)
-
-    def _remove(self, node: NodeState, now_s: float) -> None:
-        if node.name in self._configured:
-            self.configure(self._configured[node.name], now_s)
-        else:
-            self.site.remove_node(node)
+        self.configured.remove_agent(self._current(name, incarnation), now_s)
 
     def probed(self, name: str, healthy: bool, timed_out: bool, now_s: float) -> None:
         """A configured node's health probe has passed, failed, or had no answer in time."""
@@ -409,7 +361,7 @@ class Controller:
         """Remove nodes that have been silent for ten minutes, and services that no node offers."""
         self._clean_up_s, site = now_s + _CLEAN_UP_S, self.site
         for node in site.nodes.long_silent(now_s):
-            self._remove(node, now_s)
+            self.configured.remove_agent(node, now_s)
         for service in site.nodes.forget_unoffered(now_s):
             site.run_times.forget(service)
         if now_s > FORGET_S:  # only an estimate from before a restart can be of no known service

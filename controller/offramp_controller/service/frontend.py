@@ -61,7 +61,7 @@ class Frontend:
         for message in configured:
             spec = configured_spec(message)
             self.site.nodes.check_room(spec)
-            self.controller.configure(spec, 0.0)
+            self.controller.configured.add(spec, 0.0)
 
     def use_policy(self, policy: NamedPolicy) -> None:
         self.policy = policy
@@ -70,7 +70,7 @@ class Frontend:
     def reconfigure(
         self, settings: Settings, policy: NamedPolicy, nodes: list[NodeSpec], now_s: float
     ) -> None:
-        self.controller.check_configured(nodes)
+        self.controller.configured.check_room(nodes)
         self.settings = settings
         self.controller.change_settings(settings, now_s)
         self.use_policy(policy)

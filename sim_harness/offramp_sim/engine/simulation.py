@@ -69,7 +69,7 @@ class Simulation:
         self.controller = Controller(settings, self._terminals, 0, self.world.names)
         self.controller.heartbeats_per_s = math.inf
         for server in self.world.plain_servers:
-            self.controller.configure(server.spec, 0.0)
+            self.controller.configured.add(server.spec, 0.0)
         self._context: Context | None = None
         self._task: SimTask | None = None
 
