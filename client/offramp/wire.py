@@ -19,6 +19,7 @@ MAX_PARAMETER_CHARACTERS = 4096  # of one that is text
 MAX_REACHED_NODES = 512  # that a terminal names; each request of a batch lists them
 NO_NODE = "(none)"  # a link to it, with a rate of 0, says that a terminal reaches no node
 MIN_AMOUNT, MAX_AMOUNT = 1e-9, 1e18  # the range of any amount that must be above zero
+TURNAROUND_S = 0.004  # allowed from the end of a reply until the next task reaches its server
 REQUEST_ID_HEADER = "Offramp-Request-Id"
 
 _TRACEPARENT = re.compile(

@@ -35,7 +35,6 @@ from offramp.v1.terminal_pb2 import DecideRequest, DecideResponse, Report, Repor
 
 log = logging.getLogger("offramp.terminal")
 
-_TURNAROUND_S = 0.004  # allowed for reading one reply of a server, and sending it the next task
 _MAX_BATCH = 256
 _REPORTS_PER_CALL = 1024
 _MAX_UNSENT_REPORTS = 16_384  # through a long outage the oldest are dropped
@@ -197,7 +196,7 @@ class ControllerLink:
         left_s = due_s - time.monotonic()
         request.deadline_s = max(left_s - self._round_trip_s, 0.1 * left_s, wire.MIN_AMOUNT)
         if request.hold:
-            request.round_trip_s = self._round_trip_s + _TURNAROUND_S
+            request.round_trip_s = self._round_trip_s + wire.TURNAROUND_S
         self._add_state(request)
 
     def _message(self, batch: list[_Pending], reports: Reports) -> terminal_pb2.DecideBatchRequest:

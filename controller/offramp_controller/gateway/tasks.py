@@ -15,7 +15,7 @@ from contextlib import suppress
 from librt.vecs import vec
 
 from offramp import words
-from offramp.wire import request_id
+from offramp.wire import TURNAROUND_S, request_id
 from offramp_controller.core.decision.result import Assignment
 from offramp_controller.core.enums import MaskReason, Outcome, Placement
 from offramp_controller.core.events import (
@@ -36,7 +36,6 @@ from offramp_controller.service.ending import Split
 _LINK_BITS_PER_S = 1e15  # so that the transfer is learned as part of the run time
 _REFRESH_S = 1.0
 _PATIENCE_S = 5.0  # for a late reply, which tells more of a server than a bare miss
-_TURNAROUND_S = 0.004  # allowed from the end of a reply until the next request reaches its server
 _SENDER = "gateway"
 
 
@@ -91,7 +90,7 @@ class Tasks:
         left_s = max(due_s - now_s, 1e-6)
         request = TaskRequest(key, service, float(size_bytes), left_s, self._terminal, self._links)
         request.hold, request.can_run_locally, request.priority = True, False, priority
-        request.place_only, request.round_trip_s = True, _TURNAROUND_S
+        request.place_only, request.round_trip_s = True, TURNAROUND_S
         return GatewayTask(self, request)
 
     def new_report(self, request: TaskRequest, outcome: Outcome) -> Report:
