@@ -17,12 +17,15 @@ from offramp.installs import VERSION
 from offramp.v1 import task_pb2
 from offramp.words import MASK_REASONS, PLACEMENTS
 from offramp_controller.core.decision.mask import REFUSALS
+from offramp_controller.core.enums import MaskReason
 from offramp_controller.core.nodes.load import NodeLoad, load_cv
 from offramp_controller.core.tasks.totals import OTHER_SERVICE, OUTCOME_WORDS, Histogram, Totals
 from offramp_controller.policies import NamedPolicy
 from offramp_controller.service.daemon import Daemon
 from offramp_controller.service.frontend import Frontend
 from offramp_controller.service.recorder import NO_COUNTS
+
+_NODE_MASKS = (*REFUSALS, MaskReason.PRICE)
 
 
 def labelled(
@@ -181,7 +184,7 @@ class DaemonMetrics(Collector):
             CounterMetricFamily(
                 "offramp_masks", "Nodes kept from a task, by reason.", labels=["reason"]
             ),
-            {(word,): int(totals.masks[reason]) for reason, word in MASK_REASONS.items()},
+            {(MASK_REASONS[reason],): int(totals.masks[reason]) for reason in _NODE_MASKS},
         )
         yield labelled(
             CounterMetricFamily(
