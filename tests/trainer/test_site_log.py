@@ -5,8 +5,10 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+from in_process import result
 from offramp.errors import OfframpError
 from offramp_controller.policies import load_policy
+from offramp_sim.replay.harness import replay
 from offramp_trainer import training
 from offramp_trainer.checkpoint import Checkpoint
 from offramp_trainer.learners.d3qn.learner import D3qnSettings
@@ -91,6 +93,20 @@ def test_a_request_log_alone_gives_a_verdict_and_a_bundle(tmp_path):
     assert "whose tasks training never saw, the tuned policy is no better than d3qn." in done.stdout
     (tmp_path / "log.csv").unlink()
     assert offramp("export", tmp_path / "run").returncode == 0
+
+
+def test_a_controllers_decision_log_gives_a_verdict_and_a_bundle(serve, tmp_path):
+    log, run = tmp_path / "decisions.jsonl", tmp_path / "run"
+    server = serve(policy="greedy", clock="replay", decision_log=log)
+    tasks = replay(built_in(duration_s=1), server.address, None).figures.tasks
+    server.close()
+    done = offramp("train", "--from", "d3qn", "--updates", "2", "--trace", log, "--out", run)
+    assert done.returncode == 0, done.stderr
+    assert "8 nodes" in done.stdout
+    assert "whose tasks training never saw, the tuned policy is no better than d3qn." in done.stdout
+    assert offramp("export", run).returncode == 0
+    again = result(f"simulate --trace {log} --policy {run}.onnx")
+    assert (again["tasks"], again["fallbacks"]) == (tasks, 0)
 
 
 @pytest.mark.parametrize(
