@@ -9,7 +9,7 @@ import pytest
 
 import offramp
 from offramp import wire
-from real_site import PATIENCE_S, dead_address, ready_nodes, start_agent, status, until
+from real_site import PATIENCE_S, ready_nodes, start_agent_behind, status, until
 from relay import Relay
 from stand_ins import echo, refuse, watch_batches, web_server
 from step_services import nap
@@ -125,11 +125,9 @@ def test_moving_from_one_nodes_range_to_anothers_loses_only_the_tasks_in_flight(
     with ExitStack() as stack:
         relays = {}
         for name in "ab":
-            with dead_address() as listen:
-                relays[name] = Relay(listen)
-            settings = {"listen": listen, "advertise": relays[name].address}
-            stack.enter_context(start_agent(target, name=name, handlers={"nap": nap}, **settings))
-            stack.push(relays[name])  # closed first, or the agent would wait for its cut links
+            relay = relays[name] = Relay()
+            stack.enter_context(start_agent_behind(relay, target, name=name, handlers={"nap": nap}))
+            stack.push(relay)  # closed first, or the agent would wait for its cut links
         until(lambda: ready_nodes(target) == {"a", "b"})
         terminal = stack.enter_context(offramp.Terminal(target))
         terminal.reach(["a"])

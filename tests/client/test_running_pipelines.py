@@ -14,7 +14,7 @@ from measured_relay import MeasuredRelay
 from offramp import Pipeline, Step, wire
 from offramp_controller.service.config import Config
 from offramp_controller.service.server import Server
-from real_site import PATIENCE_S, dead_address, ready_nodes, start_agent, status, until
+from real_site import PATIENCE_S, dead_address, ready_nodes, start_agent_behind, status, until
 from stand_ins import echo, watch_batches, web_server
 from step_services import combine, inflate, nap, wait_at
 from stories import REFUSED
@@ -35,10 +35,9 @@ def agents():
         config = Config(policy="greedy", listen="127.0.0.1:0", metrics="off")
         server, relays = stack.enter_context(Server(config)), {}
         for name, offered in handlers.items():
-            with dead_address() as listen:
-                relays[name] = stack.enter_context(MeasuredRelay(listen))
-            settings = {"listen": listen, "advertise": relays[name].address, "handlers": offered}
-            stack.enter_context(start_agent(server.address, name=name, **settings))
+            relay = relays[name] = stack.enter_context(MeasuredRelay())
+            agent = start_agent_behind(relay, server.address, name=name, handlers=offered)
+            stack.enter_context(agent)
         until(lambda: ready_nodes(server.address) == {"a", "b"})
         yield server, relays
 

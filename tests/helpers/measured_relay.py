@@ -9,7 +9,7 @@ from relay import Relay
 class MeasuredRelay(Relay):
     """The delay is for each piece that is read, so it also slows a large payload."""
 
-    def __init__(self, target, one_way_s=0.0):
+    def __init__(self, target=None, one_way_s=0.0):
         self._sizes, self._one_way_s = [], one_way_s
         super().__init__(target)
 

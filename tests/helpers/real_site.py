@@ -4,10 +4,11 @@ import socket
 import time
 from contextlib import contextmanager
 from pathlib import Path
+from unittest.mock import patch
 
 import node_services
 import offramp
-from offramp.channel import open_channel
+from offramp.channel import listen, open_channel
 from offramp.v1.operator_pb2 import StatusRequest
 from offramp.v1.operator_pb2_grpc import OperatorServiceStub
 from processes import server_process
@@ -23,6 +24,13 @@ def until(condition):
         assert time.monotonic() < give_up_s, "the condition never came true"
         time.sleep(0.01)
     return value
+
+
+def skip_ahead(daemon, seconds):
+    """Move on the clock of a daemon in this process, which does not take that for a stall."""
+    with daemon.locked():
+        daemon._started_s -= seconds
+        daemon._awake_s += seconds
 
 
 def status(target):
@@ -46,6 +54,17 @@ def dead_address():
 def start_agent(target, **settings):
     handlers = {handler.__name__: handler for handler in node_services.ALL}
     return offramp.Node(**{"target": target, "handlers": handlers, "drain_s": 0} | settings).start()
+
+
+def start_agent_behind(relay, target, **settings):
+    """It advertises the relay, which is pointed at whichever port the agent gets."""
+
+    def listening(*arguments):
+        relay.target = listen(*arguments)
+        return relay.target
+
+    with patch("offramp.node.agent.listen", listening):
+        return start_agent(target, advertise=relay.address, **settings)
 
 
 def node_process(app, target, *arguments, cwd=HELPERS):

@@ -28,8 +28,8 @@ class _Link:
 class Relay(AbstractContextManager):
     """Passes connections on to `target`. They share `bits_per_s` in each direction."""
 
-    def __init__(self, target, bits_per_s=float("inf")):
-        self._target = split_address(target)
+    def __init__(self, target=None, bits_per_s=float("inf")):
+        self.target = target
         self._listener = socket.create_server(("127.0.0.1", 0))
         self._listener.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 2**16)
         self.address = f"127.0.0.1:{self._listener.getsockname()[1]}"
@@ -48,7 +48,7 @@ class Relay(AbstractContextManager):
                 near, _ = self._listener.accept()
                 self._sockets.append(near)
                 if self._passes_new:
-                    far = socket.create_connection(self._target)
+                    far = socket.create_connection(split_address(self.target))
                     self._sockets.append(far)
                     for way in ((near, far, self._up), (far, near, self._down)):
                         threading.Thread(target=self._pass, args=way, daemon=True).start()
