@@ -8,7 +8,7 @@ from contextlib import closing, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from typing import NamedTuple
 
-from real_site import PATIENCE_S, until
+from real_site import PATIENCE_S, skip_ahead, until
 
 
 class Seen(NamedTuple):
@@ -135,6 +135,18 @@ class Site:
             with suppress(RuntimeError):  # the gateway has stopped, and closed its loop
                 loop.call_soon_threadsafe(loop.call_soon, turned.set)
             until(lambda: turned.wait(0.1) or loop.is_closed())
+
+    def skip_ahead(self, seconds):
+        """Move on the gateway's clock and the daemon's, so that no test needs a short deadline."""
+        loop = self.served.gateway.proxy.site.tasks.loop
+
+        def skip():
+            clock = loop.time
+            loop.time = lambda: clock() + seconds
+            skip_ahead(self.served.daemon, seconds)
+
+        loop.call_soon_threadsafe(skip)
+        self._wait_for_reports()
 
     def send(self, data, source="127.0.0.1"):
         """An open socket, on which exactly these bytes have been sent."""

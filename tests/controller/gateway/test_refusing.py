@@ -113,13 +113,13 @@ def test_heads_are_limited(gateway, web_server):
     assert site.metric("gateway_errors_total", reason="large_head") == 5
 
 
-def test_a_slow_head_is_refused_and_a_silent_connection_closed(gateway, web_server, monkeypatch):
-    monkeypatch.setattr(limits, "HEAD_S", 0.2)
-    monkeypatch.setattr(limits, "IDLE_CALLER_S", 0.4)
+def test_a_slow_head_is_refused_and_a_silent_connection_closed(gateway, web_server):
     site = gateway(web_server())
     with site.send(HEAD) as slow, site.send(b"") as silent, site.send(HEAD + b"\r\n") as idle:
+        assert read_reply(idle).status == 200  # so the gateway has the two before it as well
+        site.skip_ahead(limits.HEAD_S)
         assert read_reply(slow).error == (408, "slow_caller")
-        assert read_reply(idle).status == 200
+        site.skip_ahead(limits.IDLE_CALLER_S - limits.HEAD_S)
         silent.settimeout(PATIENCE_S / 10)
         assert silent.recv(1) == idle.recv(1) == b""
 

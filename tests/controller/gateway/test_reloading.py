@@ -13,7 +13,7 @@ import pytest
 
 import offramp
 from http_site import Site, read_reply, waits
-from model_server import ModelServer, openai
+from model_server import ModelServer, hang, openai
 from offramp.channel import listen
 from offramp.v1 import operator_pb2, operator_pb2_grpc
 from offramp_controller.service.layers import layered
@@ -172,9 +172,11 @@ def test_a_server_with_a_price_takes_only_the_request_that_would_miss(start, web
     site = start(ROUTE + node("edge", edge) + node("cloud", cloud, priced))
     assert {site.call().headers["Offramp-Node"] for _ in range(10)} == {"edge"}
     edge.answer = waits
-    with site.begin():
-        reply = site.call(headers={"Offramp-Deadline": "3s"})
+    with site.begin(), site.begin(headers={"Offramp-Deadline": "50s"}) as caller:
+        site.skip_ahead(40)
+        reply = read_reply(caller)
         assert (reply.status, reply.headers["Offramp-Node"]) == (200, "cloud")
+        edge.go.set()
     until(lambda: site.metric("spent_total") > 0)
 
 
@@ -189,9 +191,12 @@ def test_an_edited_server_keeps_its_models_and_gets_its_new_credentials(start, t
         assert "secret" not in said and site.call().status == 200
         until(lambda: "Bearer second-secret" in server.keys)
         assert status(site.served.address).nodes[0].node.cores == 3
+        looking = threading.Event()  # a look is held, so that none is on its way uncounted
+        server.pages = {"*": lambda call: (looking.set(), hang(call))}
+        assert looking.wait(PATIENCE_S)
         site.reload(ROUTE)
-        time.sleep(0.1)  # for a look that was under way
         looks = server.asked.total()
+        server.go.set()
         time.sleep(0.1)
         assert server.asked.total() == looks and site.call().error == (503, "service")
 

@@ -5,12 +5,11 @@ import socket
 import threading
 from contextlib import ExitStack
 
-import aiohttp
 import pytest
 
 from decision_logs import logged
 from http_site import read_reply, waits
-from offramp_controller.gateway import servers
+from offramp_controller.gateway import limits
 from real_site import dead_address, until
 
 BEGUN = {
@@ -81,11 +80,12 @@ def test_a_request_that_found_no_connection_goes_on(gateway, web_server):
 
 
 def test_a_server_that_does_not_complete_a_connection_is_given_up(gateway, web_server, monkeypatch):
-    monkeypatch.setattr(servers, "_TIMEOUT", aiohttp.ClientTimeout(connect=0.1))
     monkeypatch.setattr("offramp_controller.gateway.discovery.site._FIRST_LOOK_S", 0.0)
     with socket.create_server(("127.0.0.1", 0)) as silent:
         site = gateway(f"https://127.0.0.1:{silent.getsockname()[1]}", web_server())
-        assert site.call().headers["Offramp-Node"] == "1"
+        with site.begin() as caller:
+            site.skip_ahead(limits.CONNECT_S)
+            assert read_reply(caller).headers["Offramp-Node"] == "1"
         assert site.outcomes() == {"on_time": 1}
 
 

@@ -10,8 +10,10 @@ import pytest
 
 from http_site import read_reply, waits
 from offramp_controller.gateway import exchange, limits, running
-from processes import daemon_process
+from processes import server_process
 from real_site import PATIENCE_S, until
+
+OVERDUE_S = 5.0  # past its deadline, a request that still runs is counted as a miss
 
 
 def targets(server):
@@ -143,11 +145,14 @@ def test_an_abandoned_request_is_not_waited_for_without_end(gateway, web_server,
 def test_past_its_deadline_a_request_gets_504_and_is_counted_once(gateway, web_server):
     server = web_server(waits)
     site = gateway(server)
-    with site.send(b"GET / HTTP/1.1\r\nHost: x\r\nOfframp-Deadline: 300ms\r\n\r\n") as caller:
+    with site.send(b"GET / HTTP/1.1\r\nHost: x\r\nOfframp-Deadline: 90500ms\r\n\r\n") as caller:
+        until(lambda: server.seen)
+        site.skip_ahead(90.5)
         reply = read_reply(caller)
         assert (reply.headers["Connection"], caller.recv(1)) == ("close", b"")
     assert (reply.error, reply.headers["Offramp-Node"]) == ((504, "deadline"), "0")
-    assert json.loads(reply.body)["error"] == "'app' missed its deadline of 0.3 s"
+    assert json.loads(reply.body)["error"] == "'app' missed its deadline of 90.5 s"
+    site.skip_ahead(OVERDUE_S)
     until(lambda: site.metric("tasks_total", outcome="missed"))
     server.go.set()
     assert site.call().status == 200
@@ -158,7 +163,9 @@ def test_past_its_deadline_a_request_gets_504_and_is_counted_once(gateway, web_s
 def test_a_reply_that_has_begun_outlasts_its_deadline(gateway, web_server):
     server = web_server(streams_and_waits)
     site = gateway(server)
-    with site.begin(headers={"Offramp-Deadline": "300ms"}) as caller:
+    with site.begin(headers={"Offramp-Deadline": "30s"}) as caller:
+        assert caller.recv(1, socket.MSG_PEEK)
+        site.skip_ahead(30 + OVERDUE_S)
         until(lambda: site.metric("tasks_total", outcome="missed"))
         server.go.set()
         assert read_reply(caller).body == b"first"
@@ -169,9 +176,12 @@ def test_a_reply_that_has_begun_outlasts_its_deadline(gateway, web_server):
 def test_a_reply_keeps_its_slot_long_past_its_deadline(gateway, web_server, cancels):
     server = web_server(streams_and_waits)
     site = gateway(server, node={"cancels_running": cancels}, grace_s=0.1)
-    with site.begin(headers={"Offramp-Deadline": "100ms"}) as first:
+    with site.begin(headers={"Offramp-Deadline": "30s"}) as first:
+        assert first.recv(1, socket.MSG_PEEK)
+        site.skip_ahead(30 + OVERDUE_S)
         until(lambda: site.metric("tasks_total", outcome="missed"))
-        with site.begin() as second:
+        with site.begin(headers={"Offramp-Deadline": "1h"}) as second:
+            site.skip_ahead(300)
             time.sleep(1)
             assert len(server.seen) == 1
             server.go.set()
@@ -230,10 +240,12 @@ def test_stopping_cuts_off_what_outlasts_the_grace(gateway, web_server, monkeypa
 
 def test_the_command_serves_a_gateway_and_stops_cleanly(web_server):
     server = web_server(pages={"/v1/models": {"data": [{"id": "tiny"}]}})
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        address = free.getsockname()
-    flags = "--gateway", "{}:{}".format(*address), "--server", f"left={server.url}"
-    with daemon_process(*flags) as (process, _), socket.create_connection(address) as caller:
+    arguments = ["serve", "--listen", "127.0.0.1:0", "--metrics", "off", "--gateway", "127.0.0.1:0"]
+    arguments += ["--server", f"left={server.url}"]
+    with (
+        server_process(arguments, r"gateway on http://127\.0\.0\.1:(\d+)\n") as (process, port),
+        socket.create_connection(("127.0.0.1", int(port))) as caller,
+    ):
         head = b"POST /v1/completions HTTP/1.1\r\nHost: x\r\nContent-Length: 16\r\n\r\n"
         caller.sendall(head + b'{"model":"tiny"}')
         assert read_reply(caller).headers["Offramp-Node"] == "left"

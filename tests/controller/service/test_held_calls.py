@@ -9,7 +9,7 @@ from offramp.channel import open_channel
 from offramp.v1 import task_pb2, terminal_pb2
 from offramp.v1.terminal_pb2_grpc import TerminalServiceStub
 from offramp_controller.service import terminal_service
-from real_site import until
+from real_site import skip_ahead, until
 from stories import EDGE, NODE, reports, request
 
 
@@ -52,9 +52,11 @@ def test_a_caller_that_does_not_ask_to_be_held_is_answered_at_once(site):
     assert site.stub.Decide(held(1, hold=False), timeout=5).placement == EDGE
 
 
-def test_the_daemons_own_timer_refuses_a_task_that_gets_no_slot(site):
-    call = site.stub.Decide.future(held(1, deadline_s=0.3, best_effort=True))
+def test_the_daemons_own_timer_refuses_a_task_that_gets_no_slot(serve):
+    site = Site(server := serve(nodes=[NODE]))
+    call = site.stub.Decide.future(held(1, deadline_s=8, best_effort=True))
     site.holds(1)
+    skip_ahead(server.daemon, 7.7)
     reply = call.result(5)
     assert reply.placement == task_pb2.PLACEMENT_REJECT
     assert reply.refusal == task_pb2.MASK_REASON_LATE
