@@ -42,7 +42,8 @@ def test_an_agent_gets_the_id_and_the_trace_and_tells_waiting_from_running(serve
     timing = second.timing
     assert timing.waiting_s > timing.running_s >= 0.1
     assert_adds_up(second)
-    assert tuple(value for _, value in reports[-1].timing.ListFields()) == astuple(timing)
+    (report,) = (each for each in reports if each.key == second.decision.key)
+    assert tuple(value for _, value in report.timing.ListFields()) == astuple(timing)
 
 
 def test_a_slow_controller_is_deciding_and_a_place_given_up_is_waiting(site):

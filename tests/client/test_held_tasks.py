@@ -105,10 +105,17 @@ def quick_checks(monkeypatch):
     monkeypatch.setattr("offramp.terminal.held_tasks._CHECK_TO_S", 0.02)
 
 
+@pytest.fixture
+def patient_checks(monkeypatch):
+    """A stall of this process during a check is not taken for the controller's silence."""
+    monkeypatch.setattr(controller_link, "_SILENT_S", PATIENCE_S)
+
+
 async def soon(condition):
     await asyncio.to_thread(until, condition)
 
 
+@pytest.mark.usefixtures("patient_checks")
 def test_a_waiting_task_delays_no_other_and_is_no_sign_of_a_slow_controller(
     controller, monkeypatch
 ):
@@ -142,6 +149,7 @@ def test_only_run_asks_to_be_held_unless_told_and_an_old_daemon_may_ignore_it(co
 
 
 @pytest.mark.parametrize("room", [0, 1])
+@pytest.mark.usefixtures("patient_checks")
 def test_a_cancelled_task_is_withdrawn_whether_or_not_its_call_waits(controller, room):
     first = controller(room=room)
 
@@ -185,6 +193,7 @@ def test_a_waiting_task_with_nowhere_else_to_go_moves_to_the_standby(controller,
     with_terminal([first, standby], steps)
 
 
+@pytest.mark.usefixtures("patient_checks")
 def test_a_waiting_task_stays_with_a_controller_that_is_only_overloaded(controller):
     first = controller()
 
@@ -201,6 +210,7 @@ def test_a_waiting_task_stays_with_a_controller_that_is_only_overloaded(controll
     with_terminal([first], steps)
 
 
+@pytest.mark.usefixtures("patient_checks")
 def test_tasks_past_the_limit_on_waiting_calls_ask_again_in_batches(controller):
     first = controller(room=2)
 

@@ -166,7 +166,7 @@ def test_a_server_that_hangs_at_the_start_holds_up_no_other(server, site, monkey
     stuck = server({"*": hang})
     site = site(stuck, server(openai("a")))
     until(lambda: site.chat("a") == "1")
-    assert stuck.asked.total() == 1
+    assert until(stuck.asked.total) == 1
 
 
 def test_silence_is_not_held_against_a_server_that_works_for_us(server, site, callers, monkeypatch):
