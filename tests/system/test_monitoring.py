@@ -4,7 +4,6 @@ import json
 import math
 import re
 import runpy
-import socket
 import subprocess
 import time
 from contextlib import ExitStack, contextmanager
@@ -13,6 +12,7 @@ from itertools import product
 from urllib.parse import urlencode
 from urllib.request import ProxyHandler, build_opener
 
+import psutil
 import pytest
 import yaml
 from prometheus_client import CollectorRegistry
@@ -24,6 +24,7 @@ from manual import ROOT
 from offramp_controller.service.metrics_port import serve_metrics
 from offramp_sim.replay.harness import replay
 from offramp_sim.replay.metrics import HarnessMetrics
+from real_site import until
 from worlds import built_in
 
 PROMETHEUS, GRAFANA = ROOT / "deploy/prometheus", ROOT / "deploy/grafana"
@@ -77,9 +78,9 @@ class Prometheus:
     def __init__(self, address):
         self.address = address
 
-    def query(self, expression):
+    def query(self, expression, **arguments):
         """The labels and the value of each series."""
-        rows = self.result("query", query=expression)
+        rows = self.result("query", query=expression, **arguments)
         return [(row["metric"], float(row["value"][1])) for row in rows]
 
     def result(self, call, **arguments):
@@ -110,13 +111,16 @@ def prometheus(binary, folder, sites_by_job):
             for site, targets in sites_by_job.get(job["job_name"], {}).items()
         ]
     (folder / "prometheus.yml").write_text(yaml.safe_dump(config))
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        address = f"127.0.0.1:{free.getsockname()[1]}"
     flags = [f"--config.file={folder}/prometheus.yml", f"--storage.tsdb.path={folder}/data"]
-    command = [binary, *flags, f"--web.listen-address={address}", "--log.level=error"]
+    command = [binary, *flags, "--web.listen-address=127.0.0.1:0", "--log.level=error"]
+
+    def ports():
+        sockets = psutil.Process(process.pid).net_connections()
+        return [each.laddr.port for each in sockets if each.status == psutil.CONN_LISTEN]
+
     with subprocess.Popen(command) as process:
         try:
-            yield Prometheus(address)
+            yield Prometheus(f"127.0.0.1:{until(ports)[0]}")
         finally:
             process.terminate()
 
@@ -132,11 +136,11 @@ def queries(sites, rate_interval):
                 yield dashboard["uid"], panel["title"], legend, expr.replace("$site", sites)
 
 
-def panels(server, sites):
+def panels(server, sites, at_s):
     """What each dashboard shows, by its name, the panel's title and the series' legend."""
     shown = {}
     for name, title, legend, expr in queries(sites, "10m"):
-        rows = [row for row in server.query(expr) if math.isfinite(row[1])]
+        rows = [row for row in server.query(expr, time=at_s) if math.isfinite(row[1])]
         assert {labels["site"] for labels, _ in rows} == set(sites.split("|")), expr
         for labels, value in rows:
             key = name, title, legend.format(**labels)
@@ -220,10 +224,14 @@ def test_every_panel_has_data_and_agrees_with_the_harness(serve, program, tmp_pa
             "west": replay(runs["west"], west.address, 0.5, seen["west"]).figures,
         }
         tasks = sum(each.tasks for each in figures.values())
-        server.wait_for(f"sum(offramp_tasks_total) == {tasks + 2}")  # with the two refused
-        server.wait_for(f"sum(offramp_harness_tasks_total) == {tasks}")
-        shown = panels(server, "east|west")
-        assert panels(server, "west").keys() < shown.keys()
+        # A scrape that times out hides its gauges, so all panels are read at one time with none.
+        [(_, at_s)] = server.wait_for(
+            "vector(time()) and sum(up) == 5"
+            f" and sum(offramp_tasks_total) == {tasks + 2}"  # with the two refused
+            f" and sum(offramp_harness_tasks_total) == {tasks}"
+        )
+        shown = panels(server, "east|west", at_s)
+        assert panels(server, "west", at_s).keys() < shown.keys()
         server.wait_for('ALERTS{alertname="OfframpDropRateHigh", alertstate="firing", site="east"}')
         for rule in RULES:
             if "record" in rule:
