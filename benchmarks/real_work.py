@@ -33,12 +33,14 @@ from offramp.output import note, print_table
 from offramp.v1.operator_pb2 import StatusRequest
 from offramp.v1.operator_pb2_grpc import OperatorServiceStub
 from offramp_controller.policies import load_policy
+from offramp_controller.policies.rules import RULES
 from offramp_sim.engine.simulation import simulate
 from offramp_sim.run import Run
 from offramp_sim.scenario.model import Scenario
 from offramp_sim.traces.trace import Trace
 
-POLICIES = ("d3qn", "lookahead", "greedy", "least-loaded", "round-robin")
+# Untuned, `priced` is `greedy`. `local` and `random` send the terminals more than they can run.
+POLICIES = ("d3qn", *(rule for rule in RULES if rule not in ("priced", "local", "random")))
 DECLARING_POLICIES = ("d3qn", "lookahead")  # run again with work and speeds declared
 LEARNING_TASKS = 500
 CALIBRATION_TASKS, CALIBRATION_SEED = 400, 10_000  # a seed that no measured run has
@@ -193,7 +195,7 @@ def main() -> None:
     parser.add_argument("--policy", action="append", help=f"[{', '.join(POLICIES)}]")
     parser.add_argument("--rate", type=float, default=32.0, help="tasks/s [32]")
     parser.add_argument("--tasks", type=int, default=1300, help="in each run [1300]")
-    parser.add_argument("--seeds", type=int, default=2, help="runs of each kind [2]")
+    parser.add_argument("--seeds", type=int, default=5, help="runs of each kind [5]")
     parser.add_argument("--out", type=Path, help="write every run to this JSON file")
     options = parser.parse_args()
     if options.tasks <= LEARNING_TASKS or options.seeds < 1 or not options.rate > 0:
