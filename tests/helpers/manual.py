@@ -73,7 +73,7 @@ class Page:
             if token.type == "fence":
                 language, before = token.info.strip(), self._lines[max(token.map[0] - 1, 0)].strip()
                 runs = language == "sh" and not re.fullmatch(r"<!-- not run: \S.* -->", before)
-                file = re.fullmatch(r"<!-- file: (\S+) -->", before)
+                file = re.fullmatch(r"Save as `(\S+)`:", before)
                 blocks.append(Block(language, token.content, runs, file and file[1]))
         return blocks
 

@@ -43,7 +43,15 @@ _ready() {
     sleep 0.1
   done
 }
+_all_stopped() {
+  SECONDS=0
+  while [ -n "$(jobs -r)" ]; do
+    [ $SECONDS -lt "$1" ] || { echo "FAILED: still running: $(jobs -r)"; exit 1; }
+    sleep 0.1
+  done
+}
 """
+_STOPPING_S = 60
 
 
 def reasons_not_to_run(text):
@@ -104,7 +112,7 @@ def _script(blocks):
             )
         else:
             script += "".join(map(_with_wait, shell_lines(block.text)))
-    return script
+    return f"{script}_all_stopped {_STOPPING_S}\n"
 
 
 def _prepare(script, scratch):

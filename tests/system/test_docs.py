@@ -1,8 +1,8 @@
 """The manual: its commands run, those that cannot run here exist, and its links resolve.
 
 Each ```sh block of a page runs, in order, in a new folder that holds examples/ and deploy/,
-unless the line before it is <!-- not run: REASON -->. A command that ends in & runs until the
-page ends. A block after <!-- file: NAME --> is written to that file.
+unless the line before it is <!-- not run: REASON -->. The page must stop what it starts with &.
+A block after the line "Save as `NAME`:" is written to that file.
 """
 
 import pkgutil
@@ -140,7 +140,7 @@ A=1 offramp compare --seeds=2 \\
 
 def test_a_failing_command_fails_its_page_and_default_ports_are_moved(tmp_path):
     text = """
-<!-- file: ports.py -->
+Save as `ports.py`:
 ```python
 from offramp.wire import DEFAULT_TARGET
 from offramp_controller.service.config import Config
@@ -162,6 +162,12 @@ echo unreached
     assert [target, metrics] == [listen, metrics] == as_written
     assert metrics != "127.0.0.1:9464" and listen != metrics
     assert (status, failure) == (1, "FAILED: test -f absent")
+
+
+def test_a_page_that_leaves_a_server_running_fails(tmp_path, monkeypatch):
+    monkeypatch.setattr("manual_shell._STOPPING_S", 1)
+    status, printed = follow(written(tmp_path, "```sh\nsleep 99 &\n```"), tmp_path)
+    assert (status, "FAILED: still running" in printed, "sleep 99" in printed) == (1, True, True)
 
 
 def test_commands_that_reach_further_than_the_page_are_refused():
