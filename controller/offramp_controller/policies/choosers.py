@@ -71,4 +71,4 @@ class Threshold(Chooser):
 
     def choose(self, context: Context) -> tuple[int, float]:
         slower = context.local_delay_s(self.share) > self.multiple * context.remote_delay_s()
-        return (OFFLOAD, 1.0) if slower or not context.local_allowed else (LOCAL, self.share)
+        return (OFFLOAD, 1.0) if slower or not context.local_advised else (LOCAL, self.share)

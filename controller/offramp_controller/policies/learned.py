@@ -51,7 +51,7 @@ class _D3qnCall:
         width = len(bundle.features.names)
         self.input = ModelInput(bundle.features, 1 + count + 2 * width * count)
         self.mask: Array = np.ones(1 + count, np.bool_)
-        self.local_allowed = True  # as in the mask
+        self.local_advised = True  # as in the mask
         self.advantages: Array = np.zeros(1 + count, np.float32)
         costs, nodes = np.split(self.input.array, [1 + count])
         nodes = nodes.reshape(1, count, 2, width)
@@ -84,8 +84,8 @@ class D3qnChooser(Learned):
     def choose(self, context: Context) -> tuple[int, float]:
         candidates, call = context.candidates, self._call(len(context.candidates))
         call.input.read(context)
-        if call.local_allowed != context.local_allowed:
-            call.mask[0] = call.local_allowed = context.local_allowed
+        if call.local_advised != context.local_advised:
+            call.mask[0] = call.local_advised = context.local_advised
         call.run()
         scores: list[float] = call.advantages.tolist()
         action: int = self._action.item()
@@ -96,7 +96,7 @@ class D3qnChooser(Learned):
             candidate.score, best = score, max(best, score)
         if not 0 <= action <= len(candidates) or math.isnan(scores[0]):
             raise OfframpError(_NOT_NUMBERS)
-        context.local_score = scores[0]
+        context.local_score = scores[0] if context.local_advised else -math.inf
         self._features.observe(context, -best, action == 0)
         return candidates[action - 1].node.handle if action else LOCAL, 1.0
 

@@ -154,36 +154,40 @@ def test_trials_of_a_hopeless_node_are_a_small_share_of_the_tasks():
 
 
 def tried_locally(site, deadlines_s, **fields):
-    """The deadlines of the tasks that ran on a terminal ten times as slow as the node."""
-    times_s, usual = {"a": 0.1, "local": 1.0}, {"can_run_locally": True} | fields
+    """The deadlines of the tasks that ran on a terminal ten times as slow as the best node."""
+    times_s, usual = {"a": 0.1, "b": 0.3, "local": 1.0}, {"can_run_locally": True} | fields
     return [s for s in deadlines_s if site.run(times_s, deadline_s=s, **usual) == "local"]
+
+
+def warm_site(policy, *others):
+    site = Site(node("a"), *map(node, others), policy=policy)
+    for name, run_s in zip(["a", *others], (0.1, 0.3), strict=False):
+        site.run({name: run_s}, links=[{"node": name}])
+    return site
 
 
 def test_an_untried_terminal_begins_with_a_task_that_has_time_to_spare():
     """The first is guessed to take 4 times the node's time, and the second to be like the first."""
-    site = Site(node("a"), policy="local")
-    site.run({"a": 0.1})
+    site = warm_site("threshold,multiple=100")  # which runs all that it can locally
     assert tried_locally(site, [0.5, 1.15, 1.25]) == [1.25]
     assert tried_locally(site, [1.25, 1.45, 1.55], terminal="second") == [1.55]
     assert tried_locally(site, [0.95, 1.05], terminal="second") == [1.05]
 
 
-def test_an_untried_terminal_is_tried_if_it_seems_the_quickest_place():
-    site = Site(node("a"))
-    site.run({"a": 0.1})
+def test_an_untried_terminal_is_tried_if_it_seems_the_quickest_place_or_the_policy_insists():
     slow_link = [{"node": "a", "uplink_bits_per_s": 2e4}]
-    assert tried_locally(site, [1.1], links=slow_link) == [1.1]
+    assert tried_locally(warm_site("lookahead"), [1.1], links=slow_link) == [1.1]
+    assert tried_locally(warm_site("local"), [1.1]) == [1.1]
 
 
 def test_a_slow_terminals_trial_waits_for_a_task_that_fits_but_not_for_ever():
     def trials(deadlines_s):
-        site = Site(node("a"))
-        site.run({"a": 0.1})
+        site = warm_site("lookahead", "b")  # whose trials compete with the terminal's
         site.run({"local": 1.0}, links=[{"node": "none"}], can_run_locally=True)
         return tried_locally(site, deadlines_s)
 
-    assert set(trials(([0.5] * 20 + [2.0]) * 10)) == {2.0}
-    assert trials([0.5] * 70) == [0.5]
+    assert set(trials(([0.5] * 10 + [2.0]) * 60)) == {2.0}
+    assert 1 <= len(trials([0.5] * 660)) <= 660 / (32 + 16)  # until it is due, and passed over
 
 
 def test_a_node_that_slows_down_loses_its_tasks():

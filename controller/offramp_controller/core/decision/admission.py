@@ -71,20 +71,11 @@ def idle_chance(context: Context, candidate: Candidate, sent_s: float) -> float:
     return 1.0 - miss_chance(left_s - candidate.transfer_s - run_s, spread_s)
 
 
-def may_be_late_locally(context: Context) -> bool:
-    """Enough to prefer a node, so an untried terminal begins with tasks that have time to spare."""
-    if context.best_effort or context.work_is_guessed:
-        return False
-    delay_s, margin = context.local_delay_s(1.0), context.local_margin
-    enough_s = min(delay_s, context.deadline_s)
-    if margin > 1.0 and all(each.trial or each.delay_s > enough_s for each in context.candidates):
-        return False  # or it might never be tried, though no node is known to be better
-    return margin * delay_s > context.deadline_s
-
-
 def is_late_locally(context: Context) -> bool:
-    """By more than a guess at the terminal's speed."""
-    return context.local_margin == 1.0 and may_be_late_locally(context)
+    untried = not context.terminal.speed_hz and context.terminal_speed is None
+    if context.best_effort or context.work_is_guessed or untried:
+        return False
+    return context.local_delay_s(1.0) > context.deadline_s
 
 
 def is_worth_holding(context: Context, candidate: Candidate) -> bool:

@@ -33,7 +33,7 @@ def price(context: Context) -> float:
 def observe(context: Context, edge_cost: float, ran_locally: bool, miss_factor: float) -> None:
     """Learn from a choice. `edge_cost` is that of the best node, with its effect on the future."""
     site = context.site
-    if not (context.terminal.has_queue and context.local_allowed and abs(edge_cost) < math.inf):
+    if not (context.terminal.has_queue and context.local_advised and abs(edge_cost) < math.inf):
         return
     run_s = context.work_cycles / context.terminal_hz
     energy_ratio = 1.0 if context.terminal.energy_j_per_cycle > 0.0 else 0.0

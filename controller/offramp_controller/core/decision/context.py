@@ -22,9 +22,6 @@ OFFLOAD: Final = -2  # the scheduler picks the node
 REJECT: Final = -3
 
 RUN_WEIGHT: Final = 2.0  # a held task ranks by its deadline plus so many times its run time
-# For an untried terminal, whose speed is guessed from other terminals' or else from the nodes':
-_MARGIN_BY_PEERS: Final = 1.5
-_MARGIN_BY_NODES: Final = 3.0
 
 
 @mypyc_attr(acyclic=True)
@@ -104,17 +101,14 @@ class Context:
             speed = run_times.terminal_speed(name, sender, declared > 0.0)
             if speed is not None and speed.learned and speed.declared_hz == terminal.speed_hz:
                 self.terminal_speed, self.terminal_hz = speed, speed.measured_hz
-        self.local_margin = 1.0  # times the local delay, if the terminal's speed is a guess
-        if not self.terminal_hz:
-            self.terminal_hz = run_times.untried_terminal_hz(name, declared > 0.0)
-            has_peers = known is not None and known.usual_terminal_hz > 0.0
-            self.local_margin = _MARGIN_BY_PEERS if has_peers else _MARGIN_BY_NODES
+        self.terminal_hz = self.terminal_hz or run_times.untried_terminal_hz(name, declared > 0.0)
         queue_s = terminal.queue_s
         self.queue_cycles = terminal.queue_cycles if queue_s is None else queue_s * self.terminal_hz
         self.has_begun = request.step is not None and request.step.has_begun
         self.can_run_locally = request.can_run_locally and terminal.battery_level > 0.0
         # The mask sets the rest.
-        self.local_allowed = self.can_run_locally  # unless it may be late, and a node admits it
+        self.local_allowed = self.can_run_locally  # unless it is late there, and a node admits it
+        self.local_advised = False  # it is allowed, and no gamble on an untried terminal
         self.links = request.links
         self.capable: list[Candidate] = []  # the nodes that would take the task if they were idle
         self.candidates = self.capable  # those that admit it: the eligible nodes

@@ -168,8 +168,9 @@ def apply_mask(context: Context) -> None:
         context.found_no_node = not context.candidates
     if context.local_allowed and context.candidates:
         last_resort = context.request.local_is_last_resort
-        context.local_allowed = not (last_resort or admission.may_be_late_locally(context))
-    if context.local_allowed:
+        context.local_allowed = not (last_resort or admission.is_late_locally(context))
+    context.local_advised = context.local_allowed and not trials.is_risky_locally(context)
+    if context.local_advised:
         context.local_cost = cost.local_cost(context, 0.0, 1.0)
     else:
         context.local_cost = cost.task_cost(site.weights, 1.0, 0.0, 1.0)
@@ -248,7 +249,7 @@ def explain(context: Context) -> list[Explanation]:
     if context.local_allowed:
         explanations.append(("", max(context.local_score, -1e300), MaskReason.ELIGIBLE))
     elif context.request.can_run_locally and context.terminal.battery_level > 0.0:
-        late = admission.may_be_late_locally(context)
+        late = admission.is_late_locally(context)
         explanations.append(("", None, MaskReason.LATE if late else MaskReason.LAST_RESORT))
     scores = {candidate.node.name: candidate.score for candidate in context.candidates}
     for name, reason in _reasons(context, list(context.site.nodes.by_name)).items():

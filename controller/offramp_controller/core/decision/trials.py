@@ -6,8 +6,8 @@ Its cost is bounded: the place must be idle, and must have had no task for some 
 that this one would take; and while there is another place to go, trials are a small share of the
 tasks. Both bounds double with each run or trial that confirms the estimate.
 
-Terminals are many, and most are slow for good. So a terminal's trial waits a little for a task
-that would be on time there even if nothing has changed.
+Terminals are many, and most are slow for good. So where a node could do the task, a terminal is
+first tried with one that has time to spare: see `_waits_for_a_fit` and `is_risky_locally`.
 """
 
 import math
@@ -24,7 +24,10 @@ _LONGEST_WAIT_S: Final = 60.0
 _FEWEST_RUN_TIMES: Final = 16.0  # that the wait may grow to, however long that is
 _FEWEST_TASKS: Final = 8  # between a service's trials
 _TASKS_AFTER_LONGEST_WAIT: Final = 32
-_TASKS_FOR_A_FIT: Final = 32
+_MOST_PASSED_OVER: Final = 16  # tasks that would be late, before a terminal is tried with one
+# Times the guess at an untried terminal's delay, with other terminals to go by and without:
+_MARGIN: Final = 1.5
+_FIRST_MARGIN: Final = 3.0
 
 
 def _is_declared(context: Context, speed: HostSpeed) -> bool:
@@ -64,8 +67,6 @@ def _is_due(context: Context, speed: HostSpeed, run_s: float, has_other_place: b
     if idle_s < min(cost_s * multiple, max(_LONGEST_WAIT_S, _FEWEST_RUN_TIMES * cost_s)):
         return False
     tasks = _TASKS_AFTER_LONGEST_WAIT if idle_s > _LONGEST_WAIT_S else _FEWEST_TASKS * multiple
-    if speed is context.terminal_speed and run_s > context.deadline_s:
-        tasks += _TASKS_FOR_A_FIT
     return not has_other_place or context.service.tasks_since_trial >= tasks
 
 
@@ -76,6 +77,30 @@ def _wants_trial(context: Context, candidate: Candidate, best_s: float) -> bool:
         corrected = context.work_cycles != context.request.work_cycles
         return candidate.speed.has_run and (corrected or not candidate.speed.declared_hz)
     return _looks_bad(context, candidate.speed, candidate.run_s, best_s)
+
+
+def _waits_for_a_fit(context: Context, speed: HostSpeed, run_s: float) -> bool:
+    """Call it for a terminal whose trial is due."""
+    if run_s > context.deadline_s and speed.passed_over < _MOST_PASSED_OVER:
+        speed.passed_over += 1
+        return True
+    speed.passed_over = 0
+    return False
+
+
+def is_risky_locally(context: Context) -> bool:
+    """Whether an untried terminal might be late, while a node should be sooner and on time."""
+    if context.terminal.speed_hz or context.terminal_speed is not None:
+        return False
+    # Nodes with a price have been masked on the assumption that the terminal is a choice.
+    if context.best_effort or context.work_is_guessed or context.any_priced:
+        return False
+    known = context.site.run_times.estimate(context.request.service, context.work_declared)
+    margin = _MARGIN if known is not None and known.usual_terminal_hz else _FIRST_MARGIN
+    delay_s, deadline_s = context.local_delay_s(1.0), context.deadline_s
+    return margin * delay_s > deadline_s and any(
+        not each.trial and each.delay_s <= min(delay_s, deadline_s) for each in context.candidates
+    )
 
 
 def _start(context: Context, speed: HostSpeed, best_s: float) -> float:
@@ -110,6 +135,7 @@ def choose(context: Context) -> tuple[Candidate | None, float]:
         and (chosen is None or own.tried_s < chosen.speed.tried_s)
         and _looks_bad(context, own, local_s, best_s)
         and _is_due(context, own, local_s, True)
+        and not _waits_for_a_fit(context, own, local_s)
     ):
         context.terminal_hz = context.work_cycles / _start(context, own, best_s)
         context.local_trial = True

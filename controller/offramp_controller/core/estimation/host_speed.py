@@ -46,6 +46,7 @@ class HostSpeed:
         # For `decision.trials`:
         self.tried_s = math.inf  # when it last ran a task or was offered a trial
         self.confirmations = 0  # runs and trials since the last surprise
+        self.passed_over = 0  # tasks that were too long for its next trial
         self._first_limit = math.inf  # in seconds a cycle
 
     @property
