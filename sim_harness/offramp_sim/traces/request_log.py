@@ -85,6 +85,7 @@ class RequestLog:
                 count = len(block["time"])
                 block["time"] = block["time"] + np.floor(step_us * random.random(count))
                 spread.add(block | {"row": len(spread) + np.arange(count)})
+            self._sorter.delete()
             self._sorter, self._spread_s, self.tied_step_s = spread, self.tied_step_s, 0.0
 
     def __len__(self) -> int:

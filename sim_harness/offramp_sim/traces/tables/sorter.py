@@ -39,6 +39,10 @@ class Sorter:
         )
         self._database.run(f"DROP TABLE {self._table}")
 
+    def delete(self) -> None:
+        """Give back the room of rows that have been read for the last time."""
+        self._sorted.unlink()
+
     def blocks(self) -> Iterator[dict[str, Array]]:
         """All the rows, in order. None may be added after this."""
         if not self._sorted.exists():
