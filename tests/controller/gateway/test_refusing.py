@@ -10,7 +10,7 @@ import pytest
 
 from http_site import read_reply, waits
 from offramp_controller.errors import LimitReached
-from offramp_controller.gateway import limits
+from offramp_controller.gateway import exchange, limits
 from real_site import PATIENCE_S, until
 
 HEAD = b"POST / HTTP/1.1\r\nHost: x\r\n"
@@ -142,22 +142,21 @@ def test_a_caller_that_does_not_read_holds_up_its_server_and_is_cut_off(
     gateway, web_server, monkeypatch
 ):
     monkeypatch.setattr(limits, "UNREAD_REPLY_S", 0.3)
-    mebibytes = []  # until the cut, after which the gateway reads on for a moment, at full speed
+    monkeypatch.setattr(exchange, "_LAST_PART_S", 0.0)  # in which it would read on at full speed
+    written = []
 
     def endless(call):
         call.begin()
         with suppress(OSError):
-            while sum(mebibytes) < 1000:
-                call.chunk(b"x" * 2**20)
-                if not site.metric("gateway_errors_total", reason="slow_caller"):
-                    mebibytes.append(1)
+            while len(written) < 1000:
+                written.append(call.chunk(b"x" * 2**20))
         call.server.closed.set()
 
     server = web_server(endless)
     site = gateway(server, node={"cancels_running": True})
     with site.begin():
         assert server.closed.wait(PATIENCE_S)
-    assert sum(mebibytes) < 100  # what the system's buffers take
+    assert len(written) < 100  # what the system's buffers take
     assert site.outcomes() == {"missed": 1}
     assert site.metric("gateway_errors_total", reason="slow_caller") == 1
 
