@@ -23,7 +23,7 @@ _RISING = ("drop_rate", "mean_delay_s", "load_cv")  # the figures that rise with
 _HIGH = "high_priority_delay_s"
 _OVER_CA_RL = (-4.67, -3.22, -1.12, -8.95)  # in `_MAIN`, over the rates of Fig. 3
 _OVER_PS_RL = (-2.60, -4.72, -1.04, -7.22)  # with 80 terminals, in Fig. 4
-_WITHOUT = {  # Table 2, in `_MAIN` and `_HIGH`
+_WITHOUT = {  # in `_MAIN` and `_HIGH`: as the text gives them, or else worked out from Table 2
     "mask": (14.87, 12.95, 3.57, 26.27, 6.17),
     "priority": (13.29, 8.51, 5.20, 15.92, 7.98),
     "load term": (9.69, 6.10, 3.33, 20.72, 1.49),
