@@ -53,6 +53,11 @@ class ControllerUnavailable(TaskError):
     """The controller did not answer, and the terminal knew of nowhere to run the task."""
 
 
+def described(error: BaseException) -> str:
+    """Somebody else's error, in words. Its `repr` would leave out the file that it is about."""
+    return f"{type(error).__name__}: {error}"
+
+
 def suggest(word: str, known: Iterable[str]) -> str:
     """A hint for a mistyped `word`: the nearest of `known`, or else the list of them."""
     names = list(known)

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
-from offramp.errors import OfframpError, UsageError, suggest
+from offramp.errors import OfframpError, UsageError, described, suggest
 from offramp.files import read_bytes
 
 
@@ -31,7 +31,7 @@ def import_object(spec: str) -> object:
     try:
         module = importlib.import_module(module_name)
     except Exception as error:
-        raise OfframpError(f"cannot import {module_name}: {error!r}") from error
+        raise OfframpError(f"cannot import {module_name}: {described(error)}") from error
     if not hasattr(module, name):
         public = [word for word in vars(module) if not word.startswith("_")]
         raise UsageError(f"{module_name} has no {name!r}; {suggest(name, public)}")
@@ -65,7 +65,7 @@ class ModuleSource(NamedTuple):
             try:
                 exec(compile(self.source, self.path, "exec"), vars(module))
             except Exception as error:
-                raise OfframpError(f"cannot import {self.name}: {error!r}") from error
+                raise OfframpError(f"cannot import {self.name}: {described(error)}") from error
             yield
         finally:
             if before is None:

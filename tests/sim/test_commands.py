@@ -132,6 +132,13 @@ def test_fine_tuning_says_whether_it_helped(call, tmp_path):
     assert "On iot, the tuned policy is" in out
 
 
+def test_a_policy_that_lacks_a_file_names_the_file(call, tmp_path, monkeypatch):
+    (tmp_path / "needs_weights.py").write_text("open('weights.zip')")
+    monkeypatch.chdir(tmp_path)
+    code, _, error = call("simulate --policy needs_weights:Rule")
+    assert (code, "weights.zip" in error) == (1, True)
+
+
 @pytest.mark.parametrize(
     ("line", "code", "message"),
     [

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from offramp.errors import OfframpError, UsageError, suggest
+from offramp.errors import OfframpError, UsageError, described, suggest
 from offramp.imports import import_object, names_object
 from offramp_controller.core.decision.context import Chooser
 from offramp_controller.policies.bundle import SHIPPED, Bundle, Provider, bundle_path, revision_of
@@ -41,7 +41,7 @@ def _users_policy(spec: str) -> Policy:
     try:
         policy = found() if isinstance(found, type) else found
     except Exception as error:
-        raise OfframpError(f"cannot make a {spec} with no arguments: {error!r}") from None
+        raise OfframpError(f"cannot make a {spec} with no arguments: {described(error)}") from None
     if not isinstance(policy, Policy):
         raise UsageError(f"{spec} is not a policy: it needs a method choose(view)")
     return policy

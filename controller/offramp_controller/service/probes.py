@@ -12,6 +12,7 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from offramp.access.credentials import Credentials
 from offramp.channel import http_request, open_simple_channel
+from offramp.errors import described
 from offramp.output import printable
 from offramp_controller.service.config import ConfiguredNode
 from offramp_controller.service.daemon import Daemon
@@ -61,7 +62,7 @@ def try_probe(probe: str, credentials: Credentials, timeout_s: float) -> ProbeRe
     except TimeoutError:
         return ProbeResult(False, True, f"did not answer its probe within {timeout_s:g} s")
     except (OSError, ValueError, http.client.HTTPException) as error:
-        problem = f"{type(error).__name__}: {error}"
+        problem = described(error)
     return ProbeResult(False, False, f"fails its probe: {problem:.300}") if problem else _PASSED
 
 

@@ -10,6 +10,7 @@ from typing import Final
 
 from librt.vecs import append
 
+from offramp.errors import described
 from offramp.output import note
 from offramp_controller.arrays import Array
 from offramp_controller.core.controller import Controller, Listener
@@ -54,7 +55,7 @@ class _Terminals(Listener):
 
     def policy_failed(self, error: Exception) -> None:
         if not self._warned:
-            note(f"The policy failed, so a rule answers each time that it does: {error!r}")
+            note(f"The policy failed, so a rule answers each time that it does: {described(error)}")
         self._warned = True
 
 
