@@ -55,7 +55,9 @@ class Cheapest(Chooser):
         self.lookahead, self.a, self.b, self.c = lookahead, a, b, c
 
     def choose(self, context: Context) -> tuple[int, float]:
-        if not self.lookahead:
+        if not context.local_advised:
+            context.local_score = -math.inf
+        elif not self.lookahead:
             context.local_score -= cost.local_lateness_cost(context)
         for each in context.candidates:
             price = (self.a * each.load + self.b) * each.added_load + self.c * each.load

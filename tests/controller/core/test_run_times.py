@@ -6,6 +6,8 @@ import numpy as np
 import pytest
 
 from offramp.v1.task_pb2 import (
+    MASK_REASON_LAST_RESORT,
+    MASK_REASON_UNSPECIFIED,
     OUTCOME_MISSED,
     OUTCOME_ON_TIME,
     PLACEMENT_EDGE,
@@ -178,6 +180,20 @@ def test_an_untried_terminal_is_tried_if_it_seems_the_quickest_place_or_the_poli
     slow_link = [{"node": "a", "uplink_bits_per_s": 2e4}]
     assert tried_locally(warm_site("lookahead"), [1.1], links=slow_link) == [1.1]
     assert tried_locally(warm_site("local"), [1.1]) == [1.1]
+
+
+def test_a_terminal_whose_deadlines_are_all_tight_is_tried_in_the_end():
+    site = warm_site("threshold,multiple=100")
+    assert tried_locally(site, [1.1] * 63 + [1.15]) == [1.15]
+
+
+@pytest.mark.parametrize("policy", ["d3qn", "greedy", "lookahead"])
+def test_an_untried_terminal_is_explained_as_the_last_resort_for_a_tight_deadline(policy):
+    def local(deadline_s):
+        reply = warm_site(policy).decide(deadline_s=deadline_s, can_run_locally=True, explain=True)
+        return reply.explanations[0].masked
+
+    assert (local(1.1), local(1.3)) == (MASK_REASON_LAST_RESORT, MASK_REASON_UNSPECIFIED)
 
 
 def test_a_slow_terminals_trial_waits_for_a_task_that_fits_but_not_for_ever():

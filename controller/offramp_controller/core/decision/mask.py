@@ -170,7 +170,7 @@ def apply_mask(context: Context) -> None:
         last_resort = context.request.local_is_last_resort
         context.local_allowed = not (last_resort or admission.is_late_locally(context))
     context.local_advised = context.local_allowed and not trials.is_risky_locally(context)
-    if context.local_advised:
+    if context.local_allowed:
         context.local_cost = cost.local_cost(context, 0.0, 1.0)
     else:
         context.local_cost = cost.task_cost(site.weights, 1.0, 0.0, 1.0)
@@ -246,7 +246,7 @@ def refusal(context: Context) -> MaskReason:
 def explain(context: Context) -> list[Explanation]:
     """Each place's score, or why it is masked."""
     explanations: list[Explanation] = []
-    if context.local_allowed:
+    if context.local_advised or (context.local_allowed and context.local_score > -math.inf):
         explanations.append(("", max(context.local_score, -1e300), MaskReason.ELIGIBLE))
     elif context.request.can_run_locally and context.terminal.battery_level > 0.0:
         late = admission.is_late_locally(context)

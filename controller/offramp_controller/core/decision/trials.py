@@ -28,6 +28,7 @@ _MOST_PASSED_OVER: Final = 16  # tasks that would be late, before a terminal is 
 # Times the guess at an untried terminal's delay, with other terminals to go by and without:
 _MARGIN: Final = 1.5
 _FIRST_MARGIN: Final = 3.0
+_RISKY_TASKS_PER_GAMBLE: Final = 64  # or a terminal whose deadlines are all tight is never tried
 
 
 def _is_declared(context: Context, speed: HostSpeed) -> bool:
@@ -98,9 +99,12 @@ def is_risky_locally(context: Context) -> bool:
     known = context.site.run_times.estimate(context.request.service, context.work_declared)
     margin = _MARGIN if known is not None and known.usual_terminal_hz else _FIRST_MARGIN
     delay_s, deadline_s = context.local_delay_s(1.0), context.deadline_s
-    return margin * delay_s > deadline_s and any(
-        not each.trial and each.delay_s <= min(delay_s, deadline_s) for each in context.candidates
-    )
+    if margin * delay_s <= deadline_s or all(
+        each.trial or each.delay_s > min(delay_s, deadline_s) for each in context.candidates
+    ):
+        return False
+    context.service.risky_tasks += 1
+    return context.service.risky_tasks % _RISKY_TASKS_PER_GAMBLE > 0
 
 
 def _start(context: Context, speed: HostSpeed, best_s: float) -> float:

@@ -13,6 +13,7 @@ class ServiceState:
         self.unoffered_since_s = math.inf
         self.nodes = 0  # that offer it
         self.tasks_since_trial = 0
+        self.risky_tasks = 0  # see `decision.trials`
         self.output_bytes = Votes()
         self.pipeline_trial_s = -math.inf  # when the next is due; see `decision.pipelines`
         self._offers: list[Offer | None] = []  # by node handle
