@@ -112,7 +112,7 @@ class _MaskReasonEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_MaskReason
     MASK_REASON_BUDGET: _MaskReason.ValueType  # 10
     """It has a price, and the task would pass the site's budget."""
     MASK_REASON_LAST_RESORT: _MaskReason.ValueType  # 11
-    """Only for local execution: it is a last resort, and a node admits the task."""
+    """Only for local execution: it is a last resort or of unknown speed, and a node admits the task."""
 
 class MaskReason(_MaskReason, metaclass=_MaskReasonEnumTypeWrapper):
     """Why a node may not take a task."""
@@ -139,7 +139,7 @@ MASK_REASON_PRICE: MaskReason.ValueType  # 9
 MASK_REASON_BUDGET: MaskReason.ValueType  # 10
 """It has a price, and the task would pass the site's budget."""
 MASK_REASON_LAST_RESORT: MaskReason.ValueType  # 11
-"""Only for local execution: it is a last resort, and a node admits the task."""
+"""Only for local execution: it is a last resort or of unknown speed, and a node admits the task."""
 Global___MaskReason: _TypeAlias = MaskReason  # noqa: Y015
 
 @_typing.final
