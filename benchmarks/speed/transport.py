@@ -57,7 +57,7 @@ class Load:
         Reporter(self._channel, speed, _SILENCE_S).send(first)
 
     def _scrape(self, done: threading.Event) -> None:
-        wait_s = _SCRAPE_S / 4
+        wait_s = _SCRAPE_S / 20  # a fast machine ends a round in a fifth of a second
         while not done.wait(wait_s):
             metrics, wait_s = scrape(self.served.metrics), _SCRAPE_S
             self._queued.append(metrics["offramp_node_tasks"])
